@@ -1,0 +1,1 @@
+"""The probe agent on the official SDKs."""

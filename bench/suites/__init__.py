@@ -1,0 +1,11 @@
+"""Each module here lists `TARGETS`. The workloads and servers that they name are all that the command knows."""
+
+import importlib
+import pkgutil
+
+from bench.targets import Target
+
+
+def all_targets() -> list[Target]:
+    names = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
+    return [target for name in names for target in importlib.import_module(name).TARGETS]
