@@ -1,0 +1,1 @@
+"""An actor-model runtime, on trio, for agents that speak A2A."""

@@ -1,0 +1,160 @@
+"""A task is its log of events. This module folds a log into a snapshot and spells events for the wire.
+
+Entries hold JSON that was checked and encoded when it was written, so that everything here only joins
+bytes. An entry does not know its number, which is its place in the log, counted from 1.
+"""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from .codec import encode
+from .types import SETTLED, TaskState
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+# Roughly what an entry costs in memory beside its JSON, so that a flood of empty ones meets the limits.
+ENTRY_OVERHEAD = 100
+
+
+class StatusEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True, tag=0):
+    state: TaskState
+    at: int  # microseconds since the epoch
+    message: bytes = b""  # the agent's Message
+    received: bytes = b""  # the Message that starts a turn; it goes into the history only
+    is_reply: bool = False  # the behaviour asked for `message` to be sent bare
+
+
+class ChunkEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True, tag=1):
+    artifact_id: bytes  # a JSON string
+    content: bytes  # a JSON string if the chunk is plain text, or else Part objects joined by commas
+    append: bool = True  # False starts the artifact, or replaces it
+    last: bool = False
+    header: bytes = b""  # further members of the Artifact, each followed by a comma
+
+    @property
+    def is_text(self) -> bool:
+        return self.content[0] == _QUOTE
+
+
+Entry: TypeAlias = StatusEntry | ChunkEntry
+
+_QUOTE = ord('"')
+_FLAGS = ((b"", b',"lastChunk":true'), (b',"append":true', b',"append":true,"lastChunk":true'))
+
+
+class TaskLog(Struct, frozen=True):
+    """A task as it stood after its last entry here."""
+
+    task_id: str
+    context_id: str
+    entries: Sequence[Entry]
+
+
+def size_of(entry: Entry) -> int:
+    if isinstance(entry, ChunkEntry):
+        return len(entry.content) + len(entry.header) + ENTRY_OVERHEAD
+    return len(entry.message) + len(entry.received) + ENTRY_OVERHEAD
+
+
+def encode_events(log: TaskLog) -> list[bytes]:
+    """Each entry as a StreamResponse."""
+    ids = b'"taskId":%b,"contextId":%b' % (encode(log.task_id), encode(log.context_id))
+    events = []
+    for entry in log.entries:
+        if isinstance(entry, ChunkEntry):
+            content = entry.content
+            events.append(
+                b'{"artifactUpdate":{%b,"artifact":{"artifactId":%b,%b"parts":[%b]}%b}}'
+                % (
+                    ids,
+                    entry.artifact_id,
+                    entry.header,
+                    b'{"text":%b}' % content if content[0] == _QUOTE else content,
+                    _FLAGS[entry.append][entry.last],
+                )
+            )
+        else:
+            events.append(b'{"statusUpdate":{%b,"status":%b}}' % (ids, _encode_status(entry)))
+    return events
+
+
+def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifacts: bool = True) -> bytes:
+    """The Task that the log adds up to."""
+    history: list[bytes] = []
+    artifacts: dict[bytes, list[ChunkEntry]] = {}
+    for entry in log.entries:
+        if isinstance(entry, ChunkEntry):
+            if entry.append and entry.artifact_id in artifacts:
+                artifacts[entry.artifact_id].append(entry)
+            else:
+                artifacts[entry.artifact_id] = [entry]
+        else:
+            status = entry
+            if said := history_message(entry):
+                history.append(said)
+    pieces = [
+        b'{"id":%b,"contextId":%b,"status":%b'
+        % (encode(log.task_id), encode(log.context_id), _encode_status(status))
+    ]
+    if artifacts and with_artifacts:
+        pieces += b',"artifacts":[', b",".join(map(_encode_artifact, artifacts.values())), b"]"
+    if history and history_length != 0:
+        pieces += b',"history":[', b",".join(history[-history_length:] if history_length else history), b"]"
+    pieces.append(b"}")
+    return b"".join(pieces)
+
+
+def history_message(entry: StatusEntry) -> bytes:
+    """What the entry adds to the history. Progress notes add nothing: the next status replaces them."""
+    return entry.received or (entry.message if entry.state in SETTLED else b"")
+
+
+def state_of(entries: Sequence[Entry]) -> TaskState | None:
+    """The state after these entries, if any of them sets one."""
+    return next((entry.state for entry in reversed(entries) if isinstance(entry, StatusEntry)), None)
+
+
+def bare_reply(log: TaskLog) -> bytes:
+    """The Message that stands for the whole task, if the task is one `Reply` and nothing else."""
+    *earlier, last = log.entries
+    if not (isinstance(last, StatusEntry) and last.is_reply):
+        return b""
+    quiet = all(isinstance(e, StatusEntry) and not (e.message or e.received) for e in earlier[1:])
+    return last.message if quiet else b""
+
+
+def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:
+    """The parts of one artifact, with each run of plain text merged into one."""
+    parts: list[bytes] = []
+    run: list[bytes] = []
+    for chunk in chunks:
+        content = chunk.content
+        if content[0] != _QUOTE:
+            if run:
+                parts.append(b'{"text":"%b"}' % b"".join(run))
+                run = []
+            parts.append(content)
+        elif len(content) > 2 or not (chunk.last and chunk.append):  # not just the mark of the end
+            run.append(content[1:-1])
+    if run:
+        parts.append(b'{"text":"%b"}' % b"".join(run))
+    return b",".join(parts)
+
+
+def _encode_artifact(chunks: list[ChunkEntry]) -> bytes:
+    return b'{"artifactId":%b,%b"parts":[%b]}' % (
+        chunks[0].artifact_id,
+        chunks[0].header,
+        encode_parts(chunks),
+    )
+
+
+def _encode_status(entry: StatusEntry) -> bytes:
+    return b'{"state":%b,%b"timestamp":%b}' % (
+        encode(entry.state),
+        b'"message":%b,' % entry.message if entry.message else b"",
+        encode(EPOCH + timedelta(0, 0, entry.at)),
+    )

@@ -1,0 +1,229 @@
+"""The methods that an embedded runtime and a remote agent have in common.
+
+Everything that does not depend on where the agent is stands here, once: building requests, `max_wait`,
+and cancelling the task of a cancelled send.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from datetime import datetime
+from typing import Any, Self, TypedDict, Unpack
+
+import trio
+from msgspec import Struct, structs
+
+from ..protocol import requests
+from ..protocol.card import AgentCard
+from ..protocol.content import Content, as_parts
+from ..protocol.errors import A2AError, InvalidParams, StillWorking
+from ..protocol.ids import new_id
+from ..protocol.requests import Operation, SendMessageRequest, TaskPushNotificationConfig
+from ..protocol.types import Event, JsonObject, Message, Role, Task, TaskState
+
+_CANCEL_TIMEOUT = 5
+
+
+class MessageOptions(TypedDict, total=False):
+    """What `send` and `stream` take beside the content."""
+
+    task_id: str  # answers a parked task
+    context_id: str  # continues a conversation
+    metadata: JsonObject
+    extensions: Sequence[str]
+    accepted_output_modes: Sequence[str]
+    history_length: int
+    push: TaskPushNotificationConfig
+    idempotency_key: str  # sends with the same key run once
+
+
+class Outgoing(Struct, frozen=True):
+    """A send, with what travels beside its request."""
+
+    request: SendMessageRequest
+    extensions: tuple[str, ...]
+    idempotency_key: str
+
+
+class Sighting(Struct):
+    """The ids of the task that is being waited for, filled in as soon as they are known."""
+
+    task_id: str = ""
+    context_id: str = ""
+
+
+class EventStream(AsyncIterator[Event]):
+    """The events of one task, in order, starting with the Task itself."""
+
+    last_event_id: str | None = None  # pass it to `subscribe` to go on after the last event read
+
+    def __aiter__(self) -> Self:
+        return self
+
+
+class AgentHandle(ABC):
+    """An agent that can be called, in this process or another."""
+
+    @property
+    @abstractmethod
+    def card(self) -> AgentCard: ...
+
+    async def send(
+        self,
+        content: Content | Message,
+        *,
+        wait: bool = True,
+        max_wait: float | None = None,
+        detach: bool = False,
+        **options: Unpack[MessageOptions],
+    ) -> Task:
+        """Send a message, and return its task once that is finished or parked.
+
+        With `wait=False`, return it as soon as it is accepted. Past `max_wait`, raise `StillWorking`.
+        Cancelling this call cancels the task, unless `detach` is set.
+        """
+        outgoing = _outgoing(content, options, return_immediately=not wait)
+        sighting = Sighting()
+        try:
+            return await self._within(max_wait, sighting, lambda: self._send(outgoing, sighting))
+        except trio.Cancelled:
+            if sighting.task_id and not detach:
+                # Shielded, or the cancellation that brought us here would stop the request too.
+                with trio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(A2AError):
+                    await self.cancel(sighting.task_id)
+            raise
+
+    async def wait(self, task_id: str, *, max_wait: float | None = None) -> Task:
+        """Return the task once it is finished or parked. Cancelling this call leaves the task alone."""
+        sighting = Sighting(task_id)
+        return await self._within(max_wait, sighting, lambda: self._wait(sighting))
+
+    def stream(
+        self, content: Content | Message, **options: Unpack[MessageOptions]
+    ) -> AbstractAsyncContextManager[EventStream]:
+        """Send a message, and follow its task until that is finished or parked. Leaving early stops nothing."""
+        return self._stream(_outgoing(content, options, return_immediately=False))
+
+    @abstractmethod
+    def subscribe(
+        self, task_id: str, *, last_event_id: str | None = None
+    ) -> AbstractAsyncContextManager[EventStream]:
+        """Follow a task across its turns, from now or from an earlier event."""
+
+    async def get(self, task_id: str, *, history_length: int | None = None) -> Task:
+        request = requests.GetTaskRequest(id=task_id, history_length=history_length)
+        task: Task = await self._call(Operation.GET, request)
+        return task
+
+    async def list(
+        self,
+        *,
+        context_id: str = "",
+        state: TaskState | None = None,
+        updated_since: datetime | None = None,
+        page_size: int | None = None,
+        page_token: str = "",
+        history_length: int | None = None,
+        include_artifacts: bool = False,
+    ) -> requests.ListTasksResponse:
+        """One page of tasks, the most recently updated first."""
+        request = requests.ListTasksRequest(
+            context_id=context_id,
+            status=state or TaskState.UNSPECIFIED,
+            status_timestamp_after=updated_since,
+            page_size=page_size,
+            page_token=page_token,
+            history_length=history_length,
+            include_artifacts=include_artifacts or None,
+        )
+        page: requests.ListTasksResponse = await self._call(Operation.LIST, request)
+        return page
+
+    async def cancel(self, task_id: str) -> Task:
+        task: Task = await self._call(Operation.CANCEL, requests.CancelTaskRequest(id=task_id))
+        return task
+
+    async def create_push_config(
+        self, task_id: str, config: TaskPushNotificationConfig
+    ) -> TaskPushNotificationConfig:
+        """Have a webhook called with the task's events. A config with the same id is replaced."""
+        request = structs.replace(config, task_id=task_id)
+        created: TaskPushNotificationConfig = await self._call(Operation.CREATE_PUSH, request)
+        return created
+
+    async def get_push_config(self, task_id: str, config_id: str) -> TaskPushNotificationConfig:
+        request = requests.GetTaskPushNotificationConfigRequest(task_id=task_id, id=config_id)
+        config: TaskPushNotificationConfig = await self._call(Operation.GET_PUSH, request)
+        return config
+
+    async def list_push_configs(
+        self, task_id: str, *, page_size: int = 0, page_token: str = ""
+    ) -> requests.ListTaskPushNotificationConfigsResponse:
+        request = requests.ListTaskPushNotificationConfigsRequest(
+            task_id=task_id, page_size=page_size, page_token=page_token
+        )
+        page: requests.ListTaskPushNotificationConfigsResponse = await self._call(
+            Operation.LIST_PUSH, request
+        )
+        return page
+
+    async def delete_push_config(self, task_id: str, config_id: str) -> None:
+        request = requests.DeleteTaskPushNotificationConfigRequest(task_id=task_id, id=config_id)
+        await self._call(Operation.DELETE_PUSH, request)
+
+    async def extended_card(self) -> AgentCard:
+        card: AgentCard = await self._call(Operation.EXTENDED_CARD, requests.GetExtendedAgentCardRequest())
+        return card
+
+    async def _within(
+        self, max_wait: float | None, sighting: Sighting, settle: Callable[[], Awaitable[Task]]
+    ) -> Task:
+        max_wait = self._default_max_wait if max_wait is None else max_wait
+        with trio.move_on_after(max_wait):
+            return await settle()
+        raise StillWorking(sighting.task_id, sighting.context_id, max_wait)
+
+    @property
+    @abstractmethod
+    def _default_max_wait(self) -> float: ...
+
+    @abstractmethod
+    async def _call(self, operation: Operation, request: Any) -> Any:
+        """Run an operation that has one response, and return that."""
+
+    @abstractmethod
+    async def _send(self, outgoing: Outgoing, sighting: Sighting) -> Task:
+        """Send, and wait unless the request says not to. Learn the ids even if cancelled meanwhile."""
+
+    @abstractmethod
+    async def _wait(self, sighting: Sighting) -> Task: ...
+
+    @abstractmethod
+    def _stream(self, outgoing: Outgoing) -> AbstractAsyncContextManager[EventStream]: ...
+
+
+def _outgoing(content: Content | Message, options: MessageOptions, *, return_immediately: bool) -> Outgoing:
+    if unknown := options.keys() - MessageOptions.__optional_keys__:
+        raise TypeError(
+            f"Unknown option {min(unknown)!r}; choose from {sorted(MessageOptions.__optional_keys__)}."
+        )
+    if not isinstance(content, Message):
+        try:
+            content = Message(message_id=new_id(), role=Role.USER, parts=as_parts(content))
+        except ValueError as error:
+            raise InvalidParams(f"This cannot be sent: {error}.") from None
+    message = structs.replace(
+        content,
+        task_id=options.get("task_id") or content.task_id,
+        context_id=options.get("context_id") or content.context_id,
+    )
+    configuration = requests.SendMessageConfiguration(
+        accepted_output_modes=tuple(options.get("accepted_output_modes", ())),
+        task_push_notification_config=options.get("push"),
+        history_length=options.get("history_length"),
+        return_immediately=return_immediately,
+    )
+    request = SendMessageRequest(
+        message=message, configuration=configuration, metadata=options.get("metadata")
+    )
+    return Outgoing(request, tuple(options.get("extensions", ())), options.get("idempotency_key", ""))

@@ -1,0 +1,199 @@
+"""What a runtime needs of a store.
+
+A store decides nothing about a task. It keeps logs, and it is the one place where runtimes agree: on who
+may write a task, whose turn it is in a context, and who delivers a task's webhooks. Every duration here is
+measured on the store's own clock. Any method may raise; the runtime then answers "unavailable" and, since
+the write may have landed all the same, reads before it writes again.
+"""
+
+from collections.abc import Collection, Sequence
+from enum import IntEnum, auto
+from typing import Protocol
+
+from msgspec import Struct
+
+from ..protocol.ids import Scope
+from ..protocol.lifecycle import Phase
+from ..protocol.log import Entry
+from ..protocol.types import TaskState
+
+
+class Start(IntEnum):
+    """Whether a commit that leaves its task QUEUED also asks to begin the turn."""
+
+    NO = 0
+    AT_ONCE = 1
+    IN_ORDER = 2  # only if no other task of the context is RUNNING, or QUEUED with a lower ticket
+
+
+class SendKey(Struct, frozen=True):
+    """An idempotency key, and a digest of what was sent with it. It lasts as long as its task."""
+
+    key: str
+    digest: bytes
+
+
+class PushEntry(Struct, frozen=True):
+    id: str
+    config: bytes  # opaque to the store
+    position: int = 0  # the last event delivered; a store sets it when the config is put
+
+
+class PushQuota(Struct, frozen=True):
+    """Bounds on configs. Replacing one by its id is always within them."""
+
+    per_task: int
+    per_tenant: int
+
+
+class Commit(Struct, frozen=True):
+    """One atomic change to one task.
+
+    It applies only if the task's last event is `after`, its phase is `was` (NEW: there is no such task),
+    and it has no owner, is owned by the committer, or is past its owner's lease. With `after=None` it
+    revokes: it applies to any unfinished task, and its entries go after whatever is there.
+
+    A task left QUEUED or RUNNING is owned by the committer; any other has no owner. A task that becomes
+    QUEUED gets a ticket above that of every QUEUED or RUNNING task of its context.
+    """
+
+    task_id: str
+    scope: Scope
+    context_id: str
+    after: int | None
+    was: Phase
+    entries: tuple[Entry, ...]
+    phase: Phase
+    state: TaskState
+    updated: int  # the time of the last status, in microseconds since the epoch
+    due_in: float | None  # the lease of an owned task, the timeout of a resting one
+    start: Start = Start.NO
+    note: bytes | None = None  # private to the runtime; None keeps the stored one
+    memory: bytes | None = None  # replaces the context's memory
+    send_key: SendKey | None = None
+    push: tuple[PushEntry, PushQuota] | None = None  # a config to put, at position `after`
+
+
+class Verdict(IntEnum):
+    """Past STARTED, nothing was changed."""
+
+    STORED = auto()
+    STARTED = auto()  # stored, and the task is now RUNNING
+    CONFLICT = auto()
+    KEY_TAKEN = auto()
+    FULL = auto()
+    TASK_PUSH_QUOTA = auto()
+    TENANT_PUSH_QUOTA = auto()
+
+
+class Receipt(Struct, frozen=True, gc=False):
+    verdict: Verdict
+    ticket: int = 0  # of a task left QUEUED
+
+
+class StoredTask(Struct, frozen=True):
+    task_id: str
+    scope: Scope
+    context_id: str
+    phase: Phase
+    state: TaskState
+    updated: int
+    owner: str
+    due_in: float | None  # zero or less once it has passed
+    note: bytes
+    push_revision: int  # how often its configs have been put or deleted
+    entries: Sequence[Entry]  # those asked for, read at the same instant as the rest
+
+
+class Mark(Struct, frozen=True, gc=False):
+    """Enough to tell whether a task has changed."""
+
+    last_event: int
+    push_revision: int
+
+
+class TaskQuery(Struct, frozen=True, kw_only=True):
+    scope: Scope
+    limit: int
+    context_id: str = ""
+    state: TaskState | None = None
+    updated_since: int | None = None  # inclusive
+    before: tuple[int, str] | None = None  # the (updated, task_id) at which the last page ended
+    with_chunks: bool = False  # if not, a store may leave out any ChunkEntry
+    with_total: bool = True
+
+
+class TaskPage(Struct, frozen=True):
+    tasks: Sequence[StoredTask]  # by (updated, task_id), descending
+    total: int  # all that match, whatever `before` and `limit` are; anything if not asked for
+
+
+class StoredContext(Struct, frozen=True):
+    memory: bytes = b""
+    lost_tasks: bool = False  # some of its tasks have been deleted
+
+
+class PushLease(Struct, frozen=True):
+    """Takes, renews or releases the right to deliver a task's webhooks, and records their progress.
+
+    It is granted if nobody else holds an unexpired lease, and then the task's webhooks fall due in
+    `due_in`. A release gives up the lease; if every config has reached the last event, they do not fall
+    due at all until a commit adds an event, which makes them due at once.
+    """
+
+    task_id: str
+    due_in: float
+    positions: tuple[tuple[str, int], ...] = ()  # by config id; a position never moves back
+    release: bool = False
+
+
+class Store(Protocol):
+    """Check an implementation with `a2a_actors.testing.StoreContract`.
+
+    A runtime has one `commit` under way at a time, and calls the other methods concurrently.
+    """
+
+    @property
+    def shared(self) -> bool:
+        """Whether another runtime may use the same data, now or after a restart.
+
+        If not, `marks`, `renew`, `due` and `wait_changed` are never called.
+        """
+
+    async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
+        """Apply the commits in order, each to a different task, and return once they are durable."""
+
+    async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
+        """For each (task id, event number), the task with its entries after that number."""
+
+    async def list(self, query: TaskQuery) -> TaskPage: ...
+
+    async def context(self, scope: Scope, context_id: str) -> StoredContext: ...
+
+    async def find_key(self, scope: Scope, key: str) -> tuple[str, bytes] | None:
+        """The task id and digest stored under an idempotency key."""
+
+    async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]: ...
+
+    async def renew(self, owner: str, task_ids: Sequence[str], lease: float) -> None:
+        """Extend the leases of those tasks that `owner` still owns."""
+
+    async def due(self, limit: int) -> Sequence[str]:
+        """Tasks whose lease, timeout or webhooks have fallen due, most overdue first."""
+
+    async def wait_changed(self) -> Collection[str]:
+        """Wait for ids of tasks that others have changed, and of contexts in which they ended a turn.
+
+        These are only hints that spare the wait for the next poll. A store without any waits for ever.
+        """
+
+    async def put_push(self, task_id: str, entry: PushEntry, quota: PushQuota) -> Verdict:
+        """Add or replace a config, at the task's last event. CONFLICT if there is no such task."""
+
+    async def delete_push(self, task_id: str, config_id: str) -> None: ...
+
+    async def push_configs(self, task_id: str) -> Sequence[PushEntry]:
+        """The task's configs, by id."""
+
+    async def lease_push(self, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
+        """Whether each was granted. One that was not, or whose task is gone, changes nothing."""
