@@ -81,31 +81,37 @@ def chunk_times(text: str, first: int = 0) -> list[float]:
     return times
 
 
-def check_stream(arrivals: Iterable[Arrival], chunks: int, task_id: str | None = None) -> list[float]:
+def check_stream(
+    arrivals: Iterable[Arrival], chunks: int, task_id: str | None = None, *, catch_up: bool = False
+) -> list[float]:
     """Check that one task wrote `chunks` chunks in order and completed. Returns each chunk's lag.
 
-    Without `task_id` the first event must be the Task. A Task stands for all the chunks before it.
+    Without `task_id` the first event must be the Task. Each chunk must be an event of its own,
+    unless `catch_up` lets a Task stand for the chunks before it.
     """
     lags: list[float] = []
-    state = None
+    state, updates = None, 0
     for arrived, events in arrivals:
         texts = []
         for event in events:
             if update := event.artifact_update:
                 about = update.task_id
-                texts += [part.text for part in update.artifact.parts]
+                texts.append("".join([part.text for part in update.artifact.parts]))
             elif change := event.status_update:
                 about, state = change.task_id, change.status.state
             elif task := event.task:
                 about, state = task.id, task.status.state
                 task_id = task_id or task.id
-                texts.clear()
-                lags += [arrived - written for written in chunk_times(task.text)[len(lags) :]]
+                if catch_up:
+                    lags += [arrived - written for written in chunk_times(task.text)[len(lags) :]]
             else:
                 raise BenchError("an event is neither a task nor an update")
             if about != task_id:
                 raise BenchError(f"an event is about task {about!r}, not {task_id!r}")
+        updates += len(texts) - texts.count("")
         lags += [arrived - written for written in chunk_times("".join(texts), len(lags))]
     expect("the number of chunks", len(lags), chunks)
+    if not catch_up:
+        expect("the number of events with a chunk", updates, chunks)
     expect("the last state", state, COMPLETED)
     return lags

@@ -60,7 +60,7 @@ JS_SDK = Server(
     program=("node", "bench/peers/js_sdk.mjs"),
     features={"push": ("--push",)},
     env={"NODE_ENV": "production"},
-    warm_up_seconds=2,  # for the JIT
+    warm_up_seconds=3,  # the JIT levels off after about 4,000 calls
     install=install_js_peer,
 )
 

@@ -45,7 +45,7 @@ class _Connection(asyncio.Protocol):
         self._idle = idle
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # httptools calls this once per chunk, without entering Python
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self.response = Response()
         self._complete = self._reusable = False
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -139,39 +140,42 @@ async def measure_push(trial: Trial, *, webhooks: int, chunks: int) -> Sample:
         for hook in hooks:
             # A snapshot sent in place of many events is one delivery.
             arrivals = hook.arrivals()
-            meter.record(check_stream(arrivals, written, task_id), count=len(arrivals))
+            meter.record(check_stream(arrivals, written, task_id, catch_up=True), count=len(arrivals))
 
     async with open_receiver() as receiver:
         return await rate(trial, push_round)
 
 
-async def growth(trial: Trial, add: Callable[[int], Awaitable[object]], *, most: int) -> Sample:
-    """Kilobytes of resident memory for each thing that `add` makes the server hold."""
-    batch = trial.effort.scaled(500)
-    await add(batch)  # the first ones also pay for imports, caches and buffers
-    before, count, grown = trial.process.resident_bytes(), 0, 0
-    while count < trial.effort.scaled(most) and grown < trial.effort.scaled(ENOUGH_GROWTH):
+async def growth(trial: Trial, add: Callable[[int], Awaitable[object]]) -> Sample:
+    """Kilobytes of resident memory for each thing that `add` makes the server hold.
+
+    The slope of a fitted line, because a garbage-collected heap grows in steps.
+    """
+    batch, most, enough = map(trial.effort.scaled, [500, 9_000, ENOUGH_GROWTH])
+    await add(2 * batch)  # the first ones also pay for imports, buffers and a heap's working size
+    counts, sizes = [0], [trial.process.resident_bytes()]
+    while counts[-1] < most and sizes[-1] - sizes[0] < enough:
         await add(batch)
-        count, grown = count + batch, trial.process.resident_bytes() - before
-    if grown <= 0:
-        raise BenchError(f"resident memory did not grow over {count} additions")
-    return Sample(grown / count / 1000, count=count)
+        counts.append(counts[-1] + batch)
+        sizes.append(trial.process.resident_bytes())
+    slope = statistics.linear_regression(counts, sizes).slope
+    if slope <= 0:
+        raise BenchError(f"resident memory did not grow over {counts[-1]} additions")
+    return Sample(slope / 1000, count=counts[-1])
 
 
 async def measure_parked(trial: Trial) -> Sample:
-    await warm_up(trial, get_round)  # grows a collected heap to its working size, and leaves little behind
-    return await growth(trial, partial(concurrently, call=partial(park, trial.client)), most=9_000)
+    return await growth(trial, partial(concurrently, call=partial(park, trial.client)))
 
 
 async def measure_idle(trial: Trial) -> Sample:
-    await warm_up(trial, get_round)
     task_id = await park(trial.client)
     streams: list[Stream] = []
 
     async def add(subscribers: int) -> None:
         streams.extend(await subscribe(trial.client, task_id, subscribers))
 
-    sample = await growth(trial, add, most=8_000)
+    sample = await growth(trial, add)
     await answer(trial.client, task_id, "stream 1")  # proves that the server was holding every one
     await wait_ended(streams)
     for stream in streams:
@@ -208,10 +212,10 @@ GET = rated("get", "calls", get_round)
 BURST = rated("burst", "events", streams_round, streams=1, chunks=1_000)
 TOKENS = rated("tokens", "events", streams_round, streams=100, chunks=100, gap_ms=20)
 FANOUT = rated("fanout", "deliveries", fanout_round, subscribers=200, chunks=500)
-FANOUT_PACED = rated("fanout-paced", "deliveries", fanout_round, subscribers=500, chunks=80, gap_ms=25)
+FANOUT_PACED = rated("fanout-paced", "deliveries", fanout_round, subscribers=500, chunks=60, gap_ms=25)
 PARKED = Workload("parked", "kB/task", measure_parked, lower_is_better=True)
 IDLE = Workload("idle", "kB/subscriber", measure_idle, lower_is_better=True)
 SCALING = Workload("scaling", "times the CPU", measure_scaling, lower_is_better=True)
 DURABLE_SEND = on_sqlite(rated("durable-send", "calls", echo_round, calls=200))
-DURABLE_TOKENS = on_sqlite(rated("durable-tokens", "events", streams_round, streams=50, chunks=40, gap_ms=20))
+DURABLE_TOKENS = on_sqlite(rated("durable-tokens", "events", streams_round, streams=50, chunks=30, gap_ms=20))
 PUSH = (push(1, chunks=100), push(10, chunks=50), push(100, chunks=10))

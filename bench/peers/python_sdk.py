@@ -4,6 +4,7 @@ Whatever a workload does not ask for (push, REST, gRPC, protocol 0.3) is off, so
 """
 
 import contextlib
+import gc
 import sqlite3
 from typing import Any
 
@@ -126,6 +127,9 @@ async def serve(*, port: int, store: str, push: bool, rest: bool, grpc_port: int
 @click.option("--grpc-port", type=int, help="Serve gRPC too, on this port.")
 @click.option("--v03", is_flag=True, help="Accept JSON-RPC of protocol 0.3 too.")
 def main(**options: Any) -> None:
+    # Our command line calms the collector, so the peer gets that too.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
     uvloop.run(serve(**options))
 
 

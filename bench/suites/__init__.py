@@ -1,4 +1,4 @@
-"""Each module here lists `TARGETS`. The workloads and servers that they name are all that the command knows."""
+"""Each module here lists `TARGETS`. The command knows the workloads and servers that those name."""
 
 import importlib
 import pkgutil
