@@ -45,6 +45,7 @@ class _Context(Struct, gc=False):
     key: _ContextKey
     positions: list[Position]
     turns: dict[str, int] | None = None  # tickets of QUEUED and RUNNING tasks, lowest first
+    running: int = 0
     memory: bytes = b""
     lost_tasks: bool = False
 
@@ -163,17 +164,21 @@ class MemoryStore:
 
     def _enter_phase(self, task: _Task, owner: str, commit: Commit) -> Receipt:
         context = task.context
+        context.running -= task.phase is Phase.RUNNING
         phase = task.phase = commit.phase
         task.owner = owner if phase <= Phase.RUNNING else ""
         if phase is Phase.RUNNING:
+            context.running += 1
             return _STORED
         if phase is Phase.QUEUED:
             turns = context.turns = context.turns or {}
             self._last_ticket += 1
             ticket = turns.setdefault(task.id, self._last_ticket)
-            if not commit.start or (commit.start is Start.IN_ORDER and next(iter(turns)) != task.id):
+            is_next = not context.running and next(iter(turns)) == task.id
+            if not (commit.start is Start.AT_ONCE or (commit.start is Start.IN_ORDER and is_next)):
                 return Receipt(Verdict.STORED, ticket)
             task.phase = Phase.RUNNING
+            context.running += 1
             return _STARTED
         if context.turns:
             context.turns.pop(task.id, None)
