@@ -1,7 +1,7 @@
-"""Opens the store that a URL names."""
+"""Opens the store that a URL names. A URL may hold a password, so no message here repeats one."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from ..limits import HandlerLimits
 from ..protocol.errors import ConfigError
@@ -10,7 +10,37 @@ from .memory import MemoryStore
 
 
 @asynccontextmanager
-async def open_store(url: str, limits: HandlerLimits) -> AsyncIterator[Store]:
-    if url != "memory":
-        raise ConfigError("store must be 'memory' or a Store object.")
-    yield MemoryStore(limits)
+async def open_store(url: str, limits: HandlerLimits, retention: float | None = None) -> AsyncIterator[Store]:
+    """With a `retention`, a SQL store deletes tasks that finished more than that many seconds ago."""
+    if retention is not None and (type(retention) not in (int, float) or not retention > 0):
+        raise ConfigError(f"retention must be a number of seconds above 0, or None, not {retention!r}.")
+    url = url.strip()
+    if url.lower() != "memory":
+        async with _open_sql(url, limits, retention) as store:
+            yield store
+    elif retention is None:
+        yield MemoryStore(limits)
+    else:
+        raise ConfigError(
+            "retention needs a SQLite or PostgreSQL store. The memory store drops finished tasks by "
+            "max_memory_finished_tasks and max_memory_finished_size."
+        )
+
+
+def _open_sql(url: str, limits: HandlerLimits, retention: float | None) -> AbstractAsyncContextManager[Store]:
+    scheme, _, rest = url.partition(":")
+    if scheme.lower() == "sqlite":
+        from .sql.sqlite import open_sqlite
+
+        return open_sqlite(rest, limits, retention)
+    if scheme.lower() in ("postgresql", "postgres") and rest.startswith("//"):
+        try:
+            from .sql.postgres import open_postgres
+        except ImportError as error:
+            raise ConfigError(
+                "A PostgreSQL store needs psycopg. Install it with: pip install 'a2a-actors[postgres]'"
+            ) from error
+        return open_postgres(f"postgresql:{rest}", limits, retention)
+    raise ConfigError(
+        "store must be 'memory', sqlite:///PATH, postgresql://USER:PASSWORD@HOST/DATABASE or a Store object."
+    )

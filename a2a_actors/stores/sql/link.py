@@ -1,0 +1,63 @@
+"""What the SQL logic needs of a database connection.
+
+SQL is written in SQLite's dialect and keeps to what PostgreSQL can do too. A link runs whole lists of
+statements, so that a write costs two round trips whatever its size: lock and read, then write and commit.
+Results hold only integers, text and NULL; binary columns are selected as `hex(column)`.
+`clock()` stands for the time of the statement, as `Link.now` counts it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+Row: TypeAlias = Sequence[Any]
+
+_ROWS_PER_STATEMENT = 48
+
+
+class Query(NamedTuple):
+    """`SELECT columns FROM source`. Its rows come in any order, and an aggregate needs a subquery."""
+
+    columns: str
+    source: str
+    parameters: Row = ()
+
+
+class Write(NamedTuple):
+    """A statement that runs once for each row, or that takes many at a time where it says `{rows}`."""
+
+    sql: str
+    rows: Sequence[Row]
+
+    def statements(self) -> Iterator[tuple[str, Row]]:
+        if "{rows}" not in self.sql:
+            yield from ((self.sql, row) for row in self.rows)
+            return
+        for start in range(0, len(self.rows), _ROWS_PER_STATEMENT):
+            rows = self.rows[start : start + _ROWS_PER_STATEMENT]
+            marks = f"({'?,' * (len(rows[0]) - 1)}?)"
+            yield self.sql.replace("{rows}", ",".join([marks] * len(rows))), [*chain.from_iterable(rows)]
+
+
+class Link(Protocol):
+    """One connection, used by one thread at a time. It connects when it is first needed."""
+
+    now: int  # the database's clock at the last `read` or `begin`, in microseconds since the epoch
+    deadline: float  # on `time.monotonic`; past it, nothing more is waited for or written
+
+    def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        """The rows of each query, all as of one instant."""
+
+    def begin(self, locks: Iterable[str], queries: Sequence[Query], size: int = 0) -> list[list[Row]]:
+        """Start a write of about `size` bytes, exclude other writers of the named things, then read."""
+
+    def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
+        """Finish the write durably, and tell other runtimes the ids in `changed` if there is a way to."""
+
+    def reset(self) -> None:
+        """Become usable again after an error."""
+
+    def interrupt(self) -> None:
+        """Make the call under way fail soon. This alone is called from another thread."""
+
+    def close(self) -> None: ...

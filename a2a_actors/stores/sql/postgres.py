@@ -1,0 +1,244 @@
+"""The link to PostgreSQL. Only this module and its listener import psycopg.
+
+Each round trip is one message of the simple protocol. The server counts a session as idle until the whole
+message has come, so a replica that freezes at any point of a write loses its locks within `_IDLE_IN_WRITE`.
+Writers lock the names of what they change, all at once and in one order, so they never deadlock.
+"""
+
+import math
+import os
+import re
+import socket
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from functools import lru_cache, partial
+from typing import Any
+from zlib import crc32
+
+import psycopg
+import trio
+from psycopg.conninfo import conninfo_to_dict
+
+from ...limits import HandlerLimits
+from ...protocol.errors import ConfigError
+from .link import Query, Row, Write
+from .pool import PATIENCE
+from .postgres_listener import CHANNEL, PostgresListener, notifications
+from .schema import upgrade
+from .store import SqlStore, run_store
+
+_IDLE_IN_WRITE = 2  # seconds
+_SLOWEST_UPLOAD = 20_000_000  # bytes a second; a large write may stay idle for that much longer
+_OLDEST_SERVER = 130_000
+
+# Advisory locks have two numbers. Every writer holds _ALL_NAMES, shared; one with too many names for the
+# server's lock table holds it alone instead.
+_NAMES = int.from_bytes(b"A2An")
+_ALL_NAMES = f"{int.from_bytes(b'A2Aa')}, 0"
+_MOST_LOCKS = 256
+
+_CLOCK = "CAST(extract(epoch FROM {}) * 1000000 AS BIGINT)"
+_NOW = f"SELECT {_CLOCK.format('clock_timestamp()')}"
+_SPELLINGS = (
+    (r"\?", "%s"),
+    (r"clock\(\)", _CLOCK.format("statement_timestamp()")),
+    (r"json_each\(", "json_each_text("),
+    (r"group_concat\((hex\([\w.]+\))\)", r"string_agg(\1, ',')"),
+    (r"hex\(([\w.]+)\)", r"encode(\1, 'hex')"),
+    (r"\bBLOB\b", "bytea"),
+    (r"\bTEXT\b", 'text COLLATE "C"'),
+    (r" WITHOUT ROWID", ""),
+)
+# Every query is written to walk an index. Statistics lag behind a table that grows fast, and must not
+# talk the planner out of that.
+_PLANS_OFF = (
+    "jit",
+    *(f"enable_{plan}" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")),
+)
+_TABLES = Query(
+    "relname",
+    """pg_class WHERE relname IN ('a2a_format', 'a2a_tasks')
+        AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())""",
+)
+_RECORD_FORMAT = """CREATE TABLE IF NOT EXISTS a2a_format (version INTEGER NOT NULL);
+    DELETE FROM a2a_format; INSERT INTO a2a_format VALUES ({})"""
+
+
+@lru_cache(maxsize=512)
+def _translate(sql: str) -> str:
+    for pattern, spelling in _SPELLINGS:
+        sql = re.sub(pattern, spelling, sql)
+    return sql
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(min(seconds * 1000, 2**31 - 1))
+
+
+def _session_settings(timeout: float) -> str:
+    settings = {
+        "statement_timeout": _milliseconds(timeout * PATIENCE),
+        "lock_timeout": _milliseconds(timeout * PATIENCE),
+        "idle_in_transaction_session_timeout": _milliseconds(_IDLE_IN_WRITE),
+        "tcp_user_timeout": _milliseconds(timeout),
+        "tcp_keepalives_idle": 30,
+        **dict.fromkeys(_PLANS_OFF, "off"),
+    }
+    return "".join(f"SET {name} = {value};" for name, value in settings.items()) + (
+        "SELECT set_config('synchronous_commit', 'on', false) "
+        "WHERE current_setting('synchronous_commit') = 'off'"
+    )
+
+
+class PostgresLink:
+    def __init__(self, parameters: dict[str, Any], timeout: float, sender: str) -> None:
+        self.now = 0
+        self.deadline = 0.0
+        self.connection: psycopg.Connection[Row] | None = None
+        self._parameters = parameters
+        self._timeout = timeout
+        self._sender = sender
+        # Always a copy of the connection's socket, under a number that stays ours while `interrupt` uses it.
+        self._socket = socket.socket()
+
+    def _connect(self) -> psycopg.Connection[Row]:
+        connection = self.connection = psycopg.connect(
+            **self._parameters, autocommit=True, cursor_factory=psycopg.ClientCursor
+        )
+        os.dup2(connection.fileno(), self._socket.fileno(), inheritable=False)
+        connection.execute(_session_settings(self._timeout))
+        return connection
+
+    def _exchange(self, statements: Iterable[tuple[str, Row]]) -> list[list[Row]]:
+        """The results of those statements that have any."""
+        with (self.connection or self._connect()).cursor() as cursor:
+            texts, parameters = [], list[object]()
+            for sql, values in statements:
+                texts.append(_translate(sql))
+                parameters += values
+            cursor.execute(";".join(texts), parameters or None)
+            results = []
+            while True:
+                if cursor.pgresult and cursor.pgresult.nfields:
+                    results.append(cursor.fetchall())
+                if not cursor.nextset():
+                    return results
+
+    def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
+        """An exchange that changes nothing, so it is repeated if an idle connection turns out dead."""
+        kept = self.connection
+        try:
+            return self._exchange(statements)
+        except psycopg.Error:
+            if not (kept and kept.broken) or time.monotonic() >= self.deadline:
+                raise
+        self.reset()
+        return self._exchange(statements)
+
+    def _select(
+        self, before: list[tuple[str, Row]], queries: Sequence[Query], *after: str
+    ) -> list[list[Row]]:
+        selects = [(f"SELECT {query.columns} FROM {query.source}", query.parameters) for query in queries]
+        *results, [[self.now]] = self.start([*before, *selects, *((sql, ()) for sql in (_NOW, *after))])
+        return results[len(results) - len(queries) :]
+
+    def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        if len(queries) == 1:
+            return self._select([], queries)
+        return self._select([("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", ())], queries, "COMMIT")
+
+    def begin(self, locks: Iterable[str], queries: Sequence[Query], size: int = 0) -> list[list[Row]]:
+        # At this level each query sees what was committed while the locks were awaited.
+        before: list[tuple[str, Row]] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
+        if size > _SLOWEST_UPLOAD / 10:
+            idle = _milliseconds(_IDLE_IN_WRITE + size / _SLOWEST_UPLOAD)
+            before.append(("SET LOCAL idle_in_transaction_session_timeout = ?", [idle]))
+        numbers = sorted({crc32(name.encode()) >> 1 for name in locks})
+        if 0 < len(numbers) <= _MOST_LOCKS:
+            names = f"SELECT count(pg_advisory_xact_lock({_NAMES}, n)) FROM unnest(CAST(? AS int[])) n"
+            before.append((f"SELECT pg_advisory_xact_lock_shared({_ALL_NAMES})", ()))
+            before.append((names, [f"{{{','.join(map(str, numbers))}}}"]))
+        else:
+            before.append((f"SELECT pg_advisory_xact_lock({_ALL_NAMES})", ()))
+        return self._select(before, queries)
+
+    def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
+        statements = [statement for write in writes for statement in write.statements()]
+        statements += ((f"NOTIFY {CHANNEL}, ?", [text]) for text in notifications(self._sender, changed))
+        if time.monotonic() >= self.deadline:
+            raise TimeoutError("The write took longer than store_timeout allows.")
+        self._exchange([*statements, ("COMMIT", ())])
+
+    def reset(self) -> None:
+        if self.connection:
+            self.connection.close()
+            self.connection = None
+            self.interrupt()  # or our copy would keep the socket open
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.reset()
+        self._socket.close()
+
+
+def _parameters_of(url: str, timeout: float) -> dict[str, Any]:
+    # libpq quotes the URL in its errors, and the pieces of a password that it took for a host or a port.
+    credentials = url.partition("://")[2].rpartition("@")[0]
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):
+        given = None
+    if given is None or "\0" in url or (":" in credentials and re.search("[@/]", credentials)):
+        raise ConfigError(
+            "The store's URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION=VALUE, "
+            "with options that libpq knows. Within a part, write @ as %40, / as %2F and % as %25."
+        )
+    defaults = {
+        "fallback_application_name": "a2a-actors",
+        "target_session_attrs": "read-write",
+        "connect_timeout": math.ceil(min(timeout, 60)),
+        "keepalives_idle": 10,
+        "keepalives_interval": 2,
+        "tcp_user_timeout": _milliseconds(timeout),
+    }
+    return {**defaults, **given, "client_encoding": "UTF8"}
+
+
+def _upgrade(link: PostgresLink, tables: list[Row]) -> list[Write]:
+    version = 0
+    if ("a2a_format",) in tables:
+        [[[version]]] = link.read([Query("coalesce(max(version), 0)", "a2a_format")])
+    if tables and not version:
+        raise ConfigError(
+            "The database has another program's table a2a_tasks or a2a_format. "
+            "Give the store a database or a schema of its own."
+        )
+    return upgrade(version, "The database", _RECORD_FORMAT)
+
+
+def _migrate(link: PostgresLink) -> None:
+    link.deadline = math.inf
+    with closing(link):
+        try:
+            [tables] = link.read([_TABLES])
+            if link.connection and link.connection.info.server_version < _OLDEST_SERVER:
+                raise ConfigError("The store needs PostgreSQL 13 or later.")
+            if _upgrade(link, tables):
+                link.start([("SET statement_timeout = 0; SET lock_timeout = 0", ())])
+                [tables] = link.begin((), [_TABLES])  # another replica may have come first
+                link.commit(_upgrade(link, tables))
+        except psycopg.Error as error:
+            raise ConfigError(f"The PostgreSQL store cannot be opened: {error}") from None
+
+
+@asynccontextmanager
+async def open_postgres(url: str, limits: HandlerLimits, retention: float | None) -> AsyncIterator[SqlStore]:
+    timeout, sender = limits.store_timeout, os.urandom(8).hex()
+    new_link = partial(PostgresLink, _parameters_of(url, timeout), timeout, sender)
+    await trio.to_thread.run_sync(lambda: _migrate(new_link()), abandon_on_cancel=True)
+    async with run_store(new_link, limits, retention, PostgresListener(new_link, timeout, sender)) as store:
+        yield store

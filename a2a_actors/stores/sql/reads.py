@@ -1,0 +1,156 @@
+"""The store's reads. Each is one round trip, and costs what it returns, not what is stored."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from ...protocol.ids import Scope
+from ...protocol.lifecycle import Phase
+from ..contract import Mark, PushEntry, StoredContext, StoredTask, TaskPage, TaskQuery
+from .columns import (
+    each,
+    each_with,
+    from_hex,
+    key_of,
+    key_within,
+    scope_key,
+    text_from_hex,
+    to_blob,
+    unpack_entries,
+    unpack_names,
+)
+from .link import Link, Query, Row
+from .schema import COUNT_COLUMNS, STATES
+
+# A commit of chunks alone leaves the task's row as it is, so the log may be ahead of the row.
+LAST_EVENT = """coalesce((SELECT max(l.last_event) FROM a2a_log l
+    WHERE l.task = t.key AND l.has_status = 0 AND l.last_event > t.last_event), t.last_event)"""
+
+_EARLIEST, _LATEST = -(2**63) + 1, 2**63 - 1
+_TASKS_PER_QUERY = 500
+
+
+def rows_by_key(table: str) -> str:
+    """The rows, as `t`, whose keys are in the parameter. CROSS JOIN keeps SQLite from scanning the table."""
+    return f"json_each(?) w CROSS JOIN {table} t WHERE t.key = w.key"
+
+
+TASKS = rows_by_key("a2a_tasks")
+
+
+def _task_columns(after: str, with_chunks: bool) -> str:
+    log = f"FROM a2a_log l WHERE l.task = t.key AND l.last_event > {after}"
+    chunks = f"(SELECT group_concat(hex(l.chunks)) {log} AND l.has_status IN (0, 1))"
+    return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.owner), t.due_at,
+        hex(t.note), t.push_revision, (SELECT group_concat(hex(l.statuses)) {log} AND l.has_status = 1),
+        {chunks if with_chunks else "NULL"}"""
+
+
+_LOADED = _task_columns("CAST(w.value AS BIGINT)", with_chunks=True)
+
+
+def _stored_task(row: Row, after: int, now: int) -> StoredTask:
+    _, task_id, names, phase, state, updated, owner, due_at, note, push_revision, statuses, chunks = row
+    return StoredTask(
+        text_from_hex(task_id),
+        *unpack_names(names),
+        Phase(phase),
+        STATES[state],
+        updated,
+        text_from_hex(owner),
+        None if due_at is None else (due_at - now) / 1e6,
+        from_hex(note),
+        push_revision,
+        unpack_entries(statuses, chunks, after),
+    )
+
+
+def _in_range(number: int) -> int:
+    return max(_EARLIEST, min(number, _LATEST))
+
+
+def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
+    keyed = [(key_of(task_id), _in_range(after)) for task_id, after in wanted]
+    lowest = dict(sorted(keyed, reverse=True))  # a task may be wanted twice
+    items = [*lowest.items()]
+    queries = [
+        Query(_LOADED, TASKS, [each_with(dict(items[start : start + _TASKS_PER_QUERY]))])
+        for start in range(0, len(items), _TASKS_PER_QUERY)
+    ]
+    found = {
+        row[0]: _stored_task(row, lowest[row[0]], link.now) for rows in link.read(queries) for row in rows
+    }
+    tasks: list[StoredTask | None] = []
+    for key, after in keyed:
+        task = found.get(key)
+        if task and after > lowest[key]:
+            task = structs.replace(task, entries=task.entries[after - lowest[key] :])
+        tasks.append(task)
+    return tasks
+
+
+def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
+    scope = scope_key(query.scope)
+    column, key = ("context", key_within(scope, query.context_id)) if query.context_id else ("scope", scope)
+    states = [number for number, state in enumerate(STATES) if query.state in (None, state)]
+    since = _EARLIEST if query.updated_since is None else _in_range(query.updated_since)
+    until, until_id = query.before or (_LATEST, "")
+    until = _in_range(until)
+    # The index is ordered by state first, so a page is the best of each state's best.
+    newest = "ORDER BY updated DESC, id DESC LIMIT ?"
+    candidates = " UNION ALL ".join(
+        f"""SELECT * FROM (SELECT key, updated, id FROM a2a_tasks WHERE {column} = ? AND state = {state}
+            AND updated BETWEEN ? AND ? AND (updated < ? OR id < ?) {newest}) s"""
+        for state in states
+    )
+    queries = [
+        Query(
+            _task_columns("0", query.with_chunks),
+            f"(SELECT * FROM ({candidates}) c {newest}) p CROSS JOIN a2a_tasks t WHERE t.key = p.key",
+            [*[key, since, until, until, to_blob(until_id), query.limit] * len(states), query.limit],
+        )
+    ]
+    if query.with_total and query.updated_since is None:
+        queries.append(Query("+".join(COUNT_COLUMNS[n] for n in states), "a2a_counts WHERE key = ?", [key]))
+    elif query.with_total:
+        matches = f"a2a_tasks WHERE {column} = ? AND state IN ({','.join(map(str, states))}) AND updated >= ?"
+        queries.append(Query("total", f"(SELECT count(*) AS total FROM {matches}) c", [key, since]))
+    page, *totals = link.read(queries)
+    tasks = [_stored_task(row, 0, link.now) for row in page]
+    tasks.sort(key=lambda task: (task.updated, task.task_id), reverse=True)
+    return TaskPage(tasks, sum(row[0] for rows in totals for row in rows))
+
+
+def context(link: Link, scope: Scope, context_id: str) -> StoredContext:
+    key = key_within(scope_key(scope), context_id)
+    [rows] = link.read([Query("hex(memory), lost_tasks", "a2a_contexts WHERE key = ?", [key])])
+    return StoredContext(from_hex(rows[0][0]), bool(rows[0][1])) if rows else StoredContext()
+
+
+def find_key(link: Link, scope: Scope, key: str) -> tuple[str, bytes] | None:
+    source = "a2a_send_keys k JOIN a2a_tasks t ON t.key = k.task WHERE k.key = ?"
+    [rows] = link.read([Query("hex(t.id), hex(k.digest)", source, [key_within(scope_key(scope), key)])])
+    return (text_from_hex(rows[0][0]), from_hex(rows[0][1])) if rows else None
+
+
+def marks(link: Link, task_ids: Sequence[str]) -> list[Mark | None]:
+    keys = [*map(key_of, task_ids)]
+    [rows] = link.read([Query(f"t.key, {LAST_EVENT}, t.push_revision", TASKS, [each(keys)])])
+    found = {key: Mark(last_event, push_revision) for key, last_event, push_revision in rows}
+    return [*map(found.get, keys)]
+
+
+def due(link: Link, limit: int) -> list[str]:
+    soonest = "(SELECT {0} AS due, id FROM a2a_tasks WHERE {0} <= clock() ORDER BY {0} LIMIT ?) d"
+    results = link.read(
+        [Query("due, hex(id)", soonest.format(c), [limit]) for c in ("due_at", "push_due_at")]
+    )
+    overdue = sorted(tuple(row) for rows in results for row in rows)
+    return [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)][:limit]
+
+
+def push_configs(link: Link, task_id: str) -> list[PushEntry]:
+    query = Query("hex(id), hex(config), delivered", "a2a_push_configs WHERE task = ?", [key_of(task_id)])
+    [rows] = link.read([query])
+    entries = (PushEntry(text_from_hex(name), from_hex(config), position) for name, config, position in rows)
+    return sorted(entries, key=lambda entry: entry.id)

@@ -1,0 +1,105 @@
+"""The stored format: its tables, and how it is brought up to date.
+
+A released migration never changes. To change the format, add one, and keep a file of the old format among
+the tests' fixtures.
+"""
+
+from ...protocol.errors import ConfigError
+from ...protocol.types import TaskState
+from .link import Write
+
+# A state is stored as its place here, which is its number in A2A.
+STATES = (
+    TaskState.UNSPECIFIED,
+    TaskState.SUBMITTED,
+    TaskState.WORKING,
+    TaskState.COMPLETED,
+    TaskState.FAILED,
+    TaskState.CANCELED,
+    TaskState.INPUT_REQUIRED,
+    TaskState.REJECTED,
+    TaskState.AUTH_REQUIRED,
+)
+COUNT_COLUMNS = tuple(state.name.lower() for state in STATES)
+
+# Columns that may be large come last: SQLite reads a row only as far as it has to.
+_FORMAT_1 = (
+    """CREATE TABLE a2a_tasks (
+        key TEXT NOT NULL PRIMARY KEY,
+        scope TEXT NOT NULL,
+        context TEXT NOT NULL,
+        phase INTEGER NOT NULL,
+        state INTEGER NOT NULL,
+        updated BIGINT NOT NULL,
+        last_event BIGINT NOT NULL,
+        owner BLOB NOT NULL,
+        due_at BIGINT,
+        ticket BIGINT,
+        push_configs INTEGER NOT NULL DEFAULT 0,
+        push_revision BIGINT NOT NULL DEFAULT 0,
+        push_owner BLOB,
+        push_due_at BIGINT,
+        id BLOB NOT NULL,
+        names BLOB NOT NULL,
+        note BLOB
+    )""",
+    "CREATE INDEX a2a_tasks_of_scope ON a2a_tasks (scope, state, updated)",
+    "CREATE INDEX a2a_tasks_of_context ON a2a_tasks (context, state, updated)",
+    "CREATE INDEX a2a_tasks_turns ON a2a_tasks (context, phase, ticket) WHERE ticket IS NOT NULL",
+    "CREATE INDEX a2a_tasks_due ON a2a_tasks (due_at) WHERE due_at IS NOT NULL",
+    "CREATE INDEX a2a_tasks_push_due ON a2a_tasks (push_due_at) WHERE push_due_at IS NOT NULL",
+    "CREATE INDEX a2a_tasks_done ON a2a_tasks (updated) WHERE phase = 4 AND push_due_at IS NULL",
+    """CREATE TABLE a2a_log (
+        task TEXT NOT NULL,
+        has_status INTEGER NOT NULL,
+        last_event BIGINT NOT NULL,
+        statuses BLOB,
+        chunks BLOB,
+        PRIMARY KEY (task, has_status, last_event)
+    )""",
+    """CREATE TABLE a2a_counts (
+        key TEXT NOT NULL PRIMARY KEY,
+        unspecified BIGINT NOT NULL,
+        submitted BIGINT NOT NULL,
+        working BIGINT NOT NULL,
+        completed BIGINT NOT NULL,
+        failed BIGINT NOT NULL,
+        canceled BIGINT NOT NULL,
+        input_required BIGINT NOT NULL,
+        rejected BIGINT NOT NULL,
+        auth_required BIGINT NOT NULL
+    ) WITHOUT ROWID""",
+    """CREATE TABLE a2a_contexts (
+        key TEXT NOT NULL PRIMARY KEY,
+        lost_tasks INTEGER NOT NULL DEFAULT 0,
+        swept_at BIGINT,
+        memory BLOB
+    )""",
+    "CREATE INDEX a2a_contexts_swept ON a2a_contexts (swept_at) WHERE swept_at IS NOT NULL",
+    "CREATE TABLE a2a_send_keys (key TEXT NOT NULL PRIMARY KEY, task TEXT NOT NULL, digest BLOB NOT NULL)",
+    "CREATE INDEX a2a_send_keys_of_task ON a2a_send_keys (task)",
+    """CREATE TABLE a2a_push_configs (
+        key TEXT NOT NULL PRIMARY KEY,
+        task TEXT NOT NULL,
+        delivered BIGINT NOT NULL,
+        id BLOB NOT NULL,
+        config BLOB NOT NULL
+    )""",
+    "CREATE INDEX a2a_push_configs_of_task ON a2a_push_configs (task, delivered)",
+    "CREATE TABLE a2a_push_counts (key TEXT NOT NULL PRIMARY KEY, configs BIGINT NOT NULL) WITHOUT ROWID",
+)
+
+# The statements that lead from each format to the next. An empty database has format 0.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1,)
+
+
+def upgrade(found: int, where: str, record: str) -> list[Write]:
+    """What brings a database from format `found` to ours, ending in `record` with the new number."""
+    current = len(MIGRATIONS)
+    if found > current:
+        raise ConfigError(
+            f"{where} has store format {found}, and this release of a2a-actors reads formats up to "
+            f"{current}. Upgrade a2a-actors, or name another store."
+        )
+    steps = [sql for migration in MIGRATIONS[found:] for sql in migration]
+    return [Write(sql, [()]) for sql in (*steps, record.format(current))] if found < current else []

@@ -1,0 +1,135 @@
+"""The store contract on a SQL database: one connection writes, and others read without waiting for it."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
+from typing import Protocol, final
+
+import trio
+
+from ...limits import HandlerLimits
+from ...protocol.ids import Scope
+from ..contract import (
+    Commit,
+    Mark,
+    PushEntry,
+    PushLease,
+    PushQuota,
+    Receipt,
+    StoredContext,
+    StoredTask,
+    TaskPage,
+    TaskQuery,
+    Verdict,
+)
+from . import commits as batches
+from . import push, reads
+from .link import Link
+from .pool import Pool
+from .retention import sweep
+
+_log = logging.getLogger("a2a_actors")
+
+_READERS = 4
+_LONGEST_SWEEP_INTERVAL = 60
+
+
+class Listener(Protocol):
+    """Hears what other runtimes pass to `Link.commit` as changed."""
+
+    async def run(self, nursery: trio.Nursery) -> None: ...
+
+    async def wait_changed(self) -> Collection[str]: ...
+
+
+@final
+class SqlStore:
+    shared = True
+
+    def __init__(self, writer: Pool[Link], readers: Pool[Link], listener: Listener | None) -> None:
+        self._writer = writer
+        self._readers = readers
+        self._listener = listener
+
+    async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
+        return await self._writer.run(batches.commit, owner, tuple(commits)) if commits else ()
+
+    async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
+        return await self._readers.run(reads.load, tuple(wanted)) if wanted else ()
+
+    async def list(self, query: TaskQuery) -> TaskPage:
+        return await self._readers.run(reads.list_tasks, query)
+
+    async def context(self, scope: Scope, context_id: str) -> StoredContext:
+        return await self._readers.run(reads.context, scope, context_id)
+
+    async def find_key(self, scope: Scope, key: str) -> tuple[str, bytes] | None:
+        return await self._readers.run(reads.find_key, scope, key)
+
+    async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]:
+        return await self._readers.run(reads.marks, tuple(task_ids)) if task_ids else ()
+
+    async def renew(self, owner: str, task_ids: Sequence[str], lease: float) -> None:
+        if task_ids:
+            await self._writer.run(batches.renew, owner, tuple(task_ids), lease)
+
+    async def due(self, limit: int) -> Sequence[str]:
+        return await self._readers.run(reads.due, limit)
+
+    async def wait_changed(self) -> Collection[str]:
+        if self._listener is None:
+            await trio.sleep_forever()
+        return await self._listener.wait_changed()
+
+    async def put_push(self, task_id: str, entry: PushEntry, quota: PushQuota) -> Verdict:
+        return await self._writer.run(push.put_push, task_id, entry, quota)
+
+    async def delete_push(self, task_id: str, config_id: str) -> None:
+        await self._writer.run(push.delete_push, task_id, config_id)
+
+    async def push_configs(self, task_id: str) -> Sequence[PushEntry]:
+        return await self._readers.run(reads.push_configs, task_id)
+
+    async def lease_push(self, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
+        return await self._writer.run(push.lease_push, owner, tuple(leases)) if leases else ()
+
+
+async def _keep_sweeping(writer: Pool[Link], retention: float, timeout: float) -> None:
+    while True:
+        started = trio.current_time()
+        try:
+            with trio.fail_after(timeout):
+                found_some = await writer.run(sweep, retention)
+        except Exception as error:
+            _log.warning("Old tasks could not be deleted, and will be later: %r", error)
+            found_some = False
+        # A backlog gets half of the writer's time at most.
+        pause = trio.current_time() - started if found_some else min(retention / 2, _LONGEST_SWEEP_INTERVAL)
+        await trio.sleep(max(pause, 0.01))
+
+
+@asynccontextmanager
+async def run_store(
+    new_link: Callable[[], Link],
+    limits: HandlerLimits,
+    retention: float | None,
+    listener: Listener | None = None,
+) -> AsyncIterator[SqlStore]:
+    """A store on a database that has the current format."""
+    failure: BaseException | None = None
+    async with trio.open_nursery() as nursery:
+        writer = Pool(new_link, 1, limits.store_timeout, nursery)
+        readers = Pool(new_link, _READERS, limits.store_timeout, nursery)
+        if listener:
+            nursery.start_soon(listener.run, nursery)
+        if retention is not None:
+            nursery.start_soon(_keep_sweeping, writer, retention, limits.store_timeout)
+        try:
+            yield SqlStore(writer, readers, listener)
+        except BaseException as error:
+            failure = error  # raised outside the nursery, which would wrap it in a group
+        nursery.cancel_scope.cancel()
+        await readers.aclose()
+        await writer.aclose()
+    if failure:
+        raise failure

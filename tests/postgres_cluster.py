@@ -1,0 +1,117 @@
+"""A real, temporary PostgreSQL cluster on loopback. Import both fixtures into a conftest.py."""
+
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+
+def find_programs():
+    """The folder of initdb and pg_ctl. Debian keeps it off the PATH."""
+    found = shutil.which("initdb") or max(
+        Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]), default=None
+    )
+    return found and Path(found).resolve().parent
+
+
+def execute(url, sql):
+    """Runs SQL on a connection of its own, and returns any rows."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(sql)
+        return cursor.fetchall() if cursor.description else None
+
+
+class PostgresCluster:
+    def __init__(self, programs, *, fsync=False):
+        self._programs = programs
+        self._fsync = "on" if fsync else "off"
+        self._numbers = itertools.count()
+        self.folder = Path(tempfile.mkdtemp(prefix="a2a-pg-"))
+        self._user = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            shutil.chown(self.folder, "nobody")
+            self._user = {"user": "nobody", "group": 65534, "extra_groups": []}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    def __enter__(self):
+        try:
+            self._run("initdb", "-U", "test", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", self.folder / "data", *arguments]
+        done = subprocess.run(
+            command, cwd=self.folder, capture_output=True, text=True, timeout=90, **self._user
+        )
+        if done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stdout}{done.stderr}")
+
+    @property
+    def is_running(self):
+        return (self.folder / "data" / "postmaster.pid").exists()
+
+    def start(self):
+        """Returns once it accepts connections, on the same port as before."""
+        if not self.is_running:
+            options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync={self._fsync}"
+            self._run("pg_ctl", "-l", self.folder / "log", "-w", "-o", options, "start")
+
+    def stop(self, mode="immediate"):
+        """The default is a crash; "fast" is a clean shutdown."""
+        if self.is_running:
+            self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    def restart(self, mode="immediate"):
+        self.stop(mode)
+        self.start()
+
+    def url(self, database="postgres"):
+        return f"postgresql://test@127.0.0.1:{self.port}/{database}"
+
+    @contextmanager
+    def new_database(self):
+        """The URL of an empty database. The cluster is left running, whatever its user did to it."""
+        name = f"test_{next(self._numbers)}"
+        execute(self.url(), f"CREATE DATABASE {name}")
+        try:
+            yield self.url(name)
+        finally:
+            self.start()
+            execute(self.url(), f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(scope="session")
+def postgres_cluster():
+    give_up = pytest.fail if os.environ.get("A2A_REQUIRE_POSTGRES") else pytest.skip
+    try:
+        import psycopg  # noqa: F401
+    except ImportError:
+        give_up("psycopg is not installed: pip install 'a2a-actors[postgres]'")
+    programs = find_programs()
+    if not programs:
+        give_up("PostgreSQL is not installed: there is no initdb on the PATH or in /usr/lib/postgresql")
+    with PostgresCluster(programs) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def postgres_url(postgres_cluster):
+    with postgres_cluster.new_database() as url:
+        yield url

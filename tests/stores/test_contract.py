@@ -1,0 +1,29 @@
+import subprocess
+import sys
+
+import pytest
+
+from a2a_actors.limits import HandlerLimits
+from a2a_actors.stores.memory import MemoryStore
+from a2a_actors.stores.opening import open_store
+from a2a_actors.testing.store_contract import StoreContract
+
+
+class TestMemory(StoreContract):
+    @pytest.fixture
+    def store(self):
+        return MemoryStore(shared=True)
+
+
+class TestSql(StoreContract):
+    @pytest.fixture
+    async def store(self, sql_url):
+        async with open_store(sql_url, HandlerLimits(store_timeout=30)) as store:
+            yield store
+
+
+def test_the_contract_imports_without_pytest_or_psycopg():
+    script = (
+        "import sys; sys.modules.update(pytest=None, psycopg=None); import a2a_actors.testing.store_contract"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
