@@ -53,7 +53,7 @@ class Pool(Generic[L]):
                 raise trio.ClosedResourceError("The store is closed.")
             link = self._idle.pop() if self._idle else self._new_link()
             link.deadline = deadline
-            # Half the CPU of `trio.to_thread.run_sync`, which counts when a batch is one chunk.
+            # Not `trio.to_thread.run_sync`, which tells nobody when an abandoned thread has ended.
             trio.lowlevel.start_thread_soon(
                 partial(_attempt, link, partial(job, link, *args, **kwargs)),
                 partial(self._deliver, trio.lowlevel.current_trio_token(), call, link),

@@ -18,6 +18,7 @@ from zlib import crc32
 
 import psycopg
 import trio
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 
 from ...limits import HandlerLimits
@@ -66,10 +67,10 @@ _RECORD_FORMAT = """CREATE TABLE IF NOT EXISTS a2a_format (version INTEGER NOT N
 
 
 @lru_cache(maxsize=512)
-def _translate(sql: str) -> str:
+def _translate(sql: str) -> bytes:
     for pattern, spelling in _SPELLINGS:
         sql = re.sub(pattern, spelling, sql)
-    return sql
+    return sql.encode()
 
 
 def _milliseconds(seconds: float) -> int:
@@ -104,7 +105,7 @@ class PostgresLink:
 
     def _connect(self) -> psycopg.Connection[Row]:
         connection = self.connection = psycopg.connect(
-            **self._parameters, autocommit=True, cursor_factory=psycopg.ClientCursor
+            **self._parameters, autocommit=True, prepare_threshold=None
         )
         os.dup2(connection.fileno(), self._socket.fileno(), inheritable=False)
         connection.execute(_session_settings(self._timeout))
@@ -113,11 +114,11 @@ class PostgresLink:
     def _exchange(self, statements: Iterable[tuple[str, Row]]) -> list[list[Row]]:
         """The results of those statements that have any."""
         with (self.connection or self._connect()).cursor() as cursor:
-            texts, parameters = [], list[object]()
-            for sql, values in statements:
-                texts.append(_translate(sql))
-                parameters += values
-            cursor.execute(";".join(texts), parameters or None)
+            # psycopg's own quoting, without its search for placeholders, which costs more than all the rest.
+            quote = Transformer(cursor).as_literal
+            cursor.execute(
+                b";".join([_translate(sql) % (*map(quote, values),) for sql, values in statements])
+            )
             results = []
             while True:
                 if cursor.pgresult and cursor.pgresult.nfields:

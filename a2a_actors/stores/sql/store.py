@@ -1,6 +1,7 @@
 """The store contract on a SQL database: one connection writes, and others read without waiting for it."""
 
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol, final
@@ -9,6 +10,7 @@ import trio
 
 from ...limits import HandlerLimits
 from ...protocol.ids import Scope
+from ...protocol.log import ChunkEntry
 from ..contract import (
     Commit,
     Mark,
@@ -33,6 +35,11 @@ _log = logging.getLogger("a2a_actors")
 _READERS = 4
 _LONGEST_SWEEP_INTERVAL = 60
 
+# A sync costs as much CPU as ten chunks do. So a few chunks wait until this long after the last commit
+# began, while more gather for the next. A burst, or a commit that ends in a status, does not wait.
+_TRICKLE_INTERVAL = 0.005
+_TRICKLE_CHUNKS = 32
+
 
 class Listener(Protocol):
     """Hears what other runtimes pass to `Link.commit` as changed."""
@@ -50,9 +57,15 @@ class SqlStore:
         self._writer = writer
         self._readers = readers
         self._listener = listener
+        self._last_commit = 0.0
 
     async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
-        return await self._writer.run(batches.commit, owner, tuple(commits)) if commits else ()
+        if not commits:
+            return ()
+        now = time.monotonic()
+        start = max(now, self._last_commit + _TRICKLE_INTERVAL) if _is_trickle(commits) else now
+        self._last_commit = start
+        return await self._writer.run(_commit_at, start, owner, tuple(commits))
 
     async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
         return await self._readers.run(reads.load, tuple(wanted)) if wanted else ()
@@ -92,6 +105,18 @@ class SqlStore:
 
     async def lease_push(self, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
         return await self._writer.run(push.lease_push, owner, tuple(leases)) if leases else ()
+
+
+def _is_trickle(commits: Sequence[Commit]) -> bool:
+    return sum(len(commit.entries) for commit in commits) < _TRICKLE_CHUNKS and all(
+        commit.entries and type(commit.entries[-1]) is ChunkEntry for commit in commits
+    )
+
+
+def _commit_at(link: Link, start: float, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
+    if (pause := start - time.monotonic()) > 0:
+        time.sleep(pause)
+    return batches.commit(link, owner, commits)
 
 
 async def _keep_sweeping(writer: Pool[Link], retention: float, timeout: float) -> None:

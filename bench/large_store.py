@@ -1,0 +1,124 @@
+"""How a SQL store's reads grow with its size: `python -m bench.large_store [--tasks N] [--postgres URL URL]`.
+
+Fills a small and a large store through `commit`, then times the same reads on both in turn. One task in ten
+is parked, and one in five is in one huge context. Exits with 1 if opening the large store takes 2 s, or a
+read takes more than twice as long on it.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+
+import trio
+
+from a2a_actors.limits import HandlerLimits
+from a2a_actors.protocol.ids import Scope
+from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.protocol.log import ChunkEntry, StatusEntry
+from a2a_actors.protocol.types import TaskState
+from a2a_actors.stores.contract import Commit, TaskQuery, Verdict
+from a2a_actors.stores.opening import open_store
+
+SMALL = 10_000
+ROUNDS = 200
+LIMITS = HandlerLimits(store_timeout=60)
+PARKED = TaskState.INPUT_REQUIRED
+MESSAGE = b'{"messageId":"m","role":"ROLE_USER","parts":[{"text":"%b"}]}' % (b"x" * 100)
+FILTERS = {
+    "": {},
+    " by state": {"state": PARKED},
+    " by context": {"context_id": "huge"},
+    " by both": {"context_id": "huge", "state": PARKED},
+}
+
+
+def task_id(number):
+    return f"{number:036}"
+
+
+def stored_task(number):
+    phase, state = (Phase.FINISHED, TaskState.COMPLETED) if number % 10 else (Phase.RESTING, PARKED)
+    entries = (
+        StatusEntry(TaskState.SUBMITTED, number, received=MESSAGE),
+        ChunkEntry(b'"answer"', b'"%b"' % (b"y" * 100), append=False, last=True),
+        StatusEntry(state, number),
+    )
+    context_id = task_id(number) if number % 5 else "huge"
+    return Commit(task_id(number), Scope(), context_id, 0, Phase.NEW, entries, phase, state, number, None)
+
+
+async def fill(url, count):
+    async with open_store(url, LIMITS) as store:
+        for start in range(0, count, 1000):
+            receipts = await store.commit(
+                "bench", [*map(stored_task, range(start, min(start + 1000, count)))]
+            )
+            if any(receipt.verdict is not Verdict.STORED for receipt in receipts):
+                sys.exit("The database must be empty.")
+
+
+async def load(store, count):
+    [task] = await store.load([(task_id(random.randrange(count)), 0)])
+    assert len(task.entries) == 3
+
+
+async def page(store, count, *, deep, filters):
+    start = random.randrange(count // 10, count // 2)
+    before = (start, task_id(start)) if deep else None
+    result = await store.list(TaskQuery(scope=Scope(), limit=50, before=before, **filters))
+    share = 10 if "state" in filters else 5 if filters else 1
+    assert (len(result.tasks), result.total) == (50, len(range(0, count, share)))
+
+
+READS = {
+    "load": load,
+    **{
+        f"{depth} page{name}": partial(page, deep=depth == "deep", filters=filters)
+        for name, filters in FILTERS.items()
+        for depth in ("first", "deep")
+    },
+}
+
+
+async def compare(small_url, large_url, count):
+    await fill(small_url, SMALL)
+    await fill(large_url, count)
+    started = time.perf_counter()
+    async with open_store(large_url, LIMITS) as large:
+        await load(large, count)
+        opening = time.perf_counter() - started
+        print(f"Opening {count:,} tasks and reading one: {opening * 1000:.0f} ms")
+        print(f"{'Median, ms':24}{SMALL:>10,}{count:>12,}{'ratio':>8}")
+        ratios = []
+        async with open_store(small_url, LIMITS) as small:
+            for name, read in READS.items():
+                times = [], []
+                for _ in range(ROUNDS):
+                    for store, size, samples in zip((small, large), (SMALL, count), times, strict=True):
+                        started = time.perf_counter()
+                        await read(store, size)
+                        samples.append((time.perf_counter() - started) * 1000)
+                few, many = map(statistics.median, times)
+                ratios.append(many / few)
+                print(f"{name:24}{few:10.2f}{many:12.2f}{many / few:8.2f}")
+    return opening < 2 and max(ratios) <= 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=1_000_000, help="in the large store; 10,000 or more")
+    parser.add_argument("--postgres", nargs=2, metavar="URL", help="two empty databases, in place of SQLite")
+    options = parser.parse_args()
+    if options.tasks < SMALL:
+        parser.error(f"--tasks must be {SMALL} or more")
+    with tempfile.TemporaryDirectory() as folder:
+        urls = options.postgres or [f"sqlite:///{folder}/{name}.db" for name in ("small", "large")]
+        sys.exit(0 if trio.run(compare, *urls, options.tasks) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The limits that only the memory store has."""
+
+from a2a_actors.limits import HandlerLimits
+from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.protocol.log import StatusEntry, TaskLog, encode_task
+from a2a_actors.protocol.types import TaskState
+from a2a_actors.stores.contract import PushEntry, PushQuota, SendKey, StoredContext, Verdict
+from a2a_actors.stores.memory import MemoryStore
+from a2a_actors.testing.store_contract_steps import SCOPE, apply, create, listed, load, move, verdicts
+
+LARGE = b"x" * 40_000
+
+
+def store_with(**limits):
+    return MemoryStore(HandlerLimits(**limits))
+
+
+async def test_the_first_to_finish_is_the_first_to_leave():
+    store = store_with(max_memory_finished_tasks=2)
+    await apply(store, *(create(task_id, Phase.RESTING) for task_id in "abcd"))
+    for task_id in "cab":
+        await move(store, task_id, Phase.FINISHED)
+    assert await listed(store) == (["b", "a", "d"], 3)
+
+
+async def test_finished_tasks_leave_by_size_but_the_newest_stays():
+    store = store_with(max_memory_finished_size=100_000)
+    await apply(store, *(create(task_id, Phase.FINISHED, note=LARGE) for task_id in "abc"))
+    assert await listed(store) == (["c", "b"], 2)
+    await apply(store, create("huge", Phase.FINISHED, note=LARGE * 3))
+    assert await listed(store) == (["huge"], 1)
+
+
+async def test_unfinished_tasks_stay_and_new_ones_are_refused():
+    store = store_with(max_memory_unfinished_size=80_000)
+    await apply(store, create("a", Phase.RESTING, note=LARGE), create("b", Phase.RESTING, note=LARGE))
+    assert await verdicts(store, create("c")) == [Verdict.FULL]
+    assert await move(store, "a", Phase.QUEUED) is Verdict.STORED
+    assert await move(store, "a", Phase.FINISHED) is Verdict.STORED
+    assert await verdicts(store, create("c")) == [Verdict.STORED]
+
+
+async def test_a_task_takes_its_keys_and_configs_along():
+    store = store_with(max_memory_finished_tasks=1)
+    extras = {"send_key": SendKey("k", b"d"), "push": (PushEntry("p", b"c"), PushQuota(1, 1))}
+    await apply(store, create("a", Phase.FINISHED, **extras), create("b", Phase.FINISHED))
+    assert await store.find_key(SCOPE, "k") is None
+    assert await verdicts(store, create("c", **extras)) == [Verdict.STORED]
+
+
+async def test_a_context_outlives_its_tasks_and_says_that_they_are_gone():
+    store = store_with(max_memory_finished_tasks=1)
+    await apply(store, create("a", Phase.FINISHED, memory=b"kept"))
+    assert await store.context(SCOPE, "context") == StoredContext(b"kept", lost_tasks=False)
+    await apply(store, create("b", Phase.FINISHED, context_id="another"))
+    assert await store.context(SCOPE, "context") == StoredContext(b"kept", lost_tasks=True)
+
+
+async def test_contexts_without_tasks_leave_oldest_first_and_others_never():
+    store = store_with(max_memory_finished_tasks=1, max_memory_finished_size=800_000)
+    await apply(store, create("first", Phase.FINISHED, context_id="used", memory=LARGE))
+    await apply(store, create("a", Phase.FINISHED, context_id="a", memory=LARGE))
+    await apply(store, create("parked", Phase.RESTING, context_id="used"))
+    await apply(store, *(create(name, Phase.FINISHED, context_id=name, memory=LARGE) for name in "bcd"))
+    kept = [name for name in ("used", *"abcd") if (await store.context(SCOPE, name)).memory]
+    assert kept == ["used", "b", "c", "d"]
+
+
+async def test_reading_less_history_trims_nothing():
+    store = MemoryStore()
+    entries = tuple(StatusEntry(TaskState.SUBMITTED, 1, received=b'{"n":%d}' % n) for n in range(3))
+    await apply(store, create("a", entries=entries))
+    short = encode_task(TaskLog("a", "context", (await load(store, "a")).entries), history_length=1)
+    assert b'"history":[{"n":2}]' in short
+    assert (await load(store, "a", after=2)).entries == entries[2:]
+    assert (await load(store, "a")).entries == entries

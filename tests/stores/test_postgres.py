@@ -1,0 +1,126 @@
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import trio
+
+from a2a_actors.protocol.errors import ConfigError
+from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.stores.contract import PushEntry
+from a2a_actors.testing.store_contract_steps import ROOMY, apply, create, listed, move, step
+from tests.postgres_cluster import execute
+from tests.stores.helpers import eventually, opened, replicas
+
+psycopg = pytest.importorskip("psycopg")
+
+
+async def until_listening(url, count):
+    async def are_listening():
+        idle = "state = 'idle' AND query LIKE 'LISTEN%' AND datname = current_database()"
+        return execute(url, f"SELECT count(*) FROM pg_stat_activity WHERE {idle}") == [(count,)]
+
+    await eventually(are_listening)
+
+
+async def hear(store, count):
+    heard = set()
+    with trio.fail_after(30):
+        while len(heard) < count:
+            heard.update(await store.wait_changed())
+    return heard
+
+
+async def test_a_replica_hears_of_the_changes_of_others_only(postgres_url):
+    odd = "\0 \U0001f600" + "\U0001f600" * 1021
+    many = [f"task-{n:040}" for n in range(200)]
+    async with replicas(postgres_url, 2) as (mine, theirs):
+        await until_listening(postgres_url, 2)
+        await apply(mine, create(odd, context_id=odd + "c"), create("own"), *map(create, many))
+        await move(mine, "own", Phase.FINISHED)
+        assert await hear(theirs, 2) == {"own", "context"}
+        await move(theirs, odd, Phase.RUNNING)
+        assert await hear(mine, 1) == {odd}
+        await move(theirs, odd, Phase.RESTING)
+        assert await hear(mine, 2) == {odd, odd + "c"}
+        await theirs.put_push("own", PushEntry("p", b""), ROOMY)
+        assert await hear(mine, 1) == {"own"}
+        await theirs.delete_push("own", "p")
+        assert await hear(mine, 1) == {"own"}
+        await apply(theirs, *[await step(theirs, task_id, Phase.RUNNING) for task_id in many])
+        assert await hear(mine, len(many)) == set(many)
+
+
+async def test_everything_reconnects_after_a_crash_of_the_server(postgres_url, postgres_cluster):
+    async with replicas(postgres_url, 2) as (mine, theirs):
+        await apply(theirs, create("a"))
+        await apply(mine, create("b"))
+        assert await listed(mine) == (["b", "a"], 2)
+        postgres_cluster.stop()
+        with pytest.raises(psycopg.OperationalError):
+            await apply(mine, create("refused"))
+        postgres_cluster.start()
+        await until_listening(postgres_url, 2)
+        await move(theirs, "a", Phase.RUNNING)  # on connections that died unnoticed
+        assert await hear(mine, 1) == {"a"}
+        await apply(mine, create("c"))
+        assert await listed(mine) == (["a", "c", "b"], 3)
+
+
+async def test_connections_that_go_silent_are_replaced(postgres_url, postgres_cluster, nursery):
+    relays = []
+
+    async def pump(source, sink):
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            async for data in source:
+                await sink.send_all(data)
+            await sink.send_eof()
+
+    async def relay(client):
+        async with await trio.open_tcp_stream("127.0.0.1", postgres_cluster.port) as server:
+            async with trio.open_nursery() as pumps:
+                relays.append(pumps.cancel_scope)
+                pumps.start_soon(pump, client, server)
+                pumps.start_soon(pump, server, client)
+            await trio.sleep_forever()
+
+    [listener] = await nursery.start(partial(trio.serve_tcp, relay, 0, host="127.0.0.1"))
+    url = postgres_url.replace(f":{postgres_cluster.port}/", f":{listener.socket.getsockname()[1]}/")
+    async with opened(url, store_timeout=1) as store:
+        await apply(store, create("a"))
+        for scope in relays:
+            scope.cancel()
+        with trio.move_on_after(1) as waiting:
+            await apply(store, create("lost"))
+        assert waiting.cancelled_caught
+        with trio.fail_after(30):
+            await apply(store, create("b"))
+        assert await listed(store) == (["b", "a"], 2)
+
+
+async def test_a_replica_frozen_in_a_write_holds_up_nobody_for_long(postgres_url):
+    from a2a_actors.stores.sql.link import Write
+    from a2a_actors.stores.sql.postgres import PostgresLink
+
+    frozen = PostgresLink({"conninfo": postgres_url}, 30, "frozen")
+    frozen.deadline = float("inf")
+    try:
+        async with opened(postgres_url) as store:
+            frozen.begin(["a"], [])
+            await apply(store, create("unrelated"))
+            with trio.fail_after(15):
+                await apply(store, create("a"))
+            with pytest.raises(psycopg.Error):
+                frozen.commit([Write("DELETE FROM a2a_tasks", [()])])
+            assert await listed(store) == (["unrelated", "a"], 2)
+    finally:
+        frozen.close()
+
+
+async def test_a_foreign_table_is_refused_and_a_schema_keeps_stores_apart(postgres_url):
+    execute(postgres_url, "CREATE TABLE a2a_tasks (id int); CREATE SCHEMA agent")
+    with pytest.raises(ConfigError, match="another program's table"):
+        async with opened(postgres_url):
+            pass
+    async with opened(f"{postgres_url}?options=-csearch_path%3Dagent") as store:
+        await apply(store, create("a"))
+    assert execute(postgres_url, "SELECT key FROM agent.a2a_tasks") == [("a",)]
