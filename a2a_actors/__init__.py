@@ -1,1 +1,110 @@
 """An actor-model runtime, on trio, for agents that speak A2A."""
+
+from .behaviour.agent import Agent
+from .behaviour.artifact import ArtifactWriter
+from .behaviour.outcomes import Ask, Done, Fail, NeedAuth, Reject, Reply, Wait
+from .behaviour.turn import Turn
+from .limits import HandlerLimits
+from .metrics import Metrics, Statistics
+from .protocol.card import AgentCard, AgentExtension, AgentProvider, AgentSkill
+from .protocol.content import Content
+from .protocol.conversation import Conversation
+from .protocol.errors import (
+    A2AError,
+    BehaviourError,
+    ConfigError,
+    ContentTypeNotSupported,
+    ExtendedCardNotConfigured,
+    ExtensionSupportRequired,
+    InternalError,
+    InvalidAgentResponse,
+    InvalidParams,
+    InvalidRequest,
+    LimitExceeded,
+    MethodNotFound,
+    ParseError,
+    PermissionDenied,
+    PushNotificationNotSupported,
+    RateLimited,
+    RequestTooLarge,
+    StillWorking,
+    TaskNotCancelable,
+    TaskNotFound,
+    TurnEnded,
+    Unauthenticated,
+    Unavailable,
+    UnsupportedOperation,
+    VersionNotSupported,
+)
+from .protocol.requests import AuthenticationInfo, TaskPushNotificationConfig
+from .protocol.types import Artifact, Event, Message, Part, Role, Task, TaskState, TaskStatus
+from .runtime.embedded import Runtime
+from .runtime.handle import AgentHandle, EventStream
+from .runtime.opening import open_runtime
+from .server.serving import serve
+from .stores.contract import Store
+from .stores.memory import MemoryStore
+
+__all__ = [
+    "A2AError",
+    "Agent",
+    "AgentCard",
+    "AgentExtension",
+    "AgentHandle",
+    "AgentProvider",
+    "AgentSkill",
+    "Artifact",
+    "ArtifactWriter",
+    "Ask",
+    "AuthenticationInfo",
+    "BehaviourError",
+    "ConfigError",
+    "Content",
+    "ContentTypeNotSupported",
+    "Conversation",
+    "Done",
+    "Event",
+    "EventStream",
+    "ExtendedCardNotConfigured",
+    "ExtensionSupportRequired",
+    "Fail",
+    "HandlerLimits",
+    "InternalError",
+    "InvalidAgentResponse",
+    "InvalidParams",
+    "InvalidRequest",
+    "LimitExceeded",
+    "MemoryStore",
+    "Message",
+    "MethodNotFound",
+    "Metrics",
+    "NeedAuth",
+    "ParseError",
+    "Part",
+    "PermissionDenied",
+    "PushNotificationNotSupported",
+    "RateLimited",
+    "Reject",
+    "Reply",
+    "RequestTooLarge",
+    "Role",
+    "Runtime",
+    "Statistics",
+    "StillWorking",
+    "Store",
+    "Task",
+    "TaskNotCancelable",
+    "TaskNotFound",
+    "TaskPushNotificationConfig",
+    "TaskState",
+    "TaskStatus",
+    "Turn",
+    "TurnEnded",
+    "Unauthenticated",
+    "Unavailable",
+    "UnsupportedOperation",
+    "VersionNotSupported",
+    "Wait",
+    "open_runtime",
+    "serve",
+]

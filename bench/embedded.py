@@ -40,7 +40,7 @@ async def _round(meter: Meter, subscribers: int, chunks: int, gap_ms: int) -> No
     all_heard = trio.Event()
     with trio.fail_after(TRIAL_TIMEOUT):
         async with open_runtime(agent) as runtime, trio.open_nursery() as nursery:
-            task_id = (await runtime.send("ask")).task_id
+            task_id = (await runtime.send("ask")).id
             for _ in range(subscribers):
                 await nursery.start(listen)
             with meter.timing():

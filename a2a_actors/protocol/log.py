@@ -15,8 +15,8 @@ from .types import SETTLED, TaskState
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
-# Roughly what an entry costs in memory beside its JSON, so that a flood of empty ones meets the limits.
-ENTRY_OVERHEAD = 100
+# Counted for each entry beside its JSON, so that a flood of empty ones meets the limits too.
+ENTRY_OVERHEAD = 16
 
 
 class StatusEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True, tag=0):
@@ -142,6 +142,15 @@ def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:
     if run:
         parts.append(b'{"text":"%b"}' % b"".join(run))
     return b",".join(parts)
+
+
+def encode_agent_message(message_id: str, task_id: str, context_id: str, parts: bytes) -> bytes:
+    return b'{"messageId":%b,"contextId":%b,"taskId":%b,"role":"ROLE_AGENT","parts":[%b]}' % (
+        encode(message_id),
+        encode(context_id),
+        encode(task_id),
+        b'{"text":%b}' % parts if parts[0] == _QUOTE else parts,
+    )
 
 
 def _encode_artifact(chunks: list[ChunkEntry]) -> bytes:

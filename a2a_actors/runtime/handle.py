@@ -82,10 +82,10 @@ class AgentHandle(ABC):
         With `wait=False`, return it as soon as it is accepted. Past `max_wait`, raise `StillWorking`.
         Cancelling this call cancels the task, unless `detach` is set.
         """
-        outgoing = _outgoing(content, options, return_immediately=not wait)
+        sending = outgoing(content, options, return_immediately=not wait)
         sighting = Sighting()
         try:
-            return await self._within(max_wait, sighting, lambda: self._send(outgoing, sighting))
+            return await self._within(max_wait, sighting, lambda: self._send(sending, sighting))
         except trio.Cancelled:
             if sighting.task_id and not detach:
                 # Shielded, or the cancellation that brought us here would stop the request too.
@@ -101,8 +101,8 @@ class AgentHandle(ABC):
     def stream(
         self, content: Content | Message, **options: Unpack[MessageOptions]
     ) -> AbstractAsyncContextManager[EventStream]:
-        """Send a message, and follow its task until that is finished or parked. Leaving early stops nothing."""
-        return self._stream(_outgoing(content, options, return_immediately=False))
+        """Send a message, and follow its task until it is finished or parked. Leaving stops nothing."""
+        return self._stream(outgoing(content, options, return_immediately=False))
 
     @abstractmethod
     def subscribe(
@@ -192,17 +192,17 @@ class AgentHandle(ABC):
         """Run an operation that has one response, and return that."""
 
     @abstractmethod
-    async def _send(self, outgoing: Outgoing, sighting: Sighting) -> Task:
+    async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
         """Send, and wait unless the request says not to. Learn the ids even if cancelled meanwhile."""
 
     @abstractmethod
     async def _wait(self, sighting: Sighting) -> Task: ...
 
     @abstractmethod
-    def _stream(self, outgoing: Outgoing) -> AbstractAsyncContextManager[EventStream]: ...
+    def _stream(self, sending: Outgoing) -> AbstractAsyncContextManager[EventStream]: ...
 
 
-def _outgoing(content: Content | Message, options: MessageOptions, *, return_immediately: bool) -> Outgoing:
+def outgoing(content: Content | Message, options: MessageOptions, *, return_immediately: bool) -> Outgoing:
     if unknown := options.keys() - MessageOptions.__optional_keys__:
         raise TypeError(
             f"Unknown option {min(unknown)!r}; choose from {sorted(MessageOptions.__optional_keys__)}."

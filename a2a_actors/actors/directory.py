@@ -1,0 +1,135 @@
+"""Which id has which actor, and which of them are idle.
+
+No method awaits, so looking an actor up and messaging it is one step, as is finding it idle and evicting it.
+"""
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+from ..protocol.errors import Unavailable
+from ..protocol.ids import Scope, new_id
+from .context import ContextActor, ContextKey, Evict
+from .journal import Journal
+from .messages import Request, Signal, TaskMessage
+from .task import TaskActor
+
+if TYPE_CHECKING:
+    from .system import System
+
+_EVICT = Evict()
+
+
+class Directory:
+    def __init__(self, system: "System") -> None:
+        self._system = system
+        self._limits = system.limits
+        self._busy_tasks: dict[str, TaskActor] = {}
+        self._idle_tasks: OrderedDict[str, tuple[float, TaskActor]] = OrderedDict()  # longest idle first
+        self._busy_contexts: dict[ContextKey, ContextActor] = {}
+        self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
+        self._age_alarm = system.supervisor.alarm(self, Signal.DEADLINE)
+        self._is_closed = False
+
+    def send(self, task_id: str, message: TaskMessage) -> None:
+        """Tell a task's actor, starting one if there is none."""
+        if self._refuses(message):
+            return
+        actor = self._busy_tasks.get(task_id)
+        if actor is None:
+            idle = self._idle_tasks.get(task_id)
+            actor = idle[1] if idle else TaskActor(self._system, Journal(task_id), is_new=False)
+            self.task_is_busy(actor)
+        actor.tell(message)
+
+    def send_if_busy(self, task_id: str, message: TaskMessage) -> None:
+        if actor := self._busy_tasks.get(task_id):
+            actor.tell(message)
+
+    def create(self, scope: Scope, context_id: str, message: TaskMessage) -> str:
+        """Start a new task with this message, and return its id."""
+        task_id = new_id()
+        if not self._refuses(message):
+            actor = TaskActor(self._system, Journal(task_id, scope, context_id or new_id()), is_new=True)
+            self.task_is_busy(actor)
+            actor.tell(message)
+        return task_id
+
+    def _refuses(self, message: TaskMessage) -> bool:
+        if self._is_closed and isinstance(message, Request):
+            message.promise.refuse(Unavailable("The agent has shut down."))
+        return self._is_closed
+
+    def task_is_busy(self, actor: TaskActor) -> None:
+        self._busy_tasks[actor.task_id] = actor
+        if self._idle_tasks:
+            self._idle_tasks.pop(actor.task_id, None)
+            self._evict_surplus_tasks()
+
+    def busy_tasks(self) -> tuple[TaskActor, ...]:
+        return tuple(self._busy_tasks.values())
+
+    def task_is_idle(self, actor: TaskActor) -> None:
+        if self._busy_tasks.pop(actor.task_id, None) is None:
+            return
+        if not self._idle_tasks:
+            self._age_alarm.set(self._limits.max_token_age)
+        self._idle_tasks[actor.task_id] = self._system.supervisor.now(), actor
+        self._evict_surplus_tasks()
+
+    def task_has_stopped(self, actor: TaskActor) -> None:
+        if self._busy_tasks.pop(actor.task_id, None) is None:
+            self._idle_tasks.pop(actor.task_id, None)
+
+    def _evict_surplus_tasks(self) -> None:
+        surplus = len(self._busy_tasks) + len(self._idle_tasks) - self._limits.max_cancellation_tokens
+        for _ in range(min(surplus, len(self._idle_tasks))):
+            self._evict_oldest_task()
+
+    def _evict_oldest_task(self) -> None:
+        task_id, (_, actor) = self._idle_tasks.popitem(last=False)
+        self._busy_tasks[task_id] = actor  # until it has stopped
+        actor.tell(Signal.EVICT)
+
+    def tell(self, _: Signal) -> None:
+        """The alarm for the oldest idle task."""
+        now = self._system.supervisor.now()
+        while self._idle_tasks:
+            since, _actor = next(iter(self._idle_tasks.values()))
+            if (left := since + self._limits.max_token_age - now) > 0:
+                self._age_alarm.set(left)
+                return
+            self._evict_oldest_task()
+
+    def context(self, scope: Scope, context_id: str) -> ContextActor:
+        """The context's actor, for a turn that joins it in the same step."""
+        key = scope.tenant, scope.caller, context_id
+        actor = self._busy_contexts.get(key)
+        if actor is None:
+            actor = self._free_contexts.pop(key, None) or ContextActor(self._system, key)
+            self._busy_contexts[key] = actor
+            self._evict_surplus_contexts()
+        return actor
+
+    def busy_context(self, scope: Scope, context_id: str) -> ContextActor | None:
+        return self._busy_contexts.get((scope.tenant, scope.caller, context_id))
+
+    def turns_in(self, scope: Scope, context_id: str) -> int:
+        actor = self.busy_context(scope, context_id)
+        return actor.turns if actor else 0
+
+    def context_is_free(self, actor: ContextActor) -> None:
+        self._free_contexts[actor.key] = self._busy_contexts.pop(actor.key)
+        self._evict_surplus_contexts()
+
+    def _evict_surplus_contexts(self) -> None:
+        free, room = self._free_contexts, self._limits.max_context_locks - len(self._busy_contexts)
+        while free and (len(free) > room or self._is_closed):
+            free.popitem(last=False)[1].tell(_EVICT)
+
+    def close(self) -> None:
+        """Stop every actor, in whatever state."""
+        self._is_closed = True
+        self._age_alarm.close()
+        for actor in (*self._busy_tasks.values(), *(actor for _, actor in self._idle_tasks.values())):
+            actor.tell(Signal.ABORT)
+        self._evict_surplus_contexts()

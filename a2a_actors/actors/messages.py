@@ -1,0 +1,127 @@
+"""What can be said to a task actor."""
+
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from msgspec import Struct
+
+from ..behaviour.ending import Ending
+from ..behaviour.note import Note
+from ..protocol.ids import Scope
+from ..protocol.lifecycle import Trigger
+from ..protocol.log import ChunkEntry, StatusEntry
+from ..protocol.types import Message
+from ..stores.contract import PushEntry, PushQuota, Receipt, SendKey, StoredTask
+from .mailbox import Promise
+
+if TYPE_CHECKING:
+    from .subscriber import Subscriber
+    from .turn import TurnRun
+
+
+class Request(Struct, frozen=True, eq=False):
+    """From the runtime. Each gets one answer: a TaskLog, a Subscriber, or an error."""
+
+    promise: Promise[Any]
+    scope: Scope | None  # None is the host program, which sees every task
+
+
+class Want(Enum):
+    ACCEPTED = auto()
+    SETTLED = auto()
+    STREAM = auto()
+
+
+class Deliver(Request, frozen=True):
+    message: Message
+    trigger: Trigger
+    want: Want
+    note: Note
+    blocked_turns: "tuple[TurnRun, ...]" = ()  # turns that cannot end before this one does
+    history_length: int | None = None
+    send_key: SendKey | None = None
+    push: tuple[PushEntry, PushQuota] | None = None
+
+
+class Cancel(Request, frozen=True):
+    pass
+
+
+class Follow(Request, frozen=True):
+    after: int | None = None
+    until_settled: bool = False
+
+
+class Await(Request, frozen=True):
+    """Wait until the task is settled; or has reached `event`; or, with `rest`, has no turn."""
+
+    event: int = 0
+    rest: bool = False
+    blocked_turns: "tuple[TurnRun, ...]" = ()
+
+
+class Forget(Struct, frozen=True):
+    """The maker of a request has stopped waiting."""
+
+    promise: Promise[Any]
+
+
+class Fetch(Struct, frozen=True):
+    """A subscriber that fell behind can take more."""
+
+    subscriber: "Subscriber"
+    after: int
+
+
+class Unsubscribe(Struct, frozen=True):
+    subscriber: "Subscriber"
+
+
+class CloseArtifact(Struct, frozen=True):
+    artifact_id: bytes
+
+
+class TurnExited(Struct, frozen=True):
+    """The behaviour and all its children have returned."""
+
+    turn: "TurnRun"
+    ending: Ending
+
+
+class Loaded(Struct, frozen=True):
+    task: StoredTask | None
+
+
+class Signal(Enum):
+    GRANTED = auto()  # the context's lock
+    DRAINING = auto()  # the behaviour has returned and its children have not
+    DEADLINE = auto()
+    RETRY = auto()
+    CHANGED = auto()  # the store may know more than the actor does
+    STORE_FAILED = auto()
+    PUBLISH = auto()  # a broadcast has ended
+    EVICT = auto()
+    SHUT_DOWN = auto()  # the grace period is over
+    ABORT = auto()  # so is the wait for the store
+
+
+TaskMessage: TypeAlias = (
+    Deliver
+    | Cancel
+    | Follow
+    | Await
+    | Forget
+    | Fetch
+    | Unsubscribe
+    | ChunkEntry
+    | StatusEntry
+    | CloseArtifact
+    | TurnExited
+    | Receipt
+    | Loaded
+    | Signal
+)
+
+
+class KeyTaken(Exception):
+    """Refuses a Deliver whose idempotency key is in use."""

@@ -1,0 +1,76 @@
+"""The actors of one runtime, wired together, and the order in which they stop."""
+
+from collections.abc import Callable
+
+import trio
+
+from ..behaviour.agent import Agent
+from ..metrics import Statistics
+from ..protocol.ids import new_id
+from ..stores.contract import Store
+from .directory import Directory
+from .messages import Signal
+from .replication import Replication
+from .store import StoreActor
+from .supervisor import Supervisor
+
+_SHUTDOWN_POLL = 0.01
+# How long the last replies and stream endings get to reach their peers.
+_FAREWELL = 1
+
+
+class System:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        agent: Agent,
+        store: Store,
+        resources: object,
+        wall_clock: Callable[[], int],
+    ) -> None:
+        self.supervisor = supervisor
+        self.limits = supervisor.limits
+        self.agent = agent
+        self.resources = resources
+        self.owner = new_id()  # this runtime's name in the store
+        self._wall_clock = wall_clock
+        self._last_instant = 0
+        self.store = StoreActor(supervisor, store, self.owner)
+        self.directory = Directory(self)
+        if store.shared:
+            self.store.replication = Replication(self)
+
+    def wall_clock(self) -> int:
+        """Microseconds since the epoch, never the same twice, so that timestamps order our events."""
+        self._last_instant = max(self._wall_clock() // 1000, self._last_instant + 1)
+        return self._last_instant
+
+    def statistics(self) -> Statistics:
+        supervisor = self.supervisor
+        waiting = sum(task.mailbox_depth for task in self.directory.busy_tasks())
+        return Statistics(
+            actors=supervisor.live_actors(),
+            turns=supervisor.turns,
+            mailbox_depth=waiting + self.store.commits.depth + self.store.reads.depth,
+            connections=supervisor.connections,
+            counters=supervisor.counters(),
+        )
+
+    async def shut_down(self) -> None:
+        """Let turns finish, settle those that do not, store that, and only then stop the actors."""
+        supervisor, limits, directory = self.supervisor, self.limits, self.directory
+        supervisor.stopping = True
+        await self._until(lambda: not supervisor.turns, limits.shutdown_grace)
+        for task in directory.busy_tasks():
+            if task.holds_lease:
+                task.tell(Signal.SHUT_DOWN)
+        await self._until(lambda: all(task.is_saved for task in directory.busy_tasks()), limits.store_timeout)
+        await self._until(lambda: not supervisor.turns, limits.executor_drain_timeout)
+        await self._until(lambda: not any(task.is_telling_last for task in directory.busy_tasks()), _FAREWELL)
+        directory.close()
+        await self._until(lambda: not supervisor.exchanges, _FAREWELL)
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        with self.supervisor.deadline(seconds):
+            while not condition():
+                await trio.sleep(_SHUTDOWN_POLL)

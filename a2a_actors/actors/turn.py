@@ -1,0 +1,206 @@
+"""One turn: runs the behaviour beside its task actor, and carries its output there.
+
+The task actor owns this object and ends it. Once it is ended no output passes, whatever the behaviour is
+still doing; a behaviour that shields itself is left to the supervisor.
+"""
+
+import secrets
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import trio
+
+from ..behaviour.encoding import encode_message
+from ..behaviour.ending import Ending, conclude, with_memory
+from ..behaviour.note import Note
+from ..behaviour.turn import Turn
+from ..protocol.conversation import Conversation
+from ..protocol.errors import BehaviourError, LimitExceeded, TurnEnded
+from ..protocol.lifecycle import Trigger
+from ..protocol.log import ENTRY_OVERHEAD, ChunkEntry, Entry, StatusEntry, TaskLog, size_of
+from ..protocol.types import Message, TaskState
+from .alarms import Recipient
+from .context import ContextActor
+from .journal import Journal
+from .mailbox import Promise
+from .messages import CloseArtifact, Deliver, Signal, TurnExited
+from .supervisor import logger
+
+if TYPE_CHECKING:
+    from .system import System
+
+# The running turn, after those that are waiting for it. Waiting on any of their contexts would never end.
+CALLING_TURNS: ContextVar[tuple["TurnRun", ...]] = ContextVar("calling_turns", default=())
+
+# How far a behaviour may run ahead of the store: a mebibyte, or a thousand small events.
+_RUN_AHEAD = 1024 * 1024
+_EVENT_WEIGHT = 1000
+# How long a behaviour that never awaits anything else may keep its output from being sent.
+_TIME_SLICE = 0.002
+
+
+class TurnRun:
+    nursery: trio.Nursery
+
+    def __init__(
+        self, system: "System", task: Recipient, journal: Journal, message: Message, note: Note
+    ) -> None:
+        self.limits = system.limits
+        self.scope = journal.scope
+        self.message = message
+        self.note = note
+        # The task actor's own record of the turn.
+        self.request: Deliver | None = None  # until its acceptance is stored
+        self.blocked_turns: tuple[TurnRun, ...] = ()
+        self.context: ContextActor | None = None
+        self.ticket = 0
+        self.has_lock = self.has_begun = self.is_draining = self.has_ended = self.has_exited = False
+        self.is_first_in_context = False
+        self.accepted_at = system.supervisor.now()
+
+        self._system = system
+        self._task = task
+        self._journal = journal
+        self._now = system.supervisor.now
+        self._cancel_scope: trio.CancelScope | None = None
+        self._turn: Turn | None = None
+        self._ending: Ending | None = None
+        self._last_status: bytes | None = None
+        self._artifact_ids: set[bytes] = set()
+        self._room = self._ahead = 0
+        self._unsent_since = 0.0
+        self._paused: list[Promise[None]] = []
+
+    def end(self) -> None:
+        self.has_ended = True
+        if self._cancel_scope is not None:
+            self._cancel_scope.cancel()
+        self.wake_writers()
+
+    def wake_writers(self) -> None:
+        """The store has taken a commit."""
+        self._ahead = 0
+        while self._paused:
+            self._paused.pop().give(None)
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as self.nursery:
+                await self._perform()
+        except BaseException as error:  # from a child task; a cancellation is raised again by its scope
+            self._fail(error)
+        self._cancel_scope = None
+        self._task.tell(TurnExited(self, self.ending()))
+        self._turn = None
+
+    async def _perform(self) -> None:
+        if self.has_ended:
+            return
+        self._cancel_scope = self.nursery.cancel_scope
+        system = self._system
+        agent = system.agent
+        try:
+            CALLING_TURNS.set((*self.blocked_turns, self))
+            entries = self._journal.entries
+            self._room = self.limits.max_task_size - self._journal.size()
+            self._artifact_ids.update([e.artifact_id for e in entries if type(e) is ChunkEntry])
+            self.write_status(b"")
+            step, state = agent.repertoire.recall(self.note)
+            memory = b""
+            if not self.is_first_in_context:
+                memory = await system.store.memory(self.scope, self.message.context_id)
+            self._turn = Turn(self, state, agent.memory, memory, system.resources)
+            self._ending = conclude(await step.run(self._turn), self, step, agent.repertoire)
+        except BaseException as error:  # even SystemExit stops only its own turn
+            self._fail(error)
+            self.nursery.cancel_scope.cancel()
+        if self.nursery.child_tasks and not self.has_ended:
+            self._task.tell(Signal.DRAINING)
+
+    def ending(self) -> Ending:
+        """How the turn ends, as far as the behaviour has got."""
+        if self._ending is None:
+            return self.failure("The agent cancelled its own turn.")
+        if self._turn is not None and not self.has_ended:
+            try:
+                return with_memory(self._ending, self._turn)
+            except Exception as error:
+                self._fail(error)
+        return self._ending
+
+    def failure(self, reason: str) -> Ending:
+        message = self.message
+        return Ending(Trigger.FAIL, encode_message(reason, message.task_id, message.context_id, self.limits))
+
+    def _fail(self, error: BaseException) -> None:
+        cause = _first_cause(error)
+        if cause is None or (self.has_ended and isinstance(cause, TurnEnded)):
+            return
+        reference = secrets.token_hex(6)
+        ids = {"task_id": self.message.task_id, "context_id": self.message.context_id}
+        logger.error("Task %s raised (reference %s).", ids["task_id"], reference, exc_info=error, extra=ids)
+        self._system.supervisor.count("errors", "behaviour")
+        # Any other exception's text may hold a secret.
+        reason = str(cause) if isinstance(cause, BehaviourError | LimitExceeded) else "The agent failed."
+        self._ending = self.failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
+        self._turn = None  # its memory is not saved
+
+    def write_status(self, message: bytes) -> bool:
+        if not message and self._last_status == b"":
+            return not self.has_ended
+        self._last_status = message
+        entry = StatusEntry(TaskState.WORKING, self._system.wall_clock(), message)
+        return self._write(entry, size_of(entry) if message else 0)
+
+    def write_chunk(self, chunk: ChunkEntry) -> bool:
+        if chunk.append:
+            return self._write(chunk, len(chunk.content) + ENTRY_OVERHEAD)
+        known, most = self._artifact_ids, self.limits.max_artifacts_per_task
+        if len(known) >= most and chunk.artifact_id not in known:
+            raise LimitExceeded.of("One more artifact", "max_artifacts_per_task", most)
+        may_go_on = self._write(chunk, size_of(chunk))
+        known.add(chunk.artifact_id)
+        return may_go_on
+
+    def _write(self, entry: Entry, size: int) -> bool:
+        if self.has_ended:
+            return False
+        if size > self._room and size:
+            raise LimitExceeded.of("The task's content", "max_task_size", self.limits.max_task_size)
+        self._room -= size
+        self._ahead += size + _EVENT_WEIGHT
+        now = self._now()
+        if not self._journal.pending:
+            self._unsent_since = now
+        self._task.tell(entry)
+        return self._ahead < _RUN_AHEAD and now - self._unsent_since < _TIME_SLICE
+
+    def close_artifact(self, artifact_id: bytes) -> None:
+        if not self.has_ended:
+            self._task.tell(CloseArtifact(artifact_id))
+
+    async def pause(self) -> None:
+        if self._ahead >= _RUN_AHEAD and not self.has_ended:
+            stored: Promise[None] = Promise()
+            self._paused.append(stored)
+            await stored.wait()
+        await trio.lowlevel.checkpoint()
+        self._unsent_since = self._now()
+        if self.has_ended:
+            raise TurnEnded(
+                f"This turn of task {self.message.task_id} has ended, so its output was refused. "
+                "Finish writing before the behaviour returns, or use turn.nursery."
+            )
+
+    def task_log(self) -> TaskLog:
+        return self._journal.log()
+
+    async def conversation(self, last: int) -> Conversation:
+        return await self._system.store.conversation(self.scope, self.message.context_id, last)
+
+
+def _first_cause(error: BaseException) -> BaseException | None:
+    """The first exception in it that is no cancellation."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_first_cause, error.exceptions)), None)
+    return None if isinstance(error, trio.Cancelled) else error

@@ -1,0 +1,1 @@
+"""What an agent's author writes against: `Agent`, `Turn` and the outcomes."""

@@ -1,0 +1,87 @@
+"""An agent: its behaviours, and what its card says of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, final
+
+import msgspec
+
+from ..protocol import codec
+from ..protocol.card import AgentCapabilities, AgentCard, AgentExtension, AgentProvider, AgentSkill
+from ..protocol.errors import ConfigError, InvalidParams
+from .repertoire import Behaviour, Repertoire
+
+ANY_MEDIA = ("text/plain", "application/json", "*/*")
+
+
+@final
+class Agent:
+    """Describes an agent. It holds no state, so any number of runtimes can run it.
+
+    `behaviour` handles the first turn of each task. `behaviours` lists all that `then=` may name; as a
+    mapping it gives them stable names. `memory` is the type of `turn.memory`, and must be callable with no
+    arguments. What `lifespan()` yields is `turn.resources`. A part outside `input_modes` is refused.
+    """
+
+    def __init__(
+        self,
+        behaviour: Behaviour,
+        *,
+        name: str,
+        description: str,
+        behaviours: Iterable[Behaviour] | Mapping[str, Behaviour] = (),
+        memory: type[Any] = dict,
+        lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None,
+        serial_contexts: bool = True,
+        version: str = "1.0.0",
+        skills: Sequence[AgentSkill] = (),
+        input_modes: Sequence[str] = ANY_MEDIA,
+        output_modes: Sequence[str] = ANY_MEDIA,
+        extensions: Sequence[AgentExtension] = (),
+        provider: AgentProvider | None = None,
+        documentation_url: str | None = None,
+        icon_url: str | None = None,
+    ) -> None:
+        self.repertoire = Repertoire(behaviour, behaviours)
+        self.memory = _checked_memory(memory)
+        self.lifespan = lifespan
+        self.serial_contexts = serial_contexts
+        if not (name and description):
+            raise ConfigError("An agent needs a name and a description, which other agents choose it by.")
+        self.card = _checked_card(
+            AgentCard(
+                name=name,
+                description=description,
+                supported_interfaces=(),
+                provider=provider,
+                version=version,
+                documentation_url=documentation_url,
+                capabilities=AgentCapabilities(streaming=True, extensions=tuple(extensions)),
+                default_input_modes=input_modes,  # type: ignore[arg-type]  # the check makes it a tuple
+                default_output_modes=output_modes,  # type: ignore[arg-type]
+                # The protocol requires at least one skill, with at least one tag.
+                skills=tuple(skills)
+                or (AgentSkill(id="main", name=name, description=description, tags=(name,)),),
+                icon_url=icon_url,
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.card.name!r}>"
+
+
+def _checked_card(card: AgentCard) -> AgentCard:
+    try:
+        return codec.decode(codec.encode(card), AgentCard)
+    except (InvalidParams, TypeError) as error:
+        raise ConfigError(f"The agent's card is wrong: {error}") from None
+
+
+def _checked_memory(memory: type[Any]) -> type[Any]:
+    try:
+        msgspec.json.decode(codec.encode(memory()), type=memory)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise ConfigError(
+            f"memory must be dict, list, or a struct or dataclass whose fields all have defaults: {error}"
+        ) from None
+    return memory

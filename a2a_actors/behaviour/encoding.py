@@ -1,0 +1,85 @@
+"""Checks and encodes what a behaviour writes, at the moment it writes it."""
+
+from typing import Any
+
+import msgspec
+
+from ..limits import HandlerLimits
+from ..protocol.codec import encode_checked
+from ..protocol.content import Content, as_parts
+from ..protocol.errors import BehaviourError, LimitExceeded
+from ..protocol.ids import new_id
+from ..protocol.log import encode_agent_message
+from ..protocol.types import JsonObject, Part
+
+_decode_parts = msgspec.json.Decoder(tuple[Part, ...]).decode
+
+
+def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]:
+    """The `content` of a ChunkEntry, and how many parts it holds."""
+    try:
+        parts = as_parts(content)
+        text = parts[0].text
+        if len(parts) == 1 and type(text) is str and parts[0] == Part(text=text):
+            return encode_checked(text, limits.max_json_depth), 1
+        payload = encode_checked(parts, limits.max_json_depth)
+        # Constructors check no types, so read back what they let through.
+        for part, read in zip(parts, _decode_parts(payload), strict=True):
+            if (part.text, part.raw, part.url) != (read.text, read.raw, read.url):
+                raise ValueError("a part's `text` and `url` take str, and its `raw` takes bytes")
+            if part.metadata is not None:
+                encode_metadata(part.metadata, limits)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise BehaviourError(f"The agent's output cannot be sent: {error}.") from None
+    # A line break, which only `msgspec.Raw` can bring, would end an SSE event early.
+    if b"\n" in payload or b"\r" in payload:
+        payload = msgspec.json.format(payload, indent=-1)
+    return payload[1:-1], len(parts)
+
+
+def encode_message(content: Content | None, task_id: str, context_id: str, limits: HandlerLimits) -> bytes:
+    """A Message from the agent, or nothing."""
+    if content is None:
+        return b""
+    parts, _ = encode_content(content, limits)
+    return encode_agent_message(new_id(), task_id, context_id, parts)
+
+
+def encode_metadata(metadata: JsonObject, limits: HandlerLimits) -> bytes:
+    if not isinstance(metadata, dict):
+        raise BehaviourError(f"Metadata must be a dict, not {type(metadata).__name__}.")
+    payload = encode_value(metadata, "Metadata", limits)
+    if len(payload) > limits.max_metadata_size:
+        raise LimitExceeded.of("The agent's metadata", "max_metadata_size", limits.max_metadata_size)
+    return payload
+
+
+def encode_value(value: object, subject: str, limits: HandlerLimits) -> bytes:
+    try:
+        payload = encode_checked(value, limits.max_json_depth)
+    except ValueError as error:
+        raise BehaviourError(f"{subject} cannot be written as JSON: {error}.") from None
+    if len(payload) > limits.max_task_size:
+        raise LimitExceeded.of(subject, "max_task_size", limits.max_task_size)
+    return payload
+
+
+def encode_stored(value: object, kind: Any, subject: str, hint: str, limits: HandlerLimits) -> bytes:
+    """Encode state or memory, making sure now that a later turn will get the same kind of value back."""
+    payload = encode_value(value, subject, limits)
+    try:
+        loaded = msgspec.json.decode(payload, type=kind)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise BehaviourError(f"{subject} does not fit its declared type. {hint}") from error
+    if kind in (Any, dict, list) and not _has_same_shape(value, loaded):
+        raise BehaviourError(f"{subject} is not plain JSON, so it would come back changed. {hint}")
+    return payload
+
+
+def _has_same_shape(value: object, loaded: object) -> bool:
+    """Equality, except that a tuple may have become a list."""
+    if isinstance(value, list | tuple) and isinstance(loaded, list):
+        return all(map(_has_same_shape, value, loaded))
+    if isinstance(value, dict) and isinstance(loaded, dict):
+        return list(value) == list(loaded) and all(map(_has_same_shape, value.values(), loaded.values()))
+    return value == loaded

@@ -1,0 +1,58 @@
+"""Turns what a behaviour returned into how its turn ends."""
+
+import inspect
+import math
+from typing import Any
+
+from msgspec import Struct, structs
+
+from ..protocol.errors import BehaviourError
+from ..protocol.lifecycle import Trigger
+from .artifact import ArtifactWriter
+from .encoding import encode_message, encode_stored
+from .note import Note, encode_note
+from .outcomes import Outcome, Pause, Reply
+from .port import TurnPort
+from .repertoire import Repertoire, Step
+from .turn import Turn
+
+
+class Ending(Struct, frozen=True):
+    trigger: Trigger
+    message: bytes = b""
+    is_reply: bool = False
+    note: bytes = b""
+    timeout: float | None = None
+    memory: bytes | None = None
+
+
+_COMPLETED = Ending(Trigger.COMPLETE)
+
+
+def conclude(result: Any, port: TurnPort, step: Step, repertoire: Repertoire) -> Ending:
+    """Content is written as an artifact on the way."""
+    if not isinstance(result, Outcome):
+        if inspect.iscoroutine(result):
+            result.close()
+            raise BehaviourError("The behaviour returned a coroutine. Write `return await ...`.")
+        if result is not None:
+            ArtifactWriter(port).write_nowait(result, last=True)
+        return _COMPLETED
+    message = encode_message(result.message, port.message.task_id, port.message.context_id, port.limits)
+    if not isinstance(result, Pause):
+        return Ending(result.trigger, message, isinstance(result, Reply))
+    timeout = result.timeout
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise BehaviourError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    then = step if result.then is None else repertoire.find(result.then)
+    state = b""
+    if result.state is not None:
+        hint = f"Annotate the next behaviour's argument as Turn[{type(result.state).__name__}]."
+        state = encode_stored(result.state, then.state_type, "The state", hint, port.limits)
+    note = encode_note(Note(then.name, state.decode()))
+    return Ending(result.trigger, message, False, note, None if timeout == math.inf else timeout)
+
+
+def with_memory(ending: Ending, turn: Turn) -> Ending:
+    memory = turn._changed_memory()
+    return ending if memory is None else structs.replace(ending, memory=memory)

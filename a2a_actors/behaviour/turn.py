@@ -1,0 +1,181 @@
+"""One message, as its behaviour sees it."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from contextlib import aclosing, nullcontext
+from typing import Any, Generic, final, overload
+
+import msgspec
+import trio
+from typing_extensions import TypeVar
+
+from ..protocol import codec
+from ..protocol.content import Content
+from ..protocol.conversation import Conversation
+from ..protocol.errors import BehaviourError
+from ..protocol.log import encode_task
+from ..protocol.types import JsonObject, Message, Part, Task
+from .artifact import ArtifactWriter
+from .encoding import encode_message, encode_stored
+from .port import TurnPort
+
+State = TypeVar("State", default=Any)
+Memory = TypeVar("Memory", default=Any)
+Resources = TypeVar("Resources", default=Any)
+T = TypeVar("T")
+
+_UNREAD: Any = object()
+
+
+@final
+class Turn(Generic[State, Memory, Resources]):
+    """Annotate it as `Turn[State]`, and the state that was left for this turn is loaded as that type."""
+
+    __slots__ = ("_memory", "_memory_type", "_port", "_stored_memory", "resources", "state")
+
+    def __init__(
+        self,
+        port: TurnPort,
+        state: State,
+        memory_type: type[Memory],
+        stored_memory: bytes,
+        resources: Resources,
+    ) -> None:
+        self._port = port
+        self._memory_type = memory_type
+        self._stored_memory = stored_memory
+        self._memory: Memory = _UNREAD
+        self.state = state
+        self.resources = resources
+
+    @property
+    def message(self) -> Message:
+        return self._port.message
+
+    @property
+    def text(self) -> str:
+        """The message's text parts, one to a line."""
+        return self._port.message.text
+
+    @property
+    def files(self) -> tuple[Part, ...]:
+        """The parts that have `raw` bytes or a `url`. A URL is never fetched for you."""
+        return tuple(part for part in self.message.parts if part.is_file)
+
+    @overload
+    def data(self) -> Any: ...
+    @overload
+    def data(self, kind: type[T]) -> T: ...
+    def data(self, kind: Any = None) -> Any:
+        """The value of the first data part, or None. With a type, it must be there and is converted."""
+        part = next((part for part in self.message.parts if part.is_data), None)
+        if kind is None:
+            return part.data if part else None
+        if part is None:
+            raise BehaviourError("The message needs a data part.")
+        try:
+            # Not strict, because callers built on protobuf send 3 as 3.0.
+            return msgspec.convert(part.data, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise BehaviourError(f"The message's data is wrong: {error}") from None
+
+    @property
+    def task_id(self) -> str:
+        return self._port.message.task_id
+
+    @property
+    def context_id(self) -> str:
+        return self._port.message.context_id
+
+    @property
+    def caller(self) -> str:
+        """Who the authenticator says is calling; empty if anonymous."""
+        return self._port.scope.caller
+
+    @property
+    def tenant(self) -> str:
+        return self._port.scope.tenant
+
+    @property
+    def metadata(self) -> JsonObject:
+        """The message's metadata, with the request's over it."""
+        return {**(self.message.metadata or {}), **(self._port.note.metadata or {})}
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """The URIs of the extensions that the request asked for."""
+        return self._port.note.extensions
+
+    @property
+    def accepted_output_modes(self) -> tuple[str, ...]:
+        return self._port.note.accepted_output_modes
+
+    @property
+    def history(self) -> tuple[Message, ...]:
+        """This task's messages, ending with the present one."""
+        return codec.decode(encode_task(self._port.task_log(), with_artifacts=False), Task).history
+
+    @property
+    def nursery(self) -> trio.Nursery:
+        """For child tasks. They may write until `executor_drain_timeout` after the behaviour returns."""
+        return self._port.nursery
+
+    @property
+    def memory(self) -> Memory:
+        """The context's state. It is saved with the outcome, and not if the turn raises or is cancelled."""
+        if self._memory is _UNREAD:
+            stored, kind = self._stored_memory, self._memory_type
+            try:
+                self._memory = msgspec.json.decode(stored, type=kind) if stored else kind()
+            except msgspec.ValidationError as error:
+                raise BehaviourError(
+                    "The context's stored memory no longer fits the agent's type."
+                ) from error
+        return self._memory
+
+    @memory.setter
+    def memory(self, value: Memory) -> None:
+        self._memory = value
+
+    async def conversation(self, *, last: int = 50) -> Conversation:
+        """The last messages of this context before the present one, with the agent's answers."""
+        if last < 0:
+            raise BehaviourError(f"conversation(last={last}) needs a count of 0 or more.")
+        return await self._port.conversation(last)
+
+    async def status(self, content: Content | None = None) -> None:
+        """Report that the task is working, with a note on its progress."""
+        port = self._port
+        if not port.write_status(encode_message(content, self.task_id, self.context_id, port.limits)):
+            await port.pause()
+
+    def artifact(
+        self,
+        name: str = "",
+        *,
+        description: str = "",
+        artifact_id: str = "",
+        metadata: JsonObject | None = None,
+        extensions: Sequence[str] = (),
+    ) -> ArtifactWriter:
+        """Start an artifact. One with the `artifact_id` of an earlier one replaces it."""
+        return ArtifactWriter(self._port, name, description, artifact_id, metadata, extensions)
+
+    async def stream(self, chunks: AsyncIterable[Content], name: str = "") -> None:
+        """Write all that `chunks` yields as one artifact."""
+        if not isinstance(chunks, AsyncIterable):
+            raise BehaviourError(
+                f"turn.stream takes an async iterable, not {type(chunks).__name__}. "
+                "Otherwise write: async with turn.artifact() as out: await out.write(chunk)"
+            )
+        iterator = aiter(chunks)
+        closing = aclosing(iterator) if isinstance(iterator, AsyncGenerator) else nullcontext()
+        async with closing, self.artifact(name) as out:
+            async for chunk in iterator:
+                await out.write(chunk)
+
+    def _changed_memory(self) -> bytes | None:
+        if self._memory is _UNREAD:
+            return None
+        hint = "Declare it with Agent(memory=YourType)."
+        payload = encode_stored(self._memory, self._memory_type, "turn.memory", hint, self._port.limits)
+        return None if payload == self._stored_memory else payload

@@ -1,0 +1,37 @@
+"""Settings of the whole process, which a command may change and a library may not."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+
+
+def tune_process(log_level: str) -> None:
+    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # A request makes many short-lived objects and almost no cycles, so the collector can look far less often.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    if sys.platform != "win32":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def exit_at_the_latest(seconds: float) -> None:
+    """Call when shutdown begins. Trio cannot stop code that shields itself or blocks; the process can."""
+
+    def leave(_signal: int = 0, _frame: FrameType | None = None) -> None:
+        os.write(sys.stderr.fileno(), b"Stopped without waiting for work that is still running.\n")
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, leave)
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,71 @@
+"""A context's tasks, read as a chat."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, final
+
+from msgspec import Struct
+
+from .codec import decode, encode
+from .log import ChunkEntry, Entry, StatusEntry, TaskLog, encode_agent_message, encode_parts
+from .types import SETTLED, Message, Role, TaskState
+
+# The status message of these is not something that the agent said to its caller.
+_SILENT = frozenset({TaskState.FAILED, TaskState.CANCELED})
+
+
+@final
+class Conversation(Struct, frozen=True):
+    """Messages, oldest first. All that the agent wrote in one turn is one message."""
+
+    messages: tuple[Message, ...]
+    incomplete: bool = False  # more was asked for, and the store has deleted older tasks
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(self.messages)
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+    def as_chat(self) -> list[Any]:
+        """The texts as chat models take them: `{"role": "user" | "assistant", "content": ...}`."""
+        return [
+            {"role": "assistant" if message.role is Role.AGENT else "user", "content": message.text}
+            for message in self.messages
+            if message.text
+        ]
+
+
+class Exchange(NamedTuple):
+    """One turn. Exchanges sort by when their message came."""
+
+    at: int
+    messages: tuple[bytes, ...]
+
+
+def exchanges(log: TaskLog, *, with_last: bool) -> list[Exchange]:
+    """The task's turns. Leave out the last while it has not ended."""
+    turns: list[tuple[StatusEntry, list[Entry]]] = []
+    for entry in log.entries:
+        if isinstance(entry, StatusEntry) and entry.received:
+            turns.append((entry, []))
+        else:
+            turns[-1][1].append(entry)
+    return [
+        Exchange(opening.at, (opening.received, *_answer(log, number, output)))
+        for number, (opening, output) in enumerate(turns if with_last else turns[:-1], 1)
+    ]
+
+
+def _answer(log: TaskLog, number: int, output: list[Entry]) -> tuple[bytes, ...]:
+    artifacts: dict[bytes, list[ChunkEntry]] = {}
+    said: list[bytes] = []
+    for entry in output:
+        if isinstance(entry, ChunkEntry):
+            if not entry.append:
+                artifacts.pop(entry.artifact_id, None)
+            artifacts.setdefault(entry.artifact_id, []).append(entry)
+        elif entry.message and entry.state in SETTLED and entry.state not in _SILENT:
+            said += map(encode, decode(entry.message, Message).parts)
+    parts = b",".join(filter(None, [*map(encode_parts, artifacts.values()), *said]))
+    message_id = f"{log.task_id}-answer-{number}"
+    return (encode_agent_message(message_id, log.task_id, log.context_id, parts),) if parts else ()

@@ -1,0 +1,10 @@
+"""What a binding knows about a request beside its parameters."""
+
+from msgspec import Struct
+
+
+class Call(Struct, frozen=True):
+    caller: str = ""  # empty if anonymous
+    extensions: tuple[str, ...] = ()
+    idempotency_key: str = ""
+    last_event_id: str = ""

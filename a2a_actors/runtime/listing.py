@@ -1,0 +1,71 @@
+"""ListTasks: from a request to a store's query, and from its page to the response."""
+
+import base64
+from datetime import timedelta
+from typing import Annotated
+
+import msgspec
+
+from ..protocol.codec import encode
+from ..protocol.errors import InvalidParams
+from ..protocol.ids import Scope
+from ..protocol.log import EPOCH, TaskLog, encode_task
+from ..protocol.requests import ListTasksRequest
+from ..protocol.types import TaskState
+from ..stores.contract import TaskPage, TaskQuery
+
+# A2A section 3.1.4
+_DEFAULT_PAGE_SIZE = 50
+_LARGEST_PAGE_SIZE = 100
+
+_Cursor = tuple[
+    Annotated[int, msgspec.Meta(ge=0, lt=2**62)], Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f-]{36}\Z")]
+]
+
+
+def page_size(requested: int | None) -> int:
+    size = _DEFAULT_PAGE_SIZE if requested is None else requested
+    if not 1 <= size <= _LARGEST_PAGE_SIZE:
+        raise InvalidParams(f"pageSize must be from 1 to {_LARGEST_PAGE_SIZE}, not {size}.")
+    return size
+
+
+def task_query(request: ListTasksRequest, scope: Scope) -> TaskQuery:
+    """Asks for one task more than fits, to learn whether another page follows."""
+    since = request.status_timestamp_after
+    return TaskQuery(
+        scope=scope,
+        limit=page_size(request.page_size) + 1,
+        context_id=request.context_id,
+        state=None if request.status is TaskState.UNSPECIFIED else request.status,
+        updated_since=None if since is None else (since - EPOCH) // timedelta(microseconds=1),
+        before=_read_token(request.page_token) if request.page_token else None,
+        with_chunks=bool(request.include_artifacts),
+    )
+
+
+def encode_page(page: TaskPage, query: TaskQuery, history_length: int | None) -> bytes:
+    size = query.limit - 1
+    tasks = page.tasks[:size]
+    token = b""
+    if len(page.tasks) > size:
+        token = base64.urlsafe_b64encode(msgspec.msgpack.encode((tasks[-1].updated, tasks[-1].task_id)))
+    encoded = [
+        encode_task(
+            TaskLog(t.task_id, t.context_id, t.entries), history_length, with_artifacts=query.with_chunks
+        )
+        for t in tasks
+    ]
+    return b'{"tasks":[%b],"nextPageToken":%b,"pageSize":%d,"totalSize":%d}' % (
+        b",".join(encoded),
+        encode(token.decode()),
+        size,
+        page.total,
+    )
+
+
+def _read_token(token: str) -> tuple[int, str]:
+    try:
+        return msgspec.msgpack.decode(base64.urlsafe_b64decode(token), type=_Cursor)
+    except (ValueError, msgspec.DecodeError):
+        raise InvalidParams("pageToken is not the nextPageToken of an earlier page.") from None

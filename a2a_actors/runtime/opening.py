@@ -1,0 +1,107 @@
+"""Starts a runtime, and stops it in good order however its block is left."""
+
+import signal
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+import trio
+
+from ..actors.supervisor import Supervisor
+from ..actors.system import System
+from ..behaviour.agent import Agent
+from ..limits import HandlerLimits
+from ..metrics import Metrics
+from ..protocol.errors import ConfigError
+from ..protocol.ids import Scope
+from ..stores.contract import Store
+from ..stores.opening import open_store
+from .embedded import Runtime
+from .service import Service
+
+
+@asynccontextmanager
+async def open_runtime(
+    agent: Agent,
+    *,
+    store: str | Store = "memory",
+    limits: HandlerLimits | None = None,
+    retention: float | None = None,
+    metrics: Metrics | None = None,
+    wall_clock: Callable[[], int] = time.time_ns,
+) -> AsyncIterator[Runtime]:
+    """Run an agent for the length of the block.
+
+    Leaving the block, by its end, an exception, a cancellation or Ctrl-C, gives accepted turns
+    `shutdown_grace` to finish. So does SIGTERM, unless the program handles that itself; the block is then
+    cancelled and raises SystemExit. `retention` is how many seconds a SQL store keeps finished tasks.
+    """
+    if not isinstance(agent, Agent):
+        raise ConfigError("open_runtime takes an Agent: Agent(behaviour, name=..., description=...).")
+    limits = limits or HandlerLimits()
+    leaving = trio.Event()
+
+    async def run(task_status: trio.TaskStatus[System]) -> None:
+        with trio.CancelScope() as lifetime:
+            async with AsyncExitStack() as stack:
+                backend = store
+                if isinstance(backend, str):
+                    backend = await stack.enter_async_context(
+                        open_store(backend, limits, retention=retention)
+                    )
+                resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
+                nursery = await stack.enter_async_context(trio.open_nursery())
+                system = System(Supervisor(nursery, limits, metrics), agent, backend, resources, wall_clock)
+                # From here on only `leaving` stops the runtime, so no cancellation cuts its shutdown short.
+                lifetime.shield = True
+                task_status.started(system)
+                await leaving.wait()
+                await system.shut_down()
+                nursery.cancel_scope.cancel()
+
+    with _without_lone_groups():
+        async with trio.open_nursery() as outer:
+            try:
+                system = await outer.start(run)
+                assert isinstance(system, System)
+                with trio.CancelScope() as block:
+                    if _is_sigterm_unclaimed():
+                        await outer.start(_cancel_on_sigterm, block)
+                    yield Runtime(Service(system), Scope())
+            finally:
+                leaving.set()
+                outer.cancel_scope.cancel()
+    if block.cancelled_caught:
+        # A server that is told to stop has done its job; any other program was cut short.
+        raise SystemExit(0 if system.supervisor.has_served else 128 + signal.SIGTERM)
+
+
+def _is_sigterm_unclaimed() -> bool:
+    return (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    )
+
+
+async def _cancel_on_sigterm(block: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+        task_status.started()
+        await anext(signals)
+    block.cancel()
+
+
+@contextmanager
+def _without_lone_groups() -> Iterator[None]:
+    """An exception from the caller's block reaches the caller as it was, not wrapped by our nursery."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            error.__context__ = context

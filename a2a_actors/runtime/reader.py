@@ -1,0 +1,76 @@
+"""Reads a subscriber by pulling, for consumers that have a task of their own."""
+
+import copy
+from typing import final
+
+import trio
+
+from ..actors.mailbox import Promise
+from ..actors.subscriber import Attach, Batch, Flow, Subscriber
+from ..protocol import codec
+from ..protocol.errors import A2AError
+from ..protocol.types import Event
+from .handle import EventStream
+
+
+@final
+class BatchReader:
+    """A sink that holds one batch at a time. Call `close` in the end."""
+
+    __slots__ = ("_batch", "_error", "_has_ended", "_subscriber", "_waiting")
+
+    def __init__(self, subscriber: Subscriber) -> None:
+        self._subscriber = subscriber
+        self._batch: Batch | None = None
+        self._error: A2AError | None = None
+        self._has_ended = False
+        self._waiting: Promise[None] | None = None
+        subscriber.tell(Attach(self))
+
+    def write(self, batch: Batch) -> bool:
+        self._batch = batch
+        self._wake()
+        return False
+
+    def end(self, error: A2AError | None) -> None:
+        self._has_ended, self._error = True, error
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiting is not None:
+            self._waiting.give(None)
+
+    async def receive(self) -> Batch | None:
+        """The next batch, or None at the end. Raises if the stream was cut. Cancelling it loses nothing."""
+        if self._batch is None and not self._has_ended:
+            self._subscriber.tell(Flow.DRAINED)
+        if self._batch is None and not self._has_ended:
+            self._waiting = Promise()
+            await self._waiting.wait()
+        else:
+            await trio.lowlevel.checkpoint()
+        batch, self._batch = self._batch, None
+        if batch is None and self._error is not None:
+            raise copy.copy(self._error)
+        return batch
+
+    def close(self) -> None:
+        self._subscriber.tell(Flow.CLOSE)
+
+
+@final
+class LocalStream(EventStream):
+    def __init__(self, reader: BatchReader) -> None:
+        self._reader = reader
+        self._batch = Batch(1, (), None)
+        self._read = 0
+
+    async def __anext__(self) -> Event:
+        if self._read == len(self._batch.events):
+            batch = await self._reader.receive()
+            if batch is None:
+                raise StopAsyncIteration
+            self._batch, self._read = batch, 0
+        self.last_event_id = str(self._batch.first + self._read)
+        self._read += 1
+        return codec.decode(self._batch.events[self._read - 1], Event)

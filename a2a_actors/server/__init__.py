@@ -1,0 +1,1 @@
+"""Bindings: they translate bytes to operations and back, and decide nothing."""

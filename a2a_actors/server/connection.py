@@ -1,0 +1,256 @@
+"""One HTTP/1.1 connection: requests in order, every wait under one alarm and one cancel scope.
+
+An event stream needs nothing of the connection's task. Its subscriber writes to the socket in the
+publisher's step, while the task waits for the next request, which is also how it sees the peer leave.
+"""
+
+from contextlib import suppress
+from enum import Enum, auto
+from typing import NoReturn
+
+import trio
+
+from ..actors.mailbox import Promise
+from ..actors.subscriber import Attach, Batch, Flow
+from ..actors.supervisor import Supervisor
+from ..protocol.errors import A2AError, InternalError
+from .heads import CONTINUE, LAST_CHUNK, response_bytes, stream_head
+from .http import EventResponse, RequestHead, Response, Site, text_response
+from .parsing import MalformedHttp, RequestParser
+from .wire import Wire
+
+# How often a connection whose request is still being worked on looks for its peer.
+_PEER_CHECK_INTERVAL = 1
+# How long a refused body is read and dropped. Closing on unread bytes would reset the refusal away.
+_LINGER = 5
+_HEARTBEAT = b": heartbeat\n\n"
+
+
+class _Awaiting(Enum):
+    REQUEST = auto()
+    REST_OF_REQUEST = auto()
+    ANSWER = auto()
+    ROOM = auto()
+    EVENTS = auto()
+
+
+class Connection:
+    __slots__ = (
+        "_alarm",
+        "_awaiting",
+        "_closes",
+        "_is_chunked",
+        "_is_in_exchange",
+        "_parser",
+        "_scope",
+        "_site",
+        "_stream",
+        "_stream_done",
+        "_stream_has_ended",
+        "_supervisor",
+        "_unsent_head",
+        "_wire",
+    )
+
+    def __init__(self, supervisor: Supervisor, site: Site, wire: Wire) -> None:
+        self._supervisor = supervisor
+        self._site = site
+        self._wire = wire
+        self._parser = RequestParser(supervisor.limits.max_request_size, wire.scheme, wire.peer)
+        self._scope = trio.CancelScope()
+        self._alarm = supervisor.alarm(self, None)
+        self._awaiting = _Awaiting.REQUEST
+        self._closes = self._is_in_exchange = self._is_chunked = self._stream_has_ended = False
+        self._stream: EventResponse | None = None
+        self._stream_done: Promise[None] | None = None
+        self._unsent_head = b""
+        supervisor.connections += 1
+
+    async def run(self, refusal: A2AError | None = None) -> None:
+        try:
+            with self._scope:
+                self._await(_Awaiting.REQUEST, self._supervisor.limits.read_timeout)
+                if refusal is not None:
+                    await self._refuse(self._site.refuse(None, refusal), _PEER_CHECK_INTERVAL)
+                while data := await self._wire.receive():
+                    self._parser.feed(data)
+                    del data  # not to be held while a stream is open
+                    await self._serve_buffered()
+        except OSError:
+            pass
+        finally:
+            self._alarm.close()
+            self._end_exchange()
+            self._supervisor.connections -= 1
+            self._wire.close()
+
+    async def _serve_buffered(self) -> None:
+        parser = self._parser
+        while True:
+            if self._stream is not None:
+                self._stream_done = Promise()
+                await self._stream_done.wait()
+            if self._closes:
+                await trio.sleep_forever()  # the scope is cancelled
+            try:
+                body = parser.next_body()
+            except MalformedHttp as error:
+                await self._refuse(text_response(error.status, str(error)), _LINGER)
+            except A2AError as error:
+                await self._refuse(self._site.refuse(parser.head, error), _LINGER)
+            if body is None:
+                self._await_rest_of_request()
+                return
+            assert parser.head is not None
+            await self._answer(parser.head, body)
+            if not parser.buffer:
+                return
+            await trio.lowlevel.checkpoint()
+
+    def _await_rest_of_request(self) -> None:
+        parser = self._parser
+        if parser.wants_continue:
+            parser.wants_continue = False
+            self._wire.write(CONTINUE)
+        # A head has one deadline for all of it; a body only has to keep coming.
+        if not parser.is_between_requests and (
+            self._awaiting is _Awaiting.REQUEST or parser.head is not None
+        ):
+            self._await(_Awaiting.REST_OF_REQUEST, self._supervisor.limits.read_timeout)
+
+    async def _answer(self, head: RequestHead, body: bytes) -> None:
+        self._is_in_exchange = True
+        self._supervisor.exchanges += 1
+        self._await(_Awaiting.ANSWER, _PEER_CHECK_INTERVAL)
+        try:
+            response = await self._site.respond(head, body)
+        except Exception as error:
+            self._supervisor.report_crash("route", error)
+            response = self._site.refuse(head, InternalError("The server failed."))
+        self._closes = (
+            head.is_http_1_0
+            or "close" in head.headers.get("connection", "").lower()
+            or self._supervisor.stopping
+        )
+        if isinstance(response, EventResponse):
+            self._open_stream(response, is_chunked=not head.is_http_1_0)
+            return
+        if not self._wire.write(
+            response_bytes(response, closes=self._closes, with_body=head.method != "HEAD")
+        ):
+            await self._flush()
+        self._await_next_request()
+
+    async def _flush(self) -> None:
+        wire, timeout = self._wire, self._supervisor.limits.write_timeout
+        self._await(_Awaiting.ROOM, timeout)
+        while wire.unsent is not None:
+            await wire.wait_writable()
+            if wire.push():
+                self._alarm.set(timeout)
+
+    async def _refuse(self, response: Response, linger: float) -> NoReturn:
+        self._wire.write(response_bytes(response, closes=True))
+        await self._flush()
+        self._wire.end_writing()
+        self._await(_Awaiting.REQUEST, linger)
+        while await self._wire.receive():
+            pass
+        self._scope.cancel()
+        await trio.sleep_forever()
+
+    def _await_next_request(self) -> None:
+        self._end_exchange()
+        if self._closes:
+            self._scope.cancel()
+        self._await(_Awaiting.REQUEST, self._supervisor.limits.idle_connection_timeout)
+
+    def _end_exchange(self) -> None:
+        self._supervisor.exchanges -= self._is_in_exchange
+        self._is_in_exchange = False
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.subscriber.tell(Flow.CLOSE)
+            if self._stream_done is not None:
+                self._stream_done.give(None)
+
+    def _await(self, what: _Awaiting, seconds: float) -> None:
+        self._awaiting = what
+        self._alarm.set(seconds)
+
+    def tell(self, _: None) -> None:
+        """The alarm."""
+        awaiting, limits = self._awaiting, self._supervisor.limits
+        with suppress(OSError):
+            if awaiting is _Awaiting.EVENTS:
+                self._send(_HEARTBEAT)
+                return
+            if awaiting is _Awaiting.ANSWER and not self._wire.has_hung_up():
+                self._alarm.set(_PEER_CHECK_INTERVAL)
+                return
+            # The kernel reports room only once much of its buffer is free, which is late for a slow reader.
+            if awaiting is _Awaiting.ROOM and self._wire.push():
+                self._alarm.set(limits.write_timeout)
+                return
+            if awaiting is _Awaiting.REST_OF_REQUEST:
+                late = text_response(
+                    408, f"The request stalled past the limit read_timeout={limits.read_timeout:g}."
+                )
+                self._wire.write(response_bytes(late, closes=True))
+        if awaiting is _Awaiting.ROOM:
+            self._supervisor.count("errors", "write_timeout")
+        self._scope.cancel()
+
+    # The connection as the sink of a subscriber.
+
+    def _open_stream(self, stream: EventResponse, *, is_chunked: bool) -> None:
+        self._stream, self._is_chunked, self._stream_has_ended = stream, is_chunked, False
+        self._unsent_head = stream_head(stream.headers, closes=self._closes, is_chunked=is_chunked)
+        self._parser.forget()
+        self._await(_Awaiting.EVENTS, self._supervisor.limits.heartbeat_interval)
+        stream.subscriber.tell(Attach(self))
+
+    def write(self, batch: Batch) -> bool:
+        return self._stream is not None and self._send(self._stream.framing.events(batch))
+
+    def end(self, error: A2AError | None) -> None:
+        if self._stream is not None:
+            self._stream_has_ended = True
+            if error is not None:
+                self._send(self._stream.framing.error(error))
+            if self._transmit(LAST_CHUNK if self._is_chunked else b""):
+                self._await_next_request()
+
+    def _send(self, payload: bytes) -> bool:
+        return self._transmit(b"%x\r\n%b\r\n" % (len(payload), payload) if self._is_chunked else payload)
+
+    def _transmit(self, data: bytes) -> bool:
+        if self._unsent_head:
+            data, self._unsent_head = self._unsent_head + data, b""
+        try:
+            if self._wire.write(data):
+                self._alarm.set(self._supervisor.limits.heartbeat_interval)
+                return True
+        except OSError:
+            self._scope.cancel()
+            return False
+        if self._awaiting is not _Awaiting.ROOM:
+            self._await(_Awaiting.ROOM, self._supervisor.limits.write_timeout)
+            self._supervisor.spawn(self._drain)
+        return False
+
+    async def _drain(self) -> None:
+        try:
+            await self._flush()
+        except (
+            OSError,
+            ValueError,
+            trio.ClosedResourceError,
+        ):  # a closed socket has no descriptor to wait on
+            self._scope.cancel()
+            return
+        if self._stream_has_ended:
+            self._await_next_request()
+        elif self._stream is not None:
+            self._await(_Awaiting.EVENTS, self._supervisor.limits.heartbeat_interval)
+            self._stream.subscriber.tell(Flow.DRAINED)
