@@ -1,8 +1,9 @@
 """How a SQL store's reads grow with its size: `python -m bench.large_store [--tasks N] [--postgres URL URL]`.
 
 Fills a small and a large store through `commit`, then times the same reads on both in turn. One task in ten
-is parked, and one in five is in one huge context. Exits with 1 if opening the large store takes 2 s, or a
-read takes more than twice as long on it.
+is parked, and one in five is in one huge context. There are two passes over the same random places: the first
+may have to wait for the disk, and the second finds them in the operating system's cache. Exits with 1 if
+opening the large store takes 2 s, or a read of the second pass takes more than twice as long on it.
 """
 
 import argparse
@@ -84,6 +85,18 @@ READS = {
 }
 
 
+async def median_times(read, stores):
+    """In milliseconds, for each (store, size). Every call reads the same places."""
+    random.seed(repr(read))
+    times = [[] for _ in stores]
+    for _ in range(ROUNDS):
+        for (store, size), samples in zip(stores, times, strict=True):
+            started = time.perf_counter()
+            await read(store, size)
+            samples.append((time.perf_counter() - started) * 1000)
+    return map(statistics.median, times)
+
+
 async def compare(small_url, large_url, count):
     await fill(small_url, SMALL)
     await fill(large_url, count)
@@ -92,19 +105,15 @@ async def compare(small_url, large_url, count):
         await load(large, count)
         opening = time.perf_counter() - started
         print(f"Opening {count:,} tasks and reading one: {opening * 1000:.0f} ms")
-        print(f"{'Median, ms':24}{SMALL:>10,}{count:>12,}{'ratio':>8}")
+        print(f"{'Median, ms':24}{SMALL:>10,}{count:>12,}{'ratio':>8}{'ratio in the first pass':>26}")
         ratios = []
         async with open_store(small_url, LIMITS) as small:
+            stores = (small, SMALL), (large, count)
             for name, read in READS.items():
-                times = [], []
-                for _ in range(ROUNDS):
-                    for store, size, samples in zip((small, large), (SMALL, count), times, strict=True):
-                        started = time.perf_counter()
-                        await read(store, size)
-                        samples.append((time.perf_counter() - started) * 1000)
-                few, many = map(statistics.median, times)
+                first_few, first_many = await median_times(read, stores)
+                few, many = await median_times(read, stores)
                 ratios.append(many / few)
-                print(f"{name:24}{few:10.2f}{many:12.2f}{many / few:8.2f}")
+                print(f"{name:24}{few:10.2f}{many:12.2f}{many / few:8.2f}{first_many / first_few:26.2f}")
     return opening < 2 and max(ratios) <= 2
 
 

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,3 +29,9 @@ def test_the_contract_imports_without_pytest_or_psycopg():
         "import sys; sys.modules.update(pytest=None, psycopg=None); import a2a_actors.testing.store_contract"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+def test_the_manuals_example_runs_without_any_pytest_settings():
+    example = Path(__file__).parents[2] / "docs" / "examples" / "test_own_store.py"
+    command = [sys.executable, "-m", "pytest", "-c", os.devnull, "-p", "no:cacheprovider", example]
+    subprocess.run(command, check=True, timeout=120)
