@@ -3,6 +3,7 @@ import sys
 import traceback
 
 import pytest
+import trio
 
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.stores.memory import MemoryStore
@@ -67,8 +68,9 @@ async def test_memory_has_no_retention():
 
 
 async def test_an_error_in_the_block_comes_out_as_it_is(sql_url):
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError), trio.CancelScope() as scope:
         async with opened(sql_url, retention=60):
+            scope.cancel()
             raise KeyError
 
 

@@ -1,4 +1,4 @@
-"""The link to PostgreSQL. Only this module and its listener import psycopg.
+"""The link to PostgreSQL. Only this module imports psycopg.
 
 Each round trip is one message of the simple protocol. The server counts a session as idle until the whole
 message has come, so a replica that freezes at any point of a write loses its locks within `_IDLE_IN_WRITE`.

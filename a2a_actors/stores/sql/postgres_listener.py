@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import psycopg
 import trio
 
 from .columns import to_blob
@@ -69,7 +68,7 @@ class PostgresListener:
                         link = await pool.run(_listen)
                     with trio.move_on_after(_CHECK_INTERVAL):
                         await self._receive(link)
-                except (psycopg.Error, OSError, RuntimeError, trio.TooSlowError):
+                except Exception:  # the store's other calls report an outage
                     await trio.sleep(_RECONNECT_PAUSE)
         finally:
             await pool.aclose()

@@ -153,6 +153,7 @@ async def run_store(
             yield SqlStore(writer, readers, listener)
         except BaseException as error:
             failure = error  # raised outside the nursery, which would wrap it in a group
+        nursery.cancel_scope.shield = True  # or a cancellation from outside would replace `failure`
         nursery.cancel_scope.cancel()
         await readers.aclose()
         await writer.aclose()
