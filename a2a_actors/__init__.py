@@ -1,5 +1,8 @@
 """An actor-model runtime, on trio, for agents that speak A2A."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 from .behaviour.agent import Agent
 from .behaviour.artifact import ArtifactWriter
 from .behaviour.outcomes import Ask, Done, Fail, NeedAuth, Reject, Reply, Wait
@@ -44,6 +47,17 @@ from .runtime.opening import open_runtime
 from .server.serving import serve
 from .stores.contract import Store
 from .stores.memory import MemoryStore
+
+
+def __getattr__(name: str) -> object:
+    """Parts with heavier dependencies are imported when first used."""
+    for part in ("server", "client", "bridges"):
+        if find_spec(f"{__name__}.{part}") and name in getattr(
+            module := import_module(f".{part}", __name__), "__all__", ()
+        ):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "A2AError",

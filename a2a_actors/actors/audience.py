@@ -128,7 +128,7 @@ class Audience:
         entries = journal.entries[after : min(end, after + self._supervisor.limits.subscribe_replay_limit)]
         size, state = 0, None
         for count, entry in enumerate(entries, 1):
-            if isinstance(entry, StatusEntry):
+            if type(entry) is StatusEntry:
                 size, state = size + len(entry.message), entry.state
             else:
                 size += len(entry.content)

@@ -6,7 +6,7 @@ runtime from asking the store again and again, and holds the lock while a cancel
 
 from bisect import insort
 from operator import itemgetter
-from typing import TYPE_CHECKING, TypeAlias, assert_never
+from typing import TYPE_CHECKING, TypeAlias, assert_never, final
 
 from msgspec import Struct
 
@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 ContextKey: TypeAlias = tuple[str, str, str]  # tenant, caller, context id
 
 
+@final
 class Join(Struct, frozen=True):
     """A turn is being accepted. If it is alone it gets the lock now, to be stored and started at once."""
 
     task: Recipient
 
 
+@final
 class Queue(Struct, frozen=True):
     """A turn has its ticket. If it holds the lock, it gives way to any lower one."""
 
@@ -33,10 +35,12 @@ class Queue(Struct, frozen=True):
     ticket: int
 
 
+@final
 class Leave(Struct, frozen=True):
     task: Recipient
 
 
+@final
 class Evict(Struct, frozen=True):
     pass
 
@@ -58,22 +62,22 @@ class ContextActor(Actor[ContextMessage]):
         self._queue: list[tuple[int, Recipient]] | None = None
 
     def _receive(self, message: ContextMessage) -> None:
-        if isinstance(message, Join):
+        if type(message) is Join:
             self.turns += 1
             if self.turns == 1:
                 self._grant(message.task)
-        elif isinstance(message, Leave):
+        elif type(message) is Leave:
             self.turns -= 1
             self._withdraw(message.task)
             self._pass_on()
             if not self.turns:
                 self._system.directory.context_is_free(self)
-        elif isinstance(message, Queue):
+        elif type(message) is Queue:
             self._withdraw(message.task)
             self._queue = self._queue or []
             insort(self._queue, (message.ticket, message.task), key=itemgetter(0))
             self._pass_on()
-        elif isinstance(message, Evict):
+        elif type(message) is Evict:
             self._stop()
         else:
             assert_never(message)

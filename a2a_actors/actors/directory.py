@@ -24,22 +24,17 @@ class Directory:
         self._system = system
         self._limits = system.limits
         self._busy_tasks: dict[str, TaskActor] = {}
-        self._idle_tasks: OrderedDict[str, tuple[float, TaskActor]] = OrderedDict()  # longest idle first
+        self._idle_tasks: OrderedDict[str, TaskActor] = OrderedDict()  # longest idle first
         self._busy_contexts: dict[ContextKey, ContextActor] = {}
         self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
         self._age_alarm = system.supervisor.alarm(self, Signal.DEADLINE)
         self._is_closed = False
 
     def send(self, task_id: str, message: TaskMessage) -> None:
-        """Tell a task's actor, starting one if there is none."""
-        if self._refuses(message):
-            return
-        actor = self._busy_tasks.get(task_id)
-        if actor is None:
-            idle = self._idle_tasks.get(task_id)
-            actor = idle[1] if idle else TaskActor(self._system, Journal(task_id), is_new=False)
-            self.task_is_busy(actor)
-        actor.tell(message)
+        """Give a request or a signal to a task's actor, starting one if there is none. It reports as busy."""
+        if not self._refuses(message):
+            actor = self._busy_tasks.get(task_id) or self._idle_tasks.get(task_id)
+            (actor or TaskActor(self._system, Journal(task_id), is_new=False)).tell(message)
 
     def send_if_busy(self, task_id: str, message: TaskMessage) -> None:
         if actor := self._busy_tasks.get(task_id):
@@ -50,7 +45,6 @@ class Directory:
         task_id = new_id()
         if not self._refuses(message):
             actor = TaskActor(self._system, Journal(task_id, scope, context_id or new_id()), is_new=True)
-            self.task_is_busy(actor)
             actor.tell(message)
         return task_id
 
@@ -73,7 +67,8 @@ class Directory:
             return
         if not self._idle_tasks:
             self._age_alarm.set(self._limits.max_token_age)
-        self._idle_tasks[actor.task_id] = self._system.supervisor.now(), actor
+        actor.idle_since = self._system.supervisor.now()
+        self._idle_tasks[actor.task_id] = actor
         self._evict_surplus_tasks()
 
     def task_has_stopped(self, actor: TaskActor) -> None:
@@ -86,7 +81,7 @@ class Directory:
             self._evict_oldest_task()
 
     def _evict_oldest_task(self) -> None:
-        task_id, (_, actor) = self._idle_tasks.popitem(last=False)
+        task_id, actor = self._idle_tasks.popitem(last=False)
         self._busy_tasks[task_id] = actor  # until it has stopped
         actor.tell(Signal.EVICT)
 
@@ -94,7 +89,7 @@ class Directory:
         """The alarm for the oldest idle task."""
         now = self._system.supervisor.now()
         while self._idle_tasks:
-            since, _actor = next(iter(self._idle_tasks.values()))
+            since = next(iter(self._idle_tasks.values())).idle_since
             if (left := since + self._limits.max_token_age - now) > 0:
                 self._age_alarm.set(left)
                 return
@@ -130,6 +125,6 @@ class Directory:
         """Stop every actor, in whatever state."""
         self._is_closed = True
         self._age_alarm.close()
-        for actor in (*self._busy_tasks.values(), *(actor for _, actor in self._idle_tasks.values())):
+        for actor in (*self._busy_tasks.values(), *self._idle_tasks.values()):
             actor.tell(Signal.ABORT)
         self._evict_surplus_contexts()

@@ -4,15 +4,19 @@ Only `entries` may be shown to anyone. At most one change of phase is unstored a
 it has one, is the last of `pending`. No I/O and no clock here.
 """
 
+from typing import Any
+
 from msgspec import Struct, structs
 
+from ..protocol.codec import decode
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase, Stage, Trigger, next_stage
-from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, size_of
-from ..protocol.types import TaskState
+from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, encode_message, size_of
+from ..protocol.types import Message, TaskState
 from ..stores.contract import Commit, PushEntry, PushQuota, SendKey, Start, StoredTask
 
 _NO_SCOPE = Scope()
+_NO_ENTRIES: Any = ()
 
 
 class Change(Struct, frozen=True):
@@ -59,6 +63,19 @@ class Journal:
 
     def log(self, upto: int | None = None) -> TaskLog:
         return TaskLog(self.task_id, self.context_id, tuple(self.entries[:upto]))
+
+    def last_received(self) -> Message:
+        entry = next(e for e in reversed(self.entries) if type(e) is StatusEntry and e.received)
+        return decode(encode_message(self.log(0), entry), Message)
+
+    def shed(self) -> None:
+        """Let go of the entries while the actor is idle. It must take a new journal before it works again."""
+        self.entries = self.pending = _NO_ENTRIES
+        self.scope, self.note = _NO_SCOPE, b""
+
+    @property
+    def is_shed(self) -> bool:
+        return self.entries is _NO_ENTRIES
 
     def size(self) -> int:
         return sum(map(size_of, self.entries))
@@ -123,7 +140,8 @@ class Journal:
         return commit
 
     def roll_back(self) -> None:
-        self.pending.clear()
+        if self.pending:
+            self.pending.clear()
         self.change = self._sent = None
 
     def absorb(self, stored: StoredTask) -> None:

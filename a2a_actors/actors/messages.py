@@ -1,7 +1,7 @@
 """What can be said to a task actor."""
 
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 from msgspec import Struct
 
@@ -60,12 +60,14 @@ class Await(Request, frozen=True):
     blocked_turns: "tuple[TurnRun, ...]" = ()
 
 
+@final
 class Forget(Struct, frozen=True):
     """The maker of a request has stopped waiting."""
 
     promise: Promise[Any]
 
 
+@final
 class Fetch(Struct, frozen=True):
     """A subscriber that fell behind can take more."""
 
@@ -73,14 +75,17 @@ class Fetch(Struct, frozen=True):
     after: int
 
 
+@final
 class Unsubscribe(Struct, frozen=True):
     subscriber: "Subscriber"
 
 
+@final
 class CloseArtifact(Struct, frozen=True):
     artifact_id: bytes
 
 
+@final
 class TurnExited(Struct, frozen=True):
     """The behaviour and all its children have returned."""
 
@@ -88,6 +93,7 @@ class TurnExited(Struct, frozen=True):
     ending: Ending
 
 
+@final
 class Loaded(Struct, frozen=True):
     task: StoredTask | None
 

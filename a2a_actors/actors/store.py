@@ -17,6 +17,7 @@ from ..protocol.lifecycle import Phase
 from ..protocol.log import TaskLog, size_of
 from ..protocol.types import Message
 from ..stores.contract import Commit, Store, TaskQuery
+from ..stores.memory import MemoryStore
 from .mailbox import Promise
 from .messages import Loaded, Signal
 from .supervisor import Supervisor, logger
@@ -84,12 +85,15 @@ class StoreActor:
         self.replication: Replication | None = None
         self._supervisor = supervisor
         self._owner = owner
+        self._never_waits = isinstance(store, MemoryStore)  # so it can be spared a cancel scope for each call
         self._quiet_until = 0.0
 
     async def call(self, method: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         """Call a method of `backend`. Raises Unavailable if it fails or is too slow."""
         timeout = self._supervisor.limits.store_timeout
         try:
+            if self._never_waits:
+                return await method(*args)
             with self._supervisor.deadline(timeout):
                 return await method(*args)
         except Exception as error:

@@ -24,7 +24,7 @@ from ..protocol.types import TaskState
 from ..stores.contract import Receipt
 from .admission import admit, check_no_deadlock
 from .audience import Audience
-from .journal import Change
+from .journal import Change, Journal
 from .messages import (
     Await,
     Cancel,
@@ -44,37 +44,41 @@ from .messages import (
 from .task_turns import TaskTurns
 from .turn import TurnRun
 
-# An idle task larger than this is not worth its memory when a database has it.
-_LARGEST_IDLE_TASK = 64 * 1024
+# An idle actor keeps its copy of the log only if that is small and spares it a read from a database.
+_LARGEST_IDLE_COPY = 64 * 1024
 
 
 class TaskActor(TaskTurns):
-    __slots__ = ()
+    __slots__ = ("idle_since",)
+
+    idle_since: float  # the directory's to set and read
 
     def _receive(self, message: TaskMessage) -> None:
-        if isinstance(message, ChunkEntry | StatusEntry):
+        # Exact types, since `isinstance` is slow on structs and every token comes through here.
+        if type(message) is ChunkEntry or type(message) is StatusEntry:
             self._journal.pending.append(message)
             self._sync()
             return
-        if isinstance(message, Receipt):
+        if type(message) is Receipt:
             self._on_receipt(message)
-        elif isinstance(message, Request):
-            self._consider(message)
-        elif isinstance(message, TurnExited):
+        elif type(message) is TurnExited:
             self._on_exited(message)
         elif isinstance(message, Signal):
             self._on_signal(message)
-        elif isinstance(message, Loaded):
+        elif isinstance(message, Request):
+            self._wake()
+            self._consider(message)
+        elif type(message) is Loaded:
             self._on_loaded(message.task)
-        elif isinstance(message, CloseArtifact):
+        elif type(message) is CloseArtifact:
             self._journal.close_artifact(message.artifact_id)
         elif self._audience is None:
             pass
-        elif isinstance(message, Fetch):
+        elif type(message) is Fetch:
             self._audience.serve(message)
-        elif isinstance(message, Unsubscribe):
+        elif type(message) is Unsubscribe:
             self._audience.leave(message.subscriber)
-        elif isinstance(message, Forget):
+        elif type(message) is Forget:
             self._audience.forget(message.promise)
         else:
             assert_never(message)
@@ -89,9 +93,10 @@ class TaskActor(TaskTurns):
         elif signal is Signal.DRAINING:
             self._on_draining()
         elif signal is Signal.DEADLINE or signal is Signal.SHUT_DOWN:
-            self._system.directory.task_is_busy(self)
+            self._wake()
             self._consider(signal)
         elif signal is Signal.CHANGED:
+            self._wake()
             self._is_stale = True
         elif signal is Signal.RETRY:
             if not self._end_backoff():
@@ -137,8 +142,9 @@ class TaskActor(TaskTurns):
 
     def _accept(self, request: Deliver) -> None:
         system, journal = self._system, self._journal
-        message = structs.replace(request.message, task_id=journal.task_id, context_id=journal.context_id)
-        received = encode(message)
+        message = request.message
+        received = encode(structs.replace(message, task_id="", context_id=""))
+        message = structs.replace(message, task_id=journal.task_id, context_id=journal.context_id)
         stage, note = admit(system, journal, request, len(received))
         journal.pending.append(StatusEntry(stage.state, system.wall_clock(), b"", received))
         lease = system.limits.lease_duration
@@ -187,15 +193,22 @@ class TaskActor(TaskTurns):
             self._audience = Audience(self.supervisor, self, self._journal)
         return self._audience
 
+    def _wake(self) -> None:
+        self._system.directory.task_is_busy(self)
+        if self._journal.is_shed:
+            self._journal, self._is_stale = Journal(self.task_id), True
+
     def _tidy(self) -> None:
         if self._audience is not None and self._audience.is_empty:
             self._audience = None
         if not self._is_quiet:
             return
         journal, is_shared = self._journal, self._system.store.shared
-        if journal.phase is not Phase.RESTING or (is_shared and journal.size() > _LARGEST_IDLE_TASK):
+        if journal.phase is not Phase.RESTING:
             self._exit()
         elif is_shared or self._deadline is None:  # otherwise nothing else would keep its timeout
+            if not is_shared or journal.size() > _LARGEST_IDLE_COPY:
+                journal.shed()
             self._system.directory.task_is_idle(self)
 
     def _abort(self, error: A2AError) -> None:
@@ -226,7 +239,7 @@ class TaskActor(TaskTurns):
         )
         if isinstance(message, Request):
             message.promise.refuse(error)
-        had_turn = self._turn is not None and not isinstance(message, Loaded)
+        had_turn = self._turn is not None and type(message) is not Loaded
         self._abort(error)
         if had_turn:  # a fresh actor reads the task, finds its turn unowned, and settles it
             self._system.directory.send(self.task_id, Signal.CHANGED)

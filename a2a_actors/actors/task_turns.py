@@ -6,13 +6,11 @@ only after the store has its outcome, so the next turn finds that outcome and it
 
 from typing import TYPE_CHECKING
 
-from ..behaviour.encoding import encode_message
-from ..behaviour.ending import Ending
+from ..behaviour.ending import Ending, failure
 from ..behaviour.note import decode_note
-from ..protocol import codec
-from ..protocol.lifecycle import Phase, Trigger
+from ..protocol.lifecycle import Phase
 from ..protocol.log import StatusEntry
-from ..protocol.types import Message
+from ..protocol.types import STATE_NAMES
 from ..stores.contract import Commit, Start, StoredTask, Verdict
 from .admission import refusal_by_store
 from .alarms import Alarm
@@ -73,10 +71,8 @@ class TaskTurns(TaskCore):
             self._turn.end()
 
     def _fail(self, reason: str, kind: str) -> None:
-        journal = self._journal
         self.supervisor.count("errors", kind)
-        message = encode_message(reason, journal.task_id, journal.context_id, self._system.limits)
-        self._end_turn(Ending(Trigger.FAIL, message))
+        self._end_turn(failure(reason))
 
     def _claim(self) -> None:
         """Ask the store for the lease and, if the lock is held, for the start of the turn."""
@@ -160,9 +156,10 @@ class TaskTurns(TaskCore):
         if self._audience is not None:
             self._audience.publish()
         if phase >= Phase.RESTING:
-            self.supervisor.count("outcomes", str(commit.state))
+            outcome = STATE_NAMES[commit.state]
+            self.supervisor.count("outcomes", outcome)
             if turn is not None:
-                self.supervisor.observe("turn", str(commit.state), self.supervisor.now() - turn.accepted_at)
+                self.supervisor.observe("turn", outcome, self.supervisor.now() - turn.accepted_at)
             self._come_to_rest(commit.due_in)
         elif turn is None:
             return
@@ -252,12 +249,7 @@ class TaskTurns(TaskCore):
         if journal.phase is Phase.RUNNING and not (is_ours and self._may_have_started):
             self._fail("The agent's runtime stopped in the middle of this turn.", "interrupted")
         elif not supervisor.stopping and (is_ours or supervisor.turns < supervisor.limits.max_running_turns):
-            received = next(
-                e.received for e in reversed(journal.entries) if type(e) is StatusEntry and e.received
-            )
-            turn = TurnRun(
-                self._system, self, journal, codec.decode(received, Message), decode_note(journal.note)
-            )
+            turn = TurnRun(self._system, self, journal, journal.last_received(), decode_note(journal.note))
             self._open_turn(turn)
             if journal.phase is Phase.RUNNING:
                 self._begin(turn)

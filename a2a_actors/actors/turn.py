@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..behaviour.encoding import encode_message
-from ..behaviour.ending import Ending, conclude, with_memory
+from ..behaviour.ending import Ending, conclude, failure, with_memory
 from ..behaviour.note import Note
 from ..behaviour.turn import Turn
 from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded, TurnEnded
-from ..protocol.lifecycle import Trigger
 from ..protocol.log import ENTRY_OVERHEAD, ChunkEntry, Entry, StatusEntry, TaskLog, size_of
 from ..protocol.types import Message, TaskState
 from .alarms import Recipient
@@ -89,6 +87,11 @@ class TurnRun:
                 await self._perform()
         except BaseException as error:  # from a child task; a cancellation is raised again by its scope
             self._fail(error)
+        if not self.has_exited:
+            self._exit()
+        CALLING_TURNS.set(())  # or the turn, its nursery and this task would be left as a cycle
+
+    def _exit(self) -> None:
         self._cancel_scope = None
         self._task.tell(TurnExited(self, self.ending()))
         self._turn = None
@@ -114,23 +117,21 @@ class TurnRun:
         except BaseException as error:  # even SystemExit stops only its own turn
             self._fail(error)
             self.nursery.cancel_scope.cancel()
-        if self.nursery.child_tasks and not self.has_ended:
+        if not (self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called):
+            self._exit()  # before the nursery's checkpoint, so that output and outcome share a commit
+        elif not self.has_ended:
             self._task.tell(Signal.DRAINING)
 
     def ending(self) -> Ending:
         """How the turn ends, as far as the behaviour has got."""
         if self._ending is None:
-            return self.failure("The agent cancelled its own turn.")
+            return failure("The agent cancelled its own turn.")
         if self._turn is not None and not self.has_ended:
             try:
                 return with_memory(self._ending, self._turn)
             except Exception as error:
                 self._fail(error)
         return self._ending
-
-    def failure(self, reason: str) -> Ending:
-        message = self.message
-        return Ending(Trigger.FAIL, encode_message(reason, message.task_id, message.context_id, self.limits))
 
     def _fail(self, error: BaseException) -> None:
         cause = _first_cause(error)
@@ -142,7 +143,7 @@ class TurnRun:
         self._system.supervisor.count("errors", "behaviour")
         # Any other exception's text may hold a secret.
         reason = str(cause) if isinstance(cause, BehaviourError | LimitExceeded) else "The agent failed."
-        self._ending = self.failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
+        self._ending = failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
         self._turn = None  # its memory is not saved
 
     def write_status(self, message: bytes) -> bool:

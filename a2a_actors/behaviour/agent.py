@@ -21,6 +21,7 @@ class Agent:
     `behaviour` handles the first turn of each task. `behaviours` lists all that `then=` may name; as a
     mapping it gives them stable names. `memory` is the type of `turn.memory`, and must be callable with no
     arguments. What `lifespan()` yields is `turn.resources`. A part outside `input_modes` is refused.
+    `extended_skills` show on the extended card only.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Agent:
         serial_contexts: bool = True,
         version: str = "1.0.0",
         skills: Sequence[AgentSkill] = (),
+        extended_skills: Sequence[AgentSkill] = (),
         input_modes: Sequence[str] = ANY_MEDIA,
         output_modes: Sequence[str] = ANY_MEDIA,
         extensions: Sequence[AgentExtension] = (),
@@ -65,6 +67,11 @@ class Agent:
                 icon_url=icon_url,
             )
         )
+        self.extended_card = None
+        if extended_skills:
+            self.extended_card = _checked_card(
+                msgspec.structs.replace(self.card, skills=(*self.card.skills, *extended_skills))
+            )
 
     def __repr__(self) -> str:
         return f"<Agent {self.card.name!r}>"

@@ -7,7 +7,7 @@ from typing import Self, final
 from ..protocol.codec import encode
 from ..protocol.content import Content
 from ..protocol.errors import BehaviourError, LimitExceeded
-from ..protocol.ids import new_id
+from ..protocol.ids import new_local_id
 from ..protocol.log import ChunkEntry
 from ..protocol.types import JsonObject
 from .encoding import encode_content, encode_metadata, encode_value
@@ -30,7 +30,7 @@ class ArtifactWriter:
         extensions: Sequence[str] = (),
     ) -> None:
         self._port = port
-        self._id = _encode_text(artifact_id, "id", port) if artifact_id else encode(new_id())
+        self._id = _encode_text(artifact_id, "id", port) if artifact_id else encode(new_local_id())
         self._header = _header(name, description, metadata, extensions, port)
         self._parts = 0
         self._ends_in_text = self._closed = False
@@ -51,13 +51,12 @@ class ArtifactWriter:
             await self._port.pause()
 
     def write_nowait(self, content: Content, *, last: bool = False) -> bool:
-        if self._ends_in_text and type(content) is str and content.isascii() and not (last or self._closed):
-            # The next token of a text: it adds no part, and ASCII always encodes.
-            return self._port.write_chunk(ChunkEntry(self._id, encode(content)))
         if self._closed:
             raise BehaviourError("This artifact is closed. Write inside its `async with` block.")
         limits = self._port.limits
         payload, count = encode_content(content, limits)
+        if self._ends_in_text and type(content) is str and not last:  # the next token, which adds no part
+            return self._port.write_chunk(ChunkEntry(self._id, payload))
         is_first = not self._parts
         chunk = ChunkEntry(self._id, payload, not is_first, last, self._header if is_first else b"")
         is_text = chunk.is_text

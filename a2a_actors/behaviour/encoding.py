@@ -5,11 +5,9 @@ from typing import Any
 import msgspec
 
 from ..limits import HandlerLimits
-from ..protocol.codec import encode_checked
+from ..protocol.codec import encode, encode_checked
 from ..protocol.content import Content, as_parts
 from ..protocol.errors import BehaviourError, LimitExceeded
-from ..protocol.ids import new_id
-from ..protocol.log import encode_agent_message
 from ..protocol.types import JsonObject, Part
 
 _decode_parts = msgspec.json.Decoder(tuple[Part, ...]).decode
@@ -18,10 +16,12 @@ _decode_parts = msgspec.json.Decoder(tuple[Part, ...]).decode
 def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]:
     """The `content` of a ChunkEntry, and how many parts it holds."""
     try:
+        if type(content) is str:
+            return encode(content), 1
         parts = as_parts(content)
         text = parts[0].text
         if len(parts) == 1 and type(text) is str and parts[0] == Part(text=text):
-            return encode_checked(text, limits.max_json_depth), 1
+            return encode(text), 1
         payload = encode_checked(parts, limits.max_json_depth)
         # Constructors check no types, so read back what they let through.
         for part, read in zip(parts, _decode_parts(payload), strict=True):
@@ -29,6 +29,8 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
                 raise ValueError("a part's `text` and `url` take str, and its `raw` takes bytes")
             if part.metadata is not None:
                 encode_metadata(part.metadata, limits)
+    except UnicodeEncodeError:
+        raise BehaviourError("The agent's output cannot be sent: its text holds a lone surrogate.") from None
     except (ValueError, msgspec.DecodeError) as error:
         raise BehaviourError(f"The agent's output cannot be sent: {error}.") from None
     # A line break, which only `msgspec.Raw` can bring, would end an SSE event early.
@@ -37,12 +39,9 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
     return payload[1:-1], len(parts)
 
 
-def encode_message(content: Content | None, task_id: str, context_id: str, limits: HandlerLimits) -> bytes:
-    """A Message from the agent, or nothing."""
-    if content is None:
-        return b""
-    parts, _ = encode_content(content, limits)
-    return encode_agent_message(new_id(), task_id, context_id, parts)
+def encode_message(content: Content | None, limits: HandlerLimits) -> bytes:
+    """The `message` of a StatusEntry."""
+    return b"" if content is None else encode_content(content, limits)[0]
 
 
 def encode_metadata(metadata: JsonObject, limits: HandlerLimits) -> bytes:

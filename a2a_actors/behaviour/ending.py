@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from ..protocol.codec import encode
 from ..protocol.errors import BehaviourError
 from ..protocol.lifecycle import Trigger
 from .artifact import ArtifactWriter
@@ -29,6 +30,10 @@ class Ending(Struct, frozen=True):
 _COMPLETED = Ending(Trigger.COMPLETE)
 
 
+def failure(reason: str) -> Ending:
+    return Ending(Trigger.FAIL, encode(reason))
+
+
 def conclude(result: Any, port: TurnPort, step: Step, repertoire: Repertoire) -> Ending:
     """Content is written as an artifact on the way."""
     if not isinstance(result, Outcome):
@@ -38,7 +43,7 @@ def conclude(result: Any, port: TurnPort, step: Step, repertoire: Repertoire) ->
         if result is not None:
             ArtifactWriter(port).write_nowait(result, last=True)
         return _COMPLETED
-    message = encode_message(result.message, port.message.task_id, port.message.context_id, port.limits)
+    message = encode_message(result.message, port.limits)
     if not isinstance(result, Pause):
         return Ending(result.trigger, message, isinstance(result, Reply))
     timeout = result.timeout

@@ -145,7 +145,7 @@ class Turn(Generic[State, Memory, Resources]):
     async def status(self, content: Content | None = None) -> None:
         """Report that the task is working, with a note on its progress."""
         port = self._port
-        if not port.write_status(encode_message(content, self.task_id, self.context_id, port.limits)):
+        if not port.write_status(encode_message(content, port.limits)):
             await port.pause()
 
     def artifact(

@@ -5,8 +5,16 @@ from typing import Any, NamedTuple, final
 
 from msgspec import Struct
 
-from .codec import decode, encode
-from .log import ChunkEntry, Entry, StatusEntry, TaskLog, encode_agent_message, encode_parts
+from .log import (
+    ChunkEntry,
+    Entry,
+    StatusEntry,
+    TaskLog,
+    as_part_objects,
+    encode_agent_message,
+    encode_message,
+    encode_parts,
+)
 from .types import SETTLED, Message, Role, TaskState
 
 # The status message of these is not something that the agent said to its caller.
@@ -51,12 +59,12 @@ def exchanges(log: TaskLog, *, with_last: bool) -> list[Exchange]:
         else:
             turns[-1][1].append(entry)
     return [
-        Exchange(opening.at, (opening.received, *_answer(log, number, output)))
-        for number, (opening, output) in enumerate(turns if with_last else turns[:-1], 1)
+        Exchange(opening.at, (encode_message(log, opening), *_answer(log, opening.at, output)))
+        for opening, output in (turns if with_last else turns[:-1])
     ]
 
 
-def _answer(log: TaskLog, number: int, output: list[Entry]) -> tuple[bytes, ...]:
+def _answer(log: TaskLog, at: int, output: list[Entry]) -> tuple[bytes, ...]:
     artifacts: dict[bytes, list[ChunkEntry]] = {}
     said: list[bytes] = []
     for entry in output:
@@ -65,7 +73,6 @@ def _answer(log: TaskLog, number: int, output: list[Entry]) -> tuple[bytes, ...]
                 artifacts.pop(entry.artifact_id, None)
             artifacts.setdefault(entry.artifact_id, []).append(entry)
         elif entry.message and entry.state in SETTLED and entry.state not in _SILENT:
-            said += map(encode, decode(entry.message, Message).parts)
+            said.append(as_part_objects(entry.message))
     parts = b",".join(filter(None, [*map(encode_parts, artifacts.values()), *said]))
-    message_id = f"{log.task_id}-answer-{number}"
-    return (encode_agent_message(message_id, log.task_id, log.context_id, parts),) if parts else ()
+    return (encode_agent_message(log, at, parts),) if parts else ()

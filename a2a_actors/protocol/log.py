@@ -6,7 +6,7 @@ bytes. An entry does not know its number, which is its place in the log, counted
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TypeAlias
+from typing import TypeAlias, final
 
 from msgspec import Struct
 
@@ -19,14 +19,16 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 ENTRY_OVERHEAD = 16
 
 
+@final
 class StatusEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True, tag=0):
     state: TaskState
     at: int  # microseconds since the epoch
-    message: bytes = b""  # the agent's Message
-    received: bytes = b""  # the Message that starts a turn; it goes into the history only
+    message: bytes = b""  # what the agent says, in the form of a chunk's `content`
+    received: bytes = b""  # the Message that starts a turn, less the task's ids; for the history only
     is_reply: bool = False  # the behaviour asked for `message` to be sent bare
 
 
+@final
 class ChunkEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True, tag=1):
     artifact_id: bytes  # a JSON string
     content: bytes  # a JSON string if the chunk is plain text, or else Part objects joined by commas
@@ -54,76 +56,91 @@ class TaskLog(Struct, frozen=True):
 
 
 def size_of(entry: Entry) -> int:
-    if isinstance(entry, ChunkEntry):
+    if type(entry) is ChunkEntry:
         return len(entry.content) + len(entry.header) + ENTRY_OVERHEAD
     return len(entry.message) + len(entry.received) + ENTRY_OVERHEAD
 
 
 def encode_events(log: TaskLog) -> list[bytes]:
     """Each entry as a StreamResponse."""
-    ids = b'"taskId":%b,"contextId":%b' % (encode(log.task_id), encode(log.context_id))
+    ids = _ids(log)
     events = []
     for entry in log.entries:
-        if isinstance(entry, ChunkEntry):
-            content = entry.content
+        if type(entry) is ChunkEntry:
             events.append(
                 b'{"artifactUpdate":{%b,"artifact":{"artifactId":%b,%b"parts":[%b]}%b}}'
                 % (
                     ids,
                     entry.artifact_id,
                     entry.header,
-                    b'{"text":%b}' % content if content[0] == _QUOTE else content,
+                    as_part_objects(entry.content),
                     _FLAGS[entry.append][entry.last],
                 )
             )
         else:
-            events.append(b'{"statusUpdate":{%b,"status":%b}}' % (ids, _encode_status(entry)))
+            events.append(b'{"statusUpdate":{%b,"status":%b}}' % (ids, _encode_status(log, entry)))
     return events
 
 
 def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifacts: bool = True) -> bytes:
     """The Task that the log adds up to."""
-    history: list[bytes] = []
+    history: list[StatusEntry] = []
     artifacts: dict[bytes, list[ChunkEntry]] = {}
     for entry in log.entries:
-        if isinstance(entry, ChunkEntry):
+        if type(entry) is ChunkEntry:
             if entry.append and entry.artifact_id in artifacts:
                 artifacts[entry.artifact_id].append(entry)
             else:
                 artifacts[entry.artifact_id] = [entry]
         else:
             status = entry
-            if said := history_message(entry):
-                history.append(said)
+            # A progress note is not history: the next status replaces it.
+            if entry.received or (entry.message and entry.state in SETTLED):
+                history.append(entry)
     pieces = [
         b'{"id":%b,"contextId":%b,"status":%b'
-        % (encode(log.task_id), encode(log.context_id), _encode_status(status))
+        % (encode(log.task_id), encode(log.context_id), _encode_status(log, status))
     ]
     if artifacts and with_artifacts:
         pieces += b',"artifacts":[', b",".join(map(_encode_artifact, artifacts.values())), b"]"
     if history and history_length != 0:
-        pieces += b',"history":[', b",".join(history[-history_length:] if history_length else history), b"]"
+        kept = history[-history_length:] if history_length else history
+        pieces += b',"history":[', b",".join([encode_message(log, entry) for entry in kept]), b"]"
     pieces.append(b"}")
     return b"".join(pieces)
 
 
-def history_message(entry: StatusEntry) -> bytes:
-    """What the entry adds to the history. Progress notes add nothing: the next status replaces them."""
-    return entry.received or (entry.message if entry.state in SETTLED else b"")
+def encode_message(log: TaskLog, entry: StatusEntry) -> bytes:
+    """The Message that the entry holds, the caller's or the agent's."""
+    if entry.received:
+        return b"{%b,%b" % (_ids(log), entry.received[1:])
+    return encode_agent_message(log, entry.at, entry.message)
+
+
+def encode_agent_message(log: TaskLog, at: int, content: bytes) -> bytes:
+    return b'{"messageId":%b,%b,"role":"ROLE_AGENT","parts":[%b]}' % (
+        encode(f"{log.task_id}-{at:x}"),
+        _ids(log),
+        as_part_objects(content),
+    )
+
+
+def as_part_objects(content: bytes) -> bytes:
+    return b'{"text":%b}' % content if content[0] == _QUOTE else content
 
 
 def state_of(entries: Sequence[Entry]) -> TaskState | None:
     """The state after these entries, if any of them sets one."""
-    return next((entry.state for entry in reversed(entries) if isinstance(entry, StatusEntry)), None)
+    return next((entry.state for entry in reversed(entries) if type(entry) is StatusEntry), None)
 
 
 def bare_reply(log: TaskLog) -> bytes:
     """The Message that stands for the whole task, if the task is one `Reply` and nothing else."""
     *earlier, last = log.entries
-    if not (isinstance(last, StatusEntry) and last.is_reply):
+    if not (type(last) is StatusEntry and last.is_reply):
         return b""
-    quiet = all(isinstance(e, StatusEntry) and not (e.message or e.received) for e in earlier[1:])
-    return last.message if quiet else b""
+    quiet = all(type(e) is StatusEntry and not (e.message or e.received) for e in earlier[1:])
+    return encode_message(log, last) if quiet and last.message else b""
 
 
 def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:
@@ -144,13 +161,8 @@ def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:
     return b",".join(parts)
 
 
-def encode_agent_message(message_id: str, task_id: str, context_id: str, parts: bytes) -> bytes:
-    return b'{"messageId":%b,"contextId":%b,"taskId":%b,"role":"ROLE_AGENT","parts":[%b]}' % (
-        encode(message_id),
-        encode(context_id),
-        encode(task_id),
-        b'{"text":%b}' % parts if parts[0] == _QUOTE else parts,
-    )
+def _ids(log: TaskLog) -> bytes:
+    return b'"taskId":%b,"contextId":%b' % (encode(log.task_id), encode(log.context_id))
 
 
 def _encode_artifact(chunks: list[ChunkEntry]) -> bytes:
@@ -161,9 +173,9 @@ def _encode_artifact(chunks: list[ChunkEntry]) -> bytes:
     )
 
 
-def _encode_status(entry: StatusEntry) -> bytes:
+def _encode_status(log: TaskLog, entry: StatusEntry) -> bytes:
     return b'{"state":%b,%b"timestamp":%b}' % (
         encode(entry.state),
-        b'"message":%b,' % entry.message if entry.message else b"",
+        b'"message":%b,' % encode_message(log, entry) if entry.message else b"",
         encode(EPOCH + timedelta(0, 0, entry.at)),
     )

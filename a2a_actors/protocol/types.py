@@ -6,6 +6,7 @@ A field without a default is one that the protocol requires, and is always writt
 from collections.abc import Iterable
 from datetime import datetime
 from enum import Enum
+from types import MappingProxyType
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import UNSET, Meta, Struct
@@ -33,7 +34,7 @@ class TaskState(str, Enum):  # noqa: UP042
     AUTH_REQUIRED = "TASK_STATE_AUTH_REQUIRED"
 
     def __str__(self) -> str:
-        return self.name.lower().replace("_", "-")
+        return STATE_NAMES[self]
 
     @property
     def is_finished(self) -> bool:
@@ -44,6 +45,7 @@ class TaskState(str, Enum):  # noqa: UP042
         return self in PARKED
 
 
+STATE_NAMES = MappingProxyType({state: state.name.lower().replace("_", "-") for state in TaskState})
 FINISHED = frozenset({TaskState.COMPLETED, TaskState.FAILED, TaskState.CANCELED, TaskState.REJECTED})
 PARKED = frozenset({TaskState.INPUT_REQUIRED, TaskState.AUTH_REQUIRED})
 SETTLED = FINISHED | PARKED

@@ -8,7 +8,7 @@ the write may have landed all the same, reads before it writes again.
 
 from collections.abc import Collection, Sequence
 from enum import IntEnum, auto
-from typing import Protocol
+from typing import Protocol, final
 
 from msgspec import Struct
 
@@ -86,6 +86,7 @@ class Verdict(IntEnum):
     TENANT_PUSH_QUOTA = auto()
 
 
+@final
 class Receipt(Struct, frozen=True, gc=False):
     verdict: Verdict
     ticket: int = 0  # of a task left QUEUED
