@@ -1,4 +1,4 @@
-"""A file of each format, copied from a live runtime. Never replace one: every release must open them all."""
+"""A file of each format, made by write_format.py. Once released, one is never replaced."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,10 @@ async def test_the_tasks_of_every_format_go_on(number, sqlite_path, sqlite_url):
     shutil.copyfile(Path(__file__).parent / "formats" / f"{number}.sqlite3", sqlite_path)
     async with opened(sqlite_url) as store, open_runtime(agent, store=store) as host:
         runtime = host.acting_as("zoë", tenant="acme")
-        queued, running, parked, finished = sorted((await runtime.list()).tasks, key=lambda t: t.id)[::-1]
+        [finished] = (await runtime.list(context_id="finished")).tasks
+        [parked] = (await runtime.list(context_id="parked")).tasks
+        busy = (await runtime.list(context_id="busy")).tasks
+        queued, running = sorted(busy, key=lambda task: task.history[0].text)
 
         again = await runtime.send("spell Oslo", context_id="finished", idempotency_key="once")
         assert (again.id, again.text) == (finished.id, "Oslo")

@@ -1,5 +1,7 @@
 """The limits that only the memory store has."""
 
+import json
+
 from a2a_actors.limits import HandlerLimits
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.log import StatusEntry, TaskLog, encode_task
@@ -71,6 +73,6 @@ async def test_reading_less_history_trims_nothing():
     entries = tuple(StatusEntry(TaskState.SUBMITTED, 1, received=b'{"n":%d}' % n) for n in range(3))
     await apply(store, create("a", entries=entries))
     short = encode_task(TaskLog("a", "context", (await load(store, "a")).entries), history_length=1)
-    assert b'"history":[{"n":2}]' in short
+    assert [message["n"] for message in json.loads(short)["history"]] == [2]
     assert (await load(store, "a", after=2)).entries == entries[2:]
     assert (await load(store, "a")).entries == entries

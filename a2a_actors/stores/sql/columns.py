@@ -5,6 +5,7 @@ without spaces. Keys joined by spaces are therefore as unambiguous as their part
 """
 
 import re
+from binascii import a2b_hex
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from itertools import chain, islice
@@ -53,7 +54,7 @@ def to_blob(text: str) -> bytes:
 
 
 def from_hex(column: str | None) -> bytes:
-    return bytes.fromhex(column or "")
+    return a2b_hex(column or "")
 
 
 def text_from_hex(column: str | None) -> str:
@@ -115,4 +116,4 @@ def unpack_entries(statuses: str | None, chunks: str | None, after: int) -> tupl
 
 
 def _split(joined: str | None) -> Iterable[bytes]:
-    return map(bytes.fromhex, filter(None, (joined or "").split(",")))
+    return map(a2b_hex, filter(None, (joined or "").split(",")))

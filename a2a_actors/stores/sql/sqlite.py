@@ -26,6 +26,8 @@ APPLICATION_ID = int.from_bytes(b"A2Aa")
 
 _OLDEST_SQLITE = (3, 33)
 _OWNER_ONLY = 0o600
+_LONGEST_VALUE = 1_000_000_000  # SQLite's default
+_LONGEST_JSON = 4_000_000  # past this, copying and escaping cost more than fetching rows does
 _LARGE_WRITE = 256 * 1024
 _LARGE_VALUE = 4096
 _OPENING_TIMEOUT = 60  # another process may be migrating
@@ -68,10 +70,11 @@ class SqliteLink:
             raise
         return connection
 
-    def execute(self, sql: str, parameters: Row = ()) -> list[Row]:
+    def execute(self, sql: str, parameters: Row = (), longest_value: int = _LONGEST_VALUE) -> list[Row]:
         while True:
             try:
                 self._connection = self._connection or self._connect()
+                self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest_value)
                 return self._connection.execute(sql, parameters).fetchall()
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= self.deadline:
@@ -85,8 +88,21 @@ class SqliteLink:
         # One statement sees one snapshot.
         tables = [f"(SELECT json_group_array(json_array({q.columns})) FROM {q.source})" for q in queries]
         sql = f"SELECT ?, {','.join(tables)}".replace("clock()", "?1")
-        [row] = self.execute(sql, [self.now, *(value for query in queries for value in query.parameters)])
+        parameters = [self.now, *(value for query in queries for value in query.parameters)]
+        try:
+            [row] = self.execute(sql, parameters, _LONGEST_JSON)
+        except sqlite3.DataError:
+            return self._read_row_by_row(queries)
         return [*map(json.decode, row[1:])]
+
+    def _read_row_by_row(self, queries: Sequence[Query]) -> list[list[Row]]:
+        self.execute("SAVEPOINT snapshot")
+        results = [
+            self.execute(f"SELECT {columns} FROM {source}".replace("clock()", str(self.now)), parameters)
+            for columns, source, parameters in queries
+        ]
+        self.execute("RELEASE snapshot")
+        return results
 
     def begin(self, locks: Iterable[str], queries: Sequence[Query], size: int = 0) -> list[list[Row]]:
         self.execute("BEGIN IMMEDIATE")  # excludes every other writer
