@@ -47,6 +47,8 @@ from .runtime.opening import open_runtime
 from .server.serving import serve
 from .stores.contract import Store
 from .stores.memory import MemoryStore
+from .webhooks.contract import PushRequest, PushSender
+from .webhooks.http_sender import HttpPushSender
 
 
 def __getattr__(name: str) -> object:
@@ -83,6 +85,7 @@ __all__ = [
     "ExtensionSupportRequired",
     "Fail",
     "HandlerLimits",
+    "HttpPushSender",
     "InternalError",
     "InvalidAgentResponse",
     "InvalidParams",
@@ -97,6 +100,8 @@ __all__ = [
     "Part",
     "PermissionDenied",
     "PushNotificationNotSupported",
+    "PushRequest",
+    "PushSender",
     "RateLimited",
     "Reject",
     "Reply",

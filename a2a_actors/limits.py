@@ -75,6 +75,8 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     max_total_push_configs: int = 100_000
     push_delivery_timeout: float = 5
     push_delivery_budget: float = 30
+    max_push_connections: int = 256
+    max_push_connections_per_host: int = 32
 
     # Connections
     max_connections: int = 20_000

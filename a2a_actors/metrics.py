@@ -23,7 +23,7 @@ class Metrics(Protocol):
 class Statistics(Struct, frozen=True, kw_only=True):
     """A runtime at one instant."""
 
-    actors: Mapping[str, int]  # live actors by kind: task, context, subscriber, push
+    actors: Mapping[str, int]  # live actors by kind: task, context, subscriber, push, courier
     turns: int  # accepted and not ended, whether running or waiting for their context
     mailbox_depth: int  # messages waiting, over all actors
     connections: int

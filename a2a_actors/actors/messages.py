@@ -94,6 +94,13 @@ class TurnExited(Struct, frozen=True):
 
 
 @final
+class DropWebhook(Struct, frozen=True):
+    """The config is deleted from the store."""
+
+    config_id: str
+
+
+@final
 class Loaded(Struct, frozen=True):
     task: StoredTask | None
 
@@ -104,11 +111,14 @@ class Signal(Enum):
     DEADLINE = auto()
     RETRY = auto()
     CHANGED = auto()  # the store may know more than the actor does
+    DUE = auto()  # that too, and a lease, a timeout or a webhook may need seeing to
+    WEBHOOKS_DONE = auto()
     STORE_FAILED = auto()
     PUBLISH = auto()  # a broadcast has ended
     EVICT = auto()
     SHUT_DOWN = auto()  # the grace period is over
-    ABORT = auto()  # so is the wait for the store
+    HAND_OVER = auto()  # no more events will come from this runtime
+    ABORT = auto()
 
 
 TaskMessage: TypeAlias = (
@@ -123,6 +133,7 @@ TaskMessage: TypeAlias = (
     | StatusEntry
     | CloseArtifact
     | TurnExited
+    | DropWebhook
     | Receipt
     | Loaded
     | Signal

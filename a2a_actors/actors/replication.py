@@ -51,7 +51,7 @@ class Replication:
     async def _sweep(self) -> None:
         if not self._system.supervisor.stopping:
             for task_id in await self._store.call(self._store.backend.due, _SWEEP_LIMIT):
-                self._system.directory.send(task_id, Signal.CHANGED)
+                self._system.directory.send(task_id, Signal.DUE)
 
     async def _listen(self) -> None:
         while True:

@@ -5,7 +5,7 @@ It gathers the commits of all tasks into batches, and likewise their reads. Each
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Generic, TypeVar, TypeVarTuple
 
 import trio
 
@@ -18,6 +18,8 @@ from ..protocol.log import TaskLog, size_of
 from ..protocol.types import Message
 from ..stores.contract import Commit, Store, TaskQuery
 from ..stores.memory import MemoryStore
+from .alarms import Recipient
+from .courier import Courier, Leased
 from .mailbox import Promise
 from .messages import Loaded, Signal
 from .supervisor import Supervisor, logger
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from .replication import Replication
 
 T = TypeVar("T")
+A = TypeVar("A", bound=Recipient)
 Args = TypeVarTuple("Args")
 
 # One call to the store takes no more, so that it ends well within its timeout.
@@ -36,12 +39,12 @@ _QUIET_BETWEEN_LOGS = 10
 _CONVERSATION_PAGE = 50
 
 
-class Lane:
-    """Task actors waiting for one kind of call. Each is here at most once, which bounds the queue."""
+class Lane(Generic[A]):
+    """Actors waiting for one kind of call. Each is here at most once, which bounds the queue."""
 
-    def __init__(self, supervisor: Supervisor, serve: Callable[[list[TaskCore]], Awaitable[None]]) -> None:
+    def __init__(self, supervisor: Supervisor, serve: Callable[[list[A]], Awaitable[None]]) -> None:
         self._serve = serve
-        self._waiting: list[TaskCore] = []
+        self._waiting: list[A] = []
         self._asleep: Promise[None] | None = None
         supervisor.spawn(self._run)
 
@@ -49,13 +52,13 @@ class Lane:
     def depth(self) -> int:
         return len(self._waiting)
 
-    def ask(self, task: TaskCore) -> None:
+    def ask(self, task: A) -> None:
         self._waiting.append(task)
         if self._asleep is not None:
             self._asleep.give(None)
             self._asleep = None
 
-    def put_back(self, tasks: list[TaskCore]) -> None:
+    def put_back(self, tasks: list[A]) -> None:
         self._waiting[:0] = tasks
 
     async def _run(self) -> None:
@@ -82,6 +85,7 @@ class StoreActor:
         self.backend = store  # its methods are for passing to `call`
         self.commits = Lane(supervisor, self._commit)
         self.reads = Lane(supervisor, self._read)
+        self.push_leases = Lane(supervisor, self._lease_push)
         self.replication: Replication | None = None
         self._supervisor = supervisor
         self._owner = owner
@@ -130,6 +134,13 @@ class StoreActor:
         loaded = await self.call(self.backend.load, [task.take_read() for task in batch])
         for task, stored in zip(batch, loaded, strict=True):
             task.tell(Loaded(stored))
+
+    async def _lease_push(self, batch: list[Courier]) -> None:
+        leases = [courier.take_lease() for courier in batch]
+        for courier, is_granted in zip(
+            batch, await self.call(self.backend.lease_push, self._owner, leases), strict=True
+        ):
+            courier.tell(Leased(is_granted))
 
     def wake_on_change(self, context_id: str, task: TaskCore) -> None:
         if self.replication is not None:

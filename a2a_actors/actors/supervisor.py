@@ -19,7 +19,7 @@ Args = TypeVarTuple("Args")
 
 logger = logging.getLogger("a2a_actors")
 
-_ACTOR_KINDS = ("task", "context", "subscriber", "push")
+_ACTOR_KINDS = ("task", "context", "subscriber", "push", "courier")
 
 
 class Supervisor:

@@ -8,11 +8,14 @@ from ..behaviour.agent import Agent
 from ..metrics import Statistics
 from ..protocol.ids import new_id
 from ..stores.contract import Store
+from ..webhooks.contract import PushSender
 from .directory import Directory
 from .messages import Signal
+from .push_slots import PushSlots
 from .replication import Replication
 from .store import StoreActor
 from .supervisor import Supervisor
+from .task import TaskActor
 
 _SHUTDOWN_POLL = 0.01
 # How long the last replies and stream endings get to reach their peers.
@@ -25,6 +28,7 @@ class System:
         supervisor: Supervisor,
         agent: Agent,
         store: Store,
+        push_sender: PushSender,
         resources: object,
         wall_clock: Callable[[], int],
     ) -> None:
@@ -32,6 +36,8 @@ class System:
         self.limits = supervisor.limits
         self.agent = agent
         self.resources = resources
+        self.push_sender = push_sender
+        self.push_slots = PushSlots(self.limits)
         self.owner = new_id()  # this runtime's name in the store
         self._wall_clock = wall_clock
         self._last_instant = 0
@@ -64,9 +70,12 @@ class System:
         for task in directory.busy_tasks():
             if task.holds_lease:
                 task.tell(Signal.SHUT_DOWN)
-        await self._until(lambda: all(task.is_saved for task in directory.busy_tasks()), limits.store_timeout)
+        await self._until_no_task(lambda task: not task.is_saved, limits.store_timeout)
         await self._until(lambda: not supervisor.turns, limits.executor_drain_timeout)
-        await self._until(lambda: not any(task.is_telling_last for task in directory.busy_tasks()), _FAREWELL)
+        for task in directory.busy_tasks():
+            task.tell(Signal.HAND_OVER)
+        await self._until_no_task(lambda task: task.has_webhooks_to_call, limits.push_delivery_timeout)
+        await self._until_no_task(lambda task: task.is_telling_last, _FAREWELL)
         directory.close()
         await self._until(lambda: not supervisor.exchanges, _FAREWELL)
 
@@ -74,3 +83,6 @@ class System:
         with self.supervisor.deadline(seconds):
             while not condition():
                 await trio.sleep(_SHUTDOWN_POLL)
+
+    async def _until_no_task(self, is_busy: Callable[[TaskActor], bool], seconds: float) -> None:
+        await self._until(lambda: not any(map(is_busy, self.directory.busy_tasks())), seconds)

@@ -30,6 +30,7 @@ from .messages import (
     Cancel,
     CloseArtifact,
     Deliver,
+    DropWebhook,
     Fetch,
     Follow,
     Forget,
@@ -72,6 +73,8 @@ class TaskActor(TaskTurns):
             self._on_loaded(message.task)
         elif type(message) is CloseArtifact:
             self._journal.close_artifact(message.artifact_id)
+        elif type(message) is DropWebhook:
+            self._tell_courier(message)
         elif self._audience is None:
             pass
         elif type(message) is Fetch:
@@ -95,9 +98,14 @@ class TaskActor(TaskTurns):
         elif signal is Signal.DEADLINE or signal is Signal.SHUT_DOWN:
             self._wake()
             self._consider(signal)
-        elif signal is Signal.CHANGED:
+        elif signal is Signal.CHANGED or signal is Signal.DUE:
             self._wake()
             self._is_stale = True
+            self._is_due |= signal is Signal.DUE
+        elif signal is Signal.WEBHOOKS_DONE:
+            self._courier = None
+        elif signal is Signal.HAND_OVER:
+            self._tell_courier(signal)
         elif signal is Signal.RETRY:
             if not self._end_backoff():
                 self._queue()
@@ -224,6 +232,7 @@ class TaskActor(TaskTurns):
     def _exit(self) -> None:
         self._stop()
         self._set_deadline(None)
+        self._tell_courier(Signal.ABORT)
         if self._retry is not None:
             self._retry.close()
         self._audience = None

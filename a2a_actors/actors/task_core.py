@@ -13,6 +13,7 @@ from ..protocol.lifecycle import Phase
 from ..stores.contract import Commit, Mark, Receipt, Start, StoredTask, Verdict
 from .alarms import Alarm
 from .audience import Audience
+from .courier import Courier, CourierMessage, Progress
 from .journal import Journal
 from .mailbox import Actor
 from .messages import Request, Signal, TaskMessage
@@ -34,8 +35,10 @@ class TaskCore(Actor[TaskMessage]):
     __slots__ = (
         "_aside",
         "_audience",
+        "_courier",
         "_covered",
         "_failing_since",
+        "_is_due",
         "_is_stale",
         "_journal",
         "_link",
@@ -52,9 +55,11 @@ class TaskCore(Actor[TaskMessage]):
         self._journal = journal
         self._turn: TurnRun | None = None
         self._audience: Audience | None = None
+        self._courier: Courier | None = None
         self._aside: list[TaskMessage] | None = None
         self._covered = 0  # how many of those came before the read that is under way
         self._is_stale = not is_new
+        self._is_due = False
         self._link = _Link.FREE
         self._failing_since: float | None = None
         self._retry: Alarm | None = None
@@ -76,6 +81,10 @@ class TaskCore(Actor[TaskMessage]):
     @property
     def is_saved(self) -> bool:
         return not (self._journal.pending or self._journal.change or self._aside)
+
+    @property
+    def has_webhooks_to_call(self) -> bool:
+        return self._courier is not None
 
     @property
     def is_stored(self) -> bool:
@@ -160,9 +169,13 @@ class TaskCore(Actor[TaskMessage]):
         journal, verdict = self._journal, receipt.verdict
         if verdict > Verdict.STARTED or (journal.change is not None and journal.change.revokes):
             self._is_stale |= verdict <= Verdict.CONFLICT
+            self._is_due |= verdict is Verdict.STORED
             self._not_stored(verdict)
         else:
-            self._stored(journal.confirm(started=verdict is Verdict.STARTED), receipt.ticket)
+            commit = journal.confirm(started=verdict is Verdict.STARTED)
+            self._stored(commit, receipt.ticket)
+            if journal.push_revision and commit.entries:
+                self._inform_courier(len(commit.entries))
         if self._aside:
             self._reconsider(fresh=0)
 
@@ -171,8 +184,13 @@ class TaskCore(Actor[TaskMessage]):
         if stored is None:
             self._abort(TaskNotFound.of(self.task_id))
             return
+        had_entries, has_turn = bool(self._journal.entries), self._turn is not None
         self._journal.absorb(stored)
         self._refreshed(stored)
+        # Merely reading a task is no reason to ask for its push lease.
+        if stored.push_revision and (self._courier or has_turn or self._is_due):
+            self._inform_courier(len(stored.entries) if had_entries else 0)
+        self._is_due &= self._is_stale
         if not self._journal.pending:
             self._failing_since = None
         self._reconsider(fresh=self._covered)
@@ -190,8 +208,20 @@ class TaskCore(Actor[TaskMessage]):
             if self._audience is not None:
                 self._audience.dismiss(error)
             # Whatever this actor leaves undone falls due in a shared store.
-            if self._turn is None and (self._system.store.shared or self._journal.phase is Phase.NEW):
+            if self._turn is None and (self._system.store.shared or not self.is_stored):
                 self._abort(error)
+
+    def _inform_courier(self, fresh: int) -> None:
+        """Of the last `fresh` entries, which have only now been stored."""
+        journal = self._journal
+        if self._courier is None:
+            self._courier = Courier(self._system, self, journal.log(len(journal.entries) - fresh))
+        entries = tuple(journal.entries[self._courier.last_event :])
+        self._courier.tell(Progress(entries, journal.phase, journal.updated, journal.push_revision))
+
+    def _tell_courier(self, message: CourierMessage) -> None:
+        if self._courier is not None:
+            self._courier.tell(message)
 
     def _retry_in(self, seconds: float) -> None:
         self._retry = self._retry or self.supervisor.alarm(self, Signal.RETRY)
@@ -205,7 +235,7 @@ class TaskCore(Actor[TaskMessage]):
 
     @property
     def _is_quiet(self) -> bool:
-        return self._link is _Link.FREE and self._turn is None and self._audience is None and not self._aside
+        return self._link is _Link.FREE and not (self._turn or self._audience or self._courier or self._aside)
 
     # The other half.
 

@@ -8,3 +8,4 @@ class Call(Struct, frozen=True):
     extensions: tuple[str, ...] = ()
     idempotency_key: str = ""
     last_event_id: str = ""
+    version: str = "1.0"

@@ -3,8 +3,8 @@
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 
 import trio
 
@@ -17,6 +17,8 @@ from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..stores.contract import Store
 from ..stores.opening import open_store
+from ..webhooks.contract import PushSender
+from ..webhooks.http_sender import HttpPushSender
 from .embedded import Runtime
 from .service import Service
 
@@ -28,6 +30,8 @@ async def open_runtime(
     store: str | Store = "memory",
     limits: HandlerLimits | None = None,
     retention: float | None = None,
+    allow_webhooks: Iterable[str] = (),
+    push_sender: PushSender | None = None,
     metrics: Metrics | None = None,
     wall_clock: Callable[[], int] = time.time_ns,
 ) -> AsyncIterator[Runtime]:
@@ -36,15 +40,21 @@ async def open_runtime(
     Leaving the block, by its end, an exception, a cancellation or Ctrl-C, gives accepted turns
     `shutdown_grace` to finish. So does SIGTERM, unless the program handles that itself; the block is then
     cancelled and raises SystemExit. `retention` is how many seconds a SQL store keeps finished tasks.
+    `allow_webhooks` names hosts and CIDR ranges, beside public ones, that the default sender may call.
     """
     if not isinstance(agent, Agent):
         raise ConfigError("open_runtime takes an Agent: Agent(behaviour, name=..., description=...).")
     limits = limits or HandlerLimits()
+    if push_sender is not None and allow_webhooks:
+        raise ConfigError("allow_webhooks is for the default sender. Give it to your push_sender instead.")
     leaving = trio.Event()
 
     async def run(task_status: trio.TaskStatus[System]) -> None:
         with trio.CancelScope() as lifetime:
             async with AsyncExitStack() as stack:
+                sender = push_sender or stack.enter_context(
+                    closing(HttpPushSender(allow_webhooks, max_connections=limits.max_push_connections))
+                )
                 backend = store
                 if isinstance(backend, str):
                     backend = await stack.enter_async_context(
@@ -52,7 +62,9 @@ async def open_runtime(
                     )
                 resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
                 nursery = await stack.enter_async_context(trio.open_nursery())
-                system = System(Supervisor(nursery, limits, metrics), agent, backend, resources, wall_clock)
+                system = System(
+                    Supervisor(nursery, limits, metrics), agent, backend, sender, resources, wall_clock
+                )
                 # From here on only `leaving` stops the runtime, so no cancellation cuts its shutdown short.
                 lifetime.shield = True
                 task_status.started(system)

@@ -5,6 +5,7 @@ ProtoJSON; a stream is a `Subscriber`.
 """
 
 import hashlib
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ from ..actors.turn import CALLING_TURNS
 from ..behaviour.note import BLANK, Note, decode_note
 from ..protocol import requests
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
-from ..protocol.errors import InvalidParams, PushNotificationNotSupported, TaskNotFound, UnsupportedOperation
+from ..protocol.errors import InvalidParams, TaskNotFound, UnsupportedOperation
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Trigger
 from ..protocol.log import TaskLog, bare_reply, encode_task
@@ -27,7 +28,9 @@ from ..protocol.requests import Operation, SendMessageRequest
 from ..stores.contract import SendKey, StoredTask
 from . import checks, listing
 from .call import Call
+from .push_configs import PushConfigs
 
+_NO_ENTRIES = 2**31 - 1  # an event number past the end of any log
 _RESUMED = Note(is_resumed=True)
 _IDEMPOTENCY = AgentExtension(
     uri=IDEMPOTENCY_EXTENSION, description="Sends with the same Idempotency-Key header and caller run once."
@@ -41,6 +44,7 @@ class Service:
         self.supervisor = system.supervisor
         self.card = _served_card(system.agent.card)  # without interfaces, which bindings add
         self._checks = checks.Checks(self.card, self.limits)
+        self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES))
 
     async def handle(self, operation: Operation, request: Any, call: Call) -> bytes | Subscriber:
         """Run any operation. `request` is of its `request_type`."""
@@ -68,7 +72,7 @@ class Service:
             return await self._list(request, scope)
         if operation is Operation.EXTENDED_CARD:
             raise UnsupportedOperation("The agent has no extended card.")
-        raise PushNotificationNotSupported("The agent does not call webhooks.")
+        return await self._push_configs.handle(operation, request, scope, call)
 
     def scope_of(self, operation: Operation, request: Any, call: Call) -> Scope:
         """The first step of every operation."""
@@ -90,8 +94,7 @@ class Service:
         """Hand a message to its task. Returns a Subscriber for `Want.STREAM`, and otherwise a TaskLog."""
         self._checks.send(request)
         message, configuration = request.message, request.configuration
-        if configuration.task_push_notification_config is not None:
-            raise PushNotificationNotSupported("The agent does not call webhooks.")
+        push = configuration.task_push_notification_config
         note = _RESUMED if trigger is Trigger.RESUME else BLANK
         if request.metadata or call.extensions or configuration.accepted_output_modes:
             note = Note("", "", request.metadata, call.extensions, configuration.accepted_output_modes)
@@ -106,6 +109,7 @@ class Service:
             CALLING_TURNS.get() if will_wait or want is not Want.ACCEPTED else (),
             configuration.history_length,
             key,
+            None if push is None else self._push_configs.entry(push, call),
         )
         try:
             if message.task_id:
@@ -128,7 +132,7 @@ class Service:
     async def resume(self, request: SendMessageRequest, key: str) -> TaskLog:
         """Wake a resting task, whoever's it is."""
         task_id = request.message.task_id
-        scope = (await self._load(task_id, None)).scope
+        scope = (await self._load(task_id, None, _NO_ENTRIES)).scope
         call = Call(idempotency_key=key and f"resume {task_id} {key}")
         while True:
             try:
@@ -136,7 +140,7 @@ class Service:
             except TaskIsBusy:
                 # The outside job may be done before the turn that started it has returned `Wait`. But without
                 # a key, a turn that was itself resumed makes this look like a repeat.
-                if not key and decode_note((await self._load(task_id, None)).note).is_resumed:
+                if not key and decode_note((await self._load(task_id, None, _NO_ENTRIES)).note).is_resumed:
                     raise
                 await self._ask(
                     task_id, Await(Promise(), scope, rest=True, blocked_turns=CALLING_TURNS.get())
@@ -184,11 +188,11 @@ class Service:
         stored = await self._load(task_id, scope)
         return TaskLog(task_id, stored.context_id, stored.entries)
 
-    async def _load(self, task_id: str, scope: Scope | None) -> StoredTask:
+    async def _load(self, task_id: str, scope: Scope | None, after: int = 0) -> StoredTask:
         """Reads need no actor: the store has all that anyone may see."""
         self._check_task_id(task_id)
         store = self.system.store
-        (stored,) = await store.call(store.backend.load, ((task_id, 0),))
+        (stored,) = await store.call(store.backend.load, ((task_id, after),))
         if stored is None or (scope is not None and stored.scope != scope):
             raise TaskNotFound.of(task_id)
         return stored
@@ -212,4 +216,6 @@ class Service:
 
 def _served_card(card: AgentCard) -> AgentCard:
     extensions = (*card.capabilities.extensions, _IDEMPOTENCY)
-    return structs.replace(card, capabilities=structs.replace(card.capabilities, extensions=extensions))
+    return structs.replace(
+        card, capabilities=structs.replace(card.capabilities, extensions=extensions, push_notifications=True)
+    )
