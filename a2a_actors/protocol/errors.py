@@ -44,6 +44,10 @@ class MethodNotFound(A2AError):
     """There is no such operation."""
 
 
+class MethodNotAllowed(MethodNotFound):
+    """The path has operations, and none for this HTTP method."""
+
+
 class InvalidParams(A2AError):
     """A field is missing or wrong."""
 
@@ -106,8 +110,16 @@ class ContentTypeNotSupported(A2AError):
     """The agent does not take this media type."""
 
 
+class BodyIsNotJson(ContentTypeNotSupported):
+    """The request as a whole is labelled with another media type."""
+
+
 class InvalidAgentResponse(A2AError):
     """The agent's answer breaks the protocol."""
+
+
+class InvalidSignature(InvalidAgentResponse):
+    """No trusted key has signed this agent card."""
 
 
 class ExtendedCardNotConfigured(A2AError):
@@ -156,6 +168,7 @@ CODES: Mapping[type[Any], ErrorCodes] = MappingProxyType(
         ParseError: ErrorCodes(-32700, 400, "INVALID_ARGUMENT", "JSON_PARSE"),
         InvalidRequest: ErrorCodes(-32600, 400, "INVALID_ARGUMENT", "INVALID_REQUEST"),
         MethodNotFound: ErrorCodes(-32601, 404, "NOT_FOUND", "METHOD_NOT_FOUND"),
+        MethodNotAllowed: ErrorCodes(-32601, 405, "UNIMPLEMENTED", "METHOD_NOT_ALLOWED"),
         InvalidParams: ErrorCodes(-32602, 400, "INVALID_ARGUMENT", "INVALID_PARAMS"),
         LimitExceeded: ErrorCodes(-32602, 400, "INVALID_ARGUMENT", "LIMIT_EXCEEDED"),
         RequestTooLarge: ErrorCodes(-32600, 413, "RESOURCE_EXHAUSTED", "REQUEST_TOO_LARGE"),
@@ -171,6 +184,7 @@ CODES: Mapping[type[Any], ErrorCodes] = MappingProxyType(
         ),
         UnsupportedOperation: ErrorCodes(-32004, 400, "FAILED_PRECONDITION", "UNSUPPORTED_OPERATION"),
         ContentTypeNotSupported: ErrorCodes(-32005, 400, "INVALID_ARGUMENT", "CONTENT_TYPE_NOT_SUPPORTED"),
+        BodyIsNotJson: ErrorCodes(-32005, 415, "INVALID_ARGUMENT", "CONTENT_TYPE_NOT_SUPPORTED"),
         InvalidAgentResponse: ErrorCodes(-32006, 500, "INTERNAL", "INVALID_AGENT_RESPONSE"),
         ExtendedCardNotConfigured: ErrorCodes(
             -32007, 400, "FAILED_PRECONDITION", "EXTENDED_AGENT_CARD_NOT_CONFIGURED"

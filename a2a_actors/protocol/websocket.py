@@ -1,0 +1,5 @@
+"""The names of the WebSocket binding, which docs/bindings.md describes."""
+
+BINDING = "urn:a2a-actors:binding:websocket:v1"
+PATH = "/ws"
+SUBPROTOCOL = "a2a.v1"
