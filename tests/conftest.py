@@ -1,4 +1,9 @@
+import pytest
 from hypothesis import settings
+
+from tests.postgres_cluster import postgres_cluster, postgres_url  # noqa: F401
+
+pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

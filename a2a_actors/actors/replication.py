@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _SWEEP_INTERVAL = 1
 _SWEEP_LIMIT = 2000
 _RENEWALS_PER_LEASE = 4
+_RENEWALS_PER_CALL = 256  # each call holds locks that other replicas may be waiting for
 
 
 class Replication:
@@ -43,9 +44,11 @@ class Replication:
 
     async def _renew(self) -> None:
         system = self._system
-        if held := [task.task_id for task in system.directory.busy_tasks() if task.holds_lease]:
+        held = [task.task_id for task in system.directory.busy_tasks() if task.holds_lease]
+        for start in range(0, len(held), _RENEWALS_PER_CALL):
+            some = held[start : start + _RENEWALS_PER_CALL]
             await self._store.call(
-                self._store.backend.renew, system.owner, held, system.limits.lease_duration
+                self._store.backend.renew, system.owner, some, system.limits.lease_duration
             )
 
     async def _sweep(self) -> None:

@@ -35,6 +35,8 @@ from .memory_index import Position, newest, place, remove
 
 _ContextKey: TypeAlias = tuple[str, str, str]
 
+# Roughly what each costs in memory beside its content.
+_ENTRY_OVERHEAD = 100
 _TASK_OVERHEAD = 1000
 _CONTEXT_OVERHEAD = 400
 _STORED = Receipt(Verdict.STORED)
@@ -102,7 +104,7 @@ class MemoryStore:
             task = self._tasks[commit.task_id] = self._new_task(commit)
         if commit.push is not None:
             self._put_config(task, commit.push[0])
-        added = sum(map(size_of, commit.entries))
+        added = sum(map(size_of, commit.entries)) + _ENTRY_OVERHEAD * len(commit.entries)
         task.entries += commit.entries
         if commit.note is not None:
             added += len(commit.note) - len(task.note)

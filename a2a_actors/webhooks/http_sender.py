@@ -1,4 +1,4 @@
-"""The default sender: HTTP/1.1 on httpcore2, over pooled connections.
+"""The default sender: HTTP/1.1 over pooled connections.
 
 It resolves a name itself and connects to an address that it has checked, so a name cannot change its
 answer in between. Connections are pooled by name, and TLS checks that name. It follows no redirect, uses
@@ -8,33 +8,23 @@ no proxy, and reads a bounded reply.
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
+from typing import TypeAlias, final
 
 import trio
 
 from .addresses import AddressPolicy, Target, literal_address, parse_target
+from .connection import Disconnected, WebhookConnection
 from .contract import PushRequest, WebhookRefused
-
-if TYPE_CHECKING:
-    from httpcore2 import AsyncHTTP11Connection
-
-    from .stream import CorkedStream
 
 Resolver: TypeAlias = Callable[[str], Awaitable[Sequence[str]]]
 _Origin: TypeAlias = tuple[str, str, int]
 
-_LARGEST_REPLY = 64 * 1024
 _KEEP_ALIVE = 30
 _LOOKUP_THREADS = 32
 _NEXT_ADDRESS_AFTER = 1
-
-
-class _Connection(NamedTuple):
-    http: "AsyncHTTP11Connection"
-    stream: "CorkedStream"
 
 
 @final
@@ -55,7 +45,7 @@ class HttpPushSender:
         self._resolve = resolver or self._system_resolver
         self._lookups = trio.CapacityLimiter(_LOOKUP_THREADS)
         self._target = lru_cache(max_connections)(parse_target)
-        self._idle: dict[_Origin, list[_Connection]] = {}  # the least recently used origin first
+        self._idle: dict[_Origin, list[WebhookConnection]] = {}  # the least recently used origin first
         self._idle_count = self._busy_count = 0
 
     def check_url(self, url: str) -> None:
@@ -63,77 +53,52 @@ class HttpPushSender:
 
     def close(self) -> None:
         while self._idle:
-            self._take_idle(next(iter(self._idle))).stream.close()
+            self._take_idle(next(iter(self._idle))).close()
 
     async def send(self, request: PushRequest) -> int:
-        import httpcore2
-
         target = self._target(request.url)
         origin = target[:3]
         self._busy_count += 1
         try:
             if origin in self._idle:
                 connection = self._take_idle(origin)
-                try:
-                    if not connection.http.has_expired():
+                if trio.current_time() - connection.idle_since < _KEEP_ALIVE:
+                    with suppress(Disconnected):  # the peer had closed it; a repeat is within "at least once"
                         return await self._post(connection, target, request)
-                    connection.stream.close()
-                except (httpcore2.RemoteProtocolError, trio.BrokenResourceError):
-                    pass  # the peer had closed it meanwhile; a repeat is within "at least once"
+                connection.close()
             while self._idle and self._idle_count + self._busy_count > self._max_connections:
-                self._take_idle(next(iter(self._idle))).stream.close()
+                self._take_idle(next(iter(self._idle))).close()
             return await self._post(await self._connect(target), target, request)
         finally:
             self._busy_count -= 1
 
-    def _take_idle(self, origin: _Origin) -> _Connection:
+    def _take_idle(self, origin: _Origin) -> WebhookConnection:
         connections = self._idle[origin]
         if len(connections) == 1:
             del self._idle[origin]
         self._idle_count -= 1
         return connections.pop()
 
-    async def _post(self, connection: _Connection, target: Target, request: PushRequest) -> int:
-        import httpcore2
-
-        url = httpcore2.URL(scheme=target.scheme, host=target.host, port=target.port, target=target.path)
-        headers = [("Host", target.authority), ("Content-Length", str(len(request.body))), *request.headers]
+    async def _post(self, connection: WebhookConnection, target: Target, request: PushRequest) -> int:
         try:
-            response = await connection.http.handle_async_request(
-                httpcore2.Request(b"POST", url, headers=headers, content=request.body)
-            )
-            body: Any = response.stream
-            room = _LARGEST_REPLY
-            async with aclosing(aiter(body)) as chunks:
-                async for chunk in chunks:
-                    if (room := room - len(chunk)) < 0:
-                        break
-            await body.aclose()
+            return await connection.post(target, request)
         finally:
-            if connection.http.is_idle():
+            if connection.is_reusable:
                 origin = target[:3]
                 self._idle[origin] = [*self._idle.pop(origin, ()), connection]
                 self._idle_count += 1
             else:
-                connection.stream.close()
-        return response.status
+                connection.close()
 
-    async def _connect(self, target: Target) -> _Connection:
-        import httpcore2
-
-        from .stream import CorkedStream
-
+    async def _connect(self, target: Target) -> WebhookConnection:
+        if target.scheme == "http":
+            plain = await self._open_tcp(target)
+            return WebhookConnection(plain, plain)
+        context = self._ssl_context = self._ssl_context or ssl.create_default_context()
         plain = await self._open_tcp(target)
-        stream: trio.abc.Stream = plain
-        if target.scheme == "https":
-            # The handshake happens with the first request.
-            self._ssl_context = self._ssl_context or ssl.create_default_context()
-            stream = trio.SSLStream(
-                plain, self._ssl_context, server_hostname=target.host, https_compatible=True
-            )
-        corked = CorkedStream(plain, stream)
-        origin = httpcore2.Origin(target.scheme.encode(), target.host.encode(), target.port)
-        return _Connection(httpcore2.AsyncHTTP11Connection(origin, corked, _KEEP_ALIVE), corked)
+        # The handshake happens with the first request.
+        secure = trio.SSLStream(plain, context, server_hostname=target.host, https_compatible=True)
+        return WebhookConnection(plain, secure)
 
     async def _open_tcp(self, target: Target) -> trio.SocketStream:
         literal = literal_address(target.host)

@@ -1,7 +1,5 @@
 import pytest
 
-from tests.postgres_cluster import postgres_cluster, postgres_url  # noqa: F401
-
 
 @pytest.fixture
 def sqlite_path(tmp_path):
