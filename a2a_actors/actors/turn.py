@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 import trio
 
 from ..behaviour.ending import Ending, conclude, failure, with_memory
+from ..behaviour.hosting import wrong_loop_advice
 from ..behaviour.note import Note
+from ..behaviour.port import EVENT_WEIGHT, check_artifact_count, task_is_full, turn_has_ended
 from ..behaviour.turn import Turn
 from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded, TurnEnded
@@ -32,7 +34,6 @@ CALLING_TURNS: ContextVar[tuple["TurnRun", ...]] = ContextVar("calling_turns", d
 
 # How far a behaviour may run ahead of the store: a mebibyte, or a thousand small events.
 _RUN_AHEAD = 1024 * 1024
-_EVENT_WEIGHT = 1000
 # How long a behaviour that never awaits anything else may keep its output from being sent.
 _TIME_SLICE = 0.002
 
@@ -64,8 +65,8 @@ class TurnRun:
         self._turn: Turn | None = None
         self._ending: Ending | None = None
         self._last_status: bytes | None = None
-        self._artifact_ids: set[bytes] = set()
-        self._room = self._ahead = 0
+        self.artifact_ids: set[bytes] = set()
+        self.room = self._ahead = 0
         self._unsent_since = 0.0
         self._paused: list[Promise[None]] = []
 
@@ -105,8 +106,8 @@ class TurnRun:
         try:
             CALLING_TURNS.set((*self.blocked_turns, self))
             entries = self._journal.entries
-            self._room = self.limits.max_task_size - self._journal.size()
-            self._artifact_ids.update([e.artifact_id for e in entries if type(e) is ChunkEntry])
+            self.room = self.limits.max_task_size - self._journal.size()
+            self.artifact_ids.update([e.artifact_id for e in entries if type(e) is ChunkEntry])
             self.write_status(b"")
             step, state = agent.repertoire.recall(self.note)
             memory = b""
@@ -137,6 +138,9 @@ class TurnRun:
         cause = _first_cause(error)
         if cause is None or (self.has_ended and isinstance(cause, TurnEnded)):
             return
+        if advice := wrong_loop_advice(cause, self._system.agent.loop):
+            error.add_note(advice)
+            cause = BehaviourError(advice)
         reference = secrets.token_hex(6)
         ids = {"task_id": self.message.task_id, "context_id": self.message.context_id}
         logger.error("Task %s raised (reference %s).", ids["task_id"], reference, exc_info=error, extra=ids)
@@ -156,9 +160,9 @@ class TurnRun:
     def write_chunk(self, chunk: ChunkEntry) -> bool:
         if chunk.append:
             return self._write(chunk, len(chunk.content) + ENTRY_OVERHEAD)
-        known, most = self._artifact_ids, self.limits.max_artifacts_per_task
-        if len(known) >= most and chunk.artifact_id not in known:
-            raise LimitExceeded.of("One more artifact", "max_artifacts_per_task", most)
+        known = self.artifact_ids
+        if known:
+            check_artifact_count(known, chunk, self.limits)
         may_go_on = self._write(chunk, size_of(chunk))
         known.add(chunk.artifact_id)
         return may_go_on
@@ -166,10 +170,10 @@ class TurnRun:
     def _write(self, entry: Entry, size: int) -> bool:
         if self.has_ended:
             return False
-        if size > self._room and size:
-            raise LimitExceeded.of("The task's content", "max_task_size", self.limits.max_task_size)
-        self._room -= size
-        self._ahead += size + _EVENT_WEIGHT
+        if size > self.room and size:
+            raise task_is_full(self.limits)
+        self.room -= size
+        self._ahead += size + EVENT_WEIGHT
         now = self._now()
         if not self._journal.pending:
             self._unsent_since = now
@@ -188,10 +192,7 @@ class TurnRun:
         await trio.lowlevel.checkpoint()
         self._unsent_since = self._now()
         if self.has_ended:
-            raise TurnEnded(
-                f"This turn of task {self.message.task_id} has ended, so its output was refused. "
-                "Finish writing before the behaviour returns, or use turn.nursery."
-            )
+            raise turn_has_ended(self.message.task_id)
 
     def task_log(self) -> TaskLog:
         return self._journal.log()

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, final
+from functools import partial
+from typing import Any, final, get_args
 
 import msgspec
 
 from ..protocol import codec
 from ..protocol.card import AgentCapabilities, AgentCard, AgentExtension, AgentProvider, AgentSkill
 from ..protocol.errors import ConfigError, InvalidParams
+from .hosting import Lifespan, Loop, open_host, open_lifespan
 from .repertoire import Behaviour, Repertoire
 
 ANY_MEDIA = ("text/plain", "application/json", "*/*")
@@ -22,6 +24,9 @@ class Agent:
     mapping it gives them stable names. `memory` is the type of `turn.memory`, and must be callable with no
     arguments. What `lifespan()` yields is `turn.resources`. A part outside `input_modes` is refused.
     `extended_skills` show on the extended card only.
+
+    An `async def` behaviour or lifespan runs on `loop`. A plain `def` behaviour runs in a thread, at most
+    `max_threads` at a time in each runtime, and gets a `BlockingTurn`.
     """
 
     def __init__(
@@ -32,7 +37,9 @@ class Agent:
         description: str,
         behaviours: Iterable[Behaviour] | Mapping[str, Behaviour] = (),
         memory: type[Any] = dict,
-        lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None,
+        lifespan: Lifespan | None = None,
+        loop: Loop = "trio",
+        max_threads: int = 256,
         serial_contexts: bool = True,
         version: str = "1.0.0",
         skills: Sequence[AgentSkill] = (),
@@ -44,9 +51,21 @@ class Agent:
         documentation_url: str | None = None,
         icon_url: str | None = None,
     ) -> None:
-        self.repertoire = Repertoire(behaviour, behaviours)
+        if loop not in get_args(Loop):
+            raise ConfigError(f'loop must be "trio" or "asyncio", not {loop!r}.')
+        if type(max_threads) is not int or max_threads < 1:
+            raise ConfigError(f"max_threads must be a whole number above 0, not {max_threads!r}.")
+        if lifespan is not None and not callable(lifespan):
+            raise ConfigError("lifespan must be a function that returns a context manager.")
+        self.loop = loop
+        self.repertoire = Repertoire(behaviour, behaviours, loop)
         self.memory = _checked_memory(memory)
-        self.lifespan = lifespan
+        # What a runtime enters, on trio, and hands to each turn.
+        self.lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None
+        if self.repertoire.needs_host:
+            self.lifespan = partial(open_host, lifespan, loop, max_threads)
+        elif lifespan is not None:
+            self.lifespan = partial(open_lifespan, lifespan, loop)
         self.serial_contexts = serial_contexts
         if not (name and description):
             raise ConfigError("An agent needs a name and a description, which other agents choose it by.")

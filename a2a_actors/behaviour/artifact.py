@@ -9,7 +9,7 @@ from ..protocol.content import Content
 from ..protocol.errors import BehaviourError, LimitExceeded
 from ..protocol.ids import new_local_id
 from ..protocol.log import ChunkEntry
-from ..protocol.types import JsonObject
+from ..protocol.types import JsonObject, Part
 from .encoding import encode_content, encode_metadata, encode_value
 from .port import TurnPort
 
@@ -41,9 +41,18 @@ class ArtifactWriter:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is None and self._parts and not self._closed:
+        self._close(is_whole=error is None)
+
+    def _close(self, *, is_whole: bool) -> None:
+        if is_whole and self._parts and not self._closed:
             self._port.close_artifact(self._id)
         self._closed = True
+
+    def _reopen(self, stored: Sequence[Part] = ()) -> None:
+        """Go on appending after a last chunk, or after the parts that an earlier turn has stored."""
+        self._closed = False
+        if stored:
+            self._parts, self._ends_in_text = len(stored), stored[-1] == Part(text=stored[-1].text or "")
 
     async def write(self, content: Content, *, last: bool = False) -> None:
         """Add a chunk. This waits when the behaviour is too far ahead of the store."""

@@ -3,11 +3,13 @@
 import inspect
 import typing
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from ..protocol.errors import BehaviourError, ConfigError
+from .hosting import Loop, run_in_thread, run_on_asyncio, run_on_trio
 from .note import Note
 
 Behaviour: TypeAlias = Callable[[Any], object]
@@ -28,7 +30,9 @@ class Step(NamedTuple):
 class Repertoire:
     """Fixed once built. The first behaviour has the empty name, so that renaming it strands no task."""
 
-    def __init__(self, first: Behaviour, others: Iterable[Behaviour] | Mapping[str, Behaviour]) -> None:
+    def __init__(
+        self, first: Behaviour, others: Iterable[Behaviour] | Mapping[str, Behaviour], loop: Loop = "trio"
+    ) -> None:
         named = others.items() if isinstance(others, Mapping) else [(_name_of(f), f) for f in others]
         steps = {"": _step("", first)}
         for name, function in named:
@@ -37,7 +41,10 @@ class Repertoire:
                     f"Two behaviours are named {name!r}. Name them: behaviours={{'a': one, 'b': two}}."
                 )
             steps[name] = _step(name, function)
-        self._steps = steps
+        self.needs_host = loop != "trio" or not all(_is_async(step.function) for step in steps.values())
+        self._steps = (
+            {name: _hosted(step, loop) for name, step in steps.items()} if self.needs_host else steps
+        )
 
     def find(self, function: Behaviour) -> Step:
         for step in self._steps.values():
@@ -62,18 +69,30 @@ def _name_of(function: object) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
+def _forms(function: Behaviour) -> tuple[object, ...]:
+    """The callable, and what calling it runs if it is an object or a partial of one."""
+    return _forms(function.func) if isinstance(function, partial) else (function, type(function).__call__)
+
+
+def _is_async(function: Behaviour) -> bool:
+    return any(map(inspect.iscoroutinefunction, _forms(function)))
+
+
+def _hosted(step: Step, loop: Loop) -> Step:
+    if not _is_async(step.function):
+        return step._replace(run=partial(run_in_thread, step.function))
+    return step._replace(run=partial(run_on_asyncio if loop == "asyncio" else run_on_trio, step.run))
+
+
 def _step(name: str, function: Behaviour) -> Step:
     label = _name_of(function)
     if not callable(function):
         raise ConfigError(f"{function!r} is not a behaviour. Pass the function itself: {_RIGHT_FORM}")
-    forms = (function, type(function).__call__)
-    if any(inspect.isasyncgenfunction(f) or inspect.isgeneratorfunction(f) for f in forms):
+    if any(inspect.isasyncgenfunction(f) or inspect.isgeneratorfunction(f) for f in _forms(function)):
         raise ConfigError(
             f"{label} is a generator. To stream, keep it and write: "
             f"async def behaviour(turn: Turn) -> None: await turn.stream({label}(...))"
         )
-    if not any(map(inspect.iscoroutinefunction, forms)):
-        raise ConfigError(f"{label} is not async. Write: {_RIGHT_FORM}")
     signature = inspect.signature(function)
     try:
         signature.bind(None)

@@ -26,26 +26,14 @@ T = TypeVar("T")
 _UNREAD: Any = object()
 
 
-@final
-class Turn(Generic[State, Memory, Resources]):
-    """Annotate it as `Turn[State]`, and the state that was left for this turn is loaded as that type."""
+class TurnInput(Generic[State, Memory, Resources]):
+    """What `Turn` and `BlockingTurn` have in common."""
 
-    __slots__ = ("_memory", "_memory_type", "_port", "_stored_memory", "resources", "state")
+    __slots__ = ("_port", "resources", "state")
 
-    def __init__(
-        self,
-        port: TurnPort,
-        state: State,
-        memory_type: type[Memory],
-        stored_memory: bytes,
-        resources: Resources,
-    ) -> None:
-        self._port = port
-        self._memory_type = memory_type
-        self._stored_memory = stored_memory
-        self._memory: Memory = _UNREAD
-        self.state = state
-        self.resources = resources
+    _port: TurnPort
+    state: State
+    resources: Resources
 
     @property
     def message(self) -> Message:
@@ -114,9 +102,39 @@ class Turn(Generic[State, Memory, Resources]):
         """This task's messages, ending with the present one."""
         return codec.decode(encode_task(self._port.task_log(), with_artifacts=False), Task).history
 
+    @staticmethod
+    def _check_count(last: int) -> None:
+        if last < 0:
+            raise BehaviourError(f"conversation(last={last}) needs a count of 0 or more.")
+
+
+@final
+class Turn(TurnInput[State, Memory, Resources]):
+    """Annotate it as `Turn[State]`, and the state that was left for this turn is loaded as that type."""
+
+    __slots__ = ("_memory", "_memory_type", "_stored_memory")
+
+    def __init__(
+        self,
+        port: TurnPort,
+        state: State,
+        memory_type: type[Memory],
+        stored_memory: bytes,
+        resources: Resources,
+    ) -> None:
+        self._port = port
+        self._memory_type = memory_type
+        self._stored_memory = stored_memory
+        self._memory: Memory = _UNREAD
+        self.state = state
+        self.resources = resources
+
     @property
     def nursery(self) -> trio.Nursery:
-        """For child tasks. They may write until `executor_drain_timeout` after the behaviour returns."""
+        """For child tasks. They may write until `executor_drain_timeout` after the behaviour returns.
+
+        Under `loop="asyncio"` it has `start_soon` alone, and starts asyncio tasks.
+        """
         return self._port.nursery
 
     @property
@@ -138,8 +156,7 @@ class Turn(Generic[State, Memory, Resources]):
 
     async def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
-        if last < 0:
-            raise BehaviourError(f"conversation(last={last}) needs a count of 0 or more.")
+        self._check_count(last)
         return await self._port.conversation(last)
 
     async def status(self, content: Content | None = None) -> None:

@@ -1,0 +1,107 @@
+"""The two things that threads share: a value that is given once, and a loop's queue of calls.
+
+Each party writes before it reads what the other wrote, so no wake-up is lost in any interleaving.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, final
+
+if TYPE_CHECKING:
+    from .job import Job
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+logger = logging.getLogger("a2a_actors")
+
+
+class SideClosed(RuntimeError):
+    """The event loop that was to do the work has stopped."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The event loop behind this call has stopped. Call it inside the block that opened it."
+        )
+
+
+class Handoff(Generic[T]):
+    """A value that any thread may give and any may wait for. The first one given counts."""
+
+    __slots__ = ("_given", "_wakers")
+
+    def __init__(self) -> None:
+        self._given: list[T] = []
+        self._wakers: list[Callable[[], object]] = []
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self._given)
+
+    @property
+    def value(self) -> T:
+        return self._given[0]
+
+    def give(self, value: T) -> None:
+        self._given.append(value)
+        self._wake()
+
+    def when_given(self, waker: Callable[[], object]) -> None:
+        """Call `waker` once, in the giver's thread or in this one."""
+        self._wakers.append(waker)
+        if self._given:
+            self._wake()
+
+    def _wake(self) -> None:
+        while self._wakers:
+            try:
+                waker = self._wakers.pop()
+            except IndexError:  # the other thread took it
+                return
+            waker()
+
+
+@final
+class Inbox:
+    """Calls for one loop to make, in order. Those who post bound what they post."""
+
+    __slots__ = ("_calls", "_is_woken", "_schedule", "is_closed", "jobs")
+
+    def __init__(self, schedule: Callable[[Callable[[], None]], object]) -> None:
+        """`schedule` has the loop make a call, from any thread, or raises RuntimeError if it has stopped."""
+        self._schedule = schedule
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_woken = False
+        self.is_closed = False
+        # The loop's unfinished jobs, each with what cancels it there once it has begun.
+        self.jobs: dict[Job[Any], Callable[[], object] | None] = {}
+
+    def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
+        """Have the loop call `function`, which must not block. Does nothing once the loop has stopped."""
+        self._calls.append((function, args))
+        if not self._is_woken:
+            self._is_woken = True
+            try:
+                self._schedule(self._drain)
+            except RuntimeError:
+                self.close()
+
+    def close(self) -> None:
+        """The loop has stopped: leave nobody waiting for it."""
+        self.is_closed, self._is_woken = True, False
+        self._calls.clear()
+        with suppress(KeyError):
+            while True:
+                self.jobs.popitem()[0].finish(error=SideClosed())
+
+    def _drain(self) -> None:
+        self._is_woken = False
+        calls = self._calls
+        for _ in range(len(calls)):  # later ones wait for the next round, so the loop's own work goes on
+            function, args = calls.popleft()
+            try:
+                function(*args)
+            except Exception:
+                logger.exception("%r raised after it was posted from another thread.", function)

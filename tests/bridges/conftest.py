@@ -1,0 +1,5 @@
+import os
+
+# Read when the libraries are imported. Nothing is traced or reported, whatever the machine has set.
+os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
