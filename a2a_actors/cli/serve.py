@@ -2,10 +2,11 @@
 
 import re
 import shlex
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import trio
@@ -16,19 +17,28 @@ from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
 from ..runtime.opening import open_runtime
 from ..server import serving
+from ..server.identity import ClientCertificates
 from .limit_options import limit_options, read_limits
 from .loading import load_agent
 from .process import exit_at_the_latest, tune_process
+from .site_options import site_options, take_site_options
 
 _HELLO = (
     '{"jsonrpc":"2.0","id":1,"method":"SendMessage",'
     '"params":{"message":{"messageId":"1","role":"ROLE_USER","parts":[{"text":"hello"}]}}}'
 )
 _CLEAN_UP_TIME = 10
+_PREFIXED = re.compile(r"(/[^=]*)=(.+)")
+
+
+class _Served(NamedTuple):
+    prefix: str
+    agent: Agent
+    store: str
 
 
 @click.command()
-@click.argument("target", metavar="FILE_OR_MODULE:NAME")
+@click.argument("targets", metavar="[/PREFIX=]FILE_OR_MODULE:NAME...", nargs=-1, required=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", default=8000, show_default=True, type=click.IntRange(0, 65535), help="0 picks a free one."
@@ -37,7 +47,8 @@ _CLEAN_UP_TIME = 10
     "--store",
     envvar="A2A_ACTORS_STORE",
     show_envvar=True,
-    help="memory, sqlite:///PATH or postgresql://... Default: a SQLite file here, named after the agent.",
+    help="memory, sqlite:///PATH or postgresql://..., where {agent} stands for the agent's name. "
+    "Default: a SQLite file here, named after the agent.",
 )
 @click.option("--retention", type=float, metavar="SECONDS", help="Delete finished tasks at this age.")
 @click.option(
@@ -47,69 +58,91 @@ _CLEAN_UP_TIME = 10
     metavar="HOST_OR_CIDR",
     help="Admit webhooks here, though it is not public. Repeatable.",
 )
-@click.option("--public-url", help="The address that the card names, if callers come through a proxy.")
+@site_options
 @click.option("--log-level", default="warning", type=click.Choice(["debug", "info", "warning", "error"]))
 @click.option(
     "--limits", "limits_file", type=click.Path(path_type=Path), help="A TOML file of the limits below."
 )
 @limit_options
 def serve(
-    target: str,
+    targets: tuple[str, ...],
     host: str,
     port: int,
     store: str | None,
     retention: float | None,
     allow_webhooks: tuple[str, ...],
-    public_url: str | None,
     log_level: str,
     limits_file: Path | None,
-    **limit_values: Any,
+    **values: Any,
 ) -> None:
-    """Serve an Agent until Ctrl-C or SIGTERM."""
+    """Serve an Agent, or several under path prefixes, until Ctrl-C or SIGTERM."""
     try:
-        limits = read_limits(limits_file, limit_values)
-        agent = load_agent(target)
+        options = take_site_options(values) | {"host": host, "port": port}
+        limits = read_limits(limits_file, values)
+        agents = _load(targets, store or "sqlite:///{agent}.a2a.db")
         tune_process(log_level)
-        store = store or _default_store(agent)
-        opening = open_runtime(
-            agent, store=store, limits=limits, retention=retention, allow_webhooks=allow_webhooks
-        )
+        opener = partial(open_runtime, limits=limits, retention=retention, allow_webhooks=allow_webhooks)
         with suppress(KeyboardInterrupt):
-            trio.run(partial(_serve, opening, store, host=host, port=port, public_url=public_url))
+            trio.run(_serve, agents, opener, options)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 
 
-def _default_store(agent: Agent) -> str:
-    # Runtimes that share a store act as one agent, so two agents served from one folder need a file each.
-    stem = re.sub(r"\W+", "-", agent.card.name.lower()).strip("-")[:50]
-    return f"sqlite:///{stem or 'agent'}.a2a.db"
+def _load(targets: Sequence[str], store: str) -> list[_Served]:
+    agents = []
+    for target in targets:
+        prefixed = _PREFIXED.fullmatch(target)
+        prefix, source = prefixed.groups() if prefixed and not Path(target).is_file() else ("", target)
+        agent = load_agent(source)
+        stem = re.sub(r"\W+", "-", agent.card.name.lower()).strip("-")[:50] or "agent"
+        agents.append(_Served(prefix.rstrip("/"), agent, store.replace("{agent}", stem)))
+    if len({each.prefix for each in agents}) < len(agents):
+        raise ConfigError("Give each agent a path of its own: /PREFIX=FILE_OR_MODULE:NAME")
+    if store != "memory" and len({each.store for each in agents}) < len(agents):
+        raise ConfigError(
+            "Agents that share a store would run each other's tasks. Give them different names, and write "
+            "{agent} in --store."
+        )
+    return agents
 
 
-async def _serve(opening: AbstractAsyncContextManager[Runtime], store: str, **address: Any) -> None:
-    async with opening as runtime:
-        limits = runtime.limits
+async def _serve(
+    agents: Sequence[_Served],
+    opener: Callable[..., AbstractAsyncContextManager[Runtime]],
+    options: Mapping[str, Any],
+) -> None:
+    async with AsyncExitStack() as stack:
+        runtimes = {
+            each.prefix: await stack.enter_async_context(opener(each.agent, store=each.store))
+            for each in agents
+        }
+        limits = runtimes[agents[0].prefix].limits
         try:
-            await serving.serve(runtime, task_status=_Announcer(runtime.card.name, store), **address)
+            await serving.serve(runtimes, task_status=_Announcer(agents, options), **options)
         except OSError as error:
             raise ConfigError(
-                f"Cannot listen on {address['host']}:{address['port']}: {error.strerror}."
+                f"Cannot listen on {options['host']}:{options['port']}: {error.strerror}."
             ) from None
         finally:
             stages = limits.store_timeout + limits.executor_drain_timeout + limits.push_delivery_timeout
-            exit_at_the_latest(limits.shutdown_grace + stages + _CLEAN_UP_TIME)
+            exit_at_the_latest((limits.shutdown_grace + stages) * len(agents) + _CLEAN_UP_TIME)
 
 
 class _Announcer(trio.TaskStatus[str]):
-    def __init__(self, name: str, store: str) -> None:
-        self._name = name
-        self._store = (
-            "PostgreSQL" if store.lower().startswith("postgres") else store
-        )  # its URL may hold a password
+    def __init__(self, agents: Sequence[_Served], options: Mapping[str, Any]) -> None:
+        self._agents = agents
+        self._credentials = ""
+        if isinstance(options["authenticator"], ClientCertificates):
+            self._credentials = ' --cert "$CERT" --key "$KEY"'
+        elif options["authenticator"] is not None:
+            self._credentials = ' -H "Authorization: Bearer $TOKEN"'
 
     def started(self, url: Any = None) -> None:
         headers = ("-H", "Content-Type: application/json", "-H", f"A2A-Version: {PROTOCOL_VERSION}")
-        click.echo(f"{self._name} is serving at {url}")
-        click.echo(f"Card:   {url}{CARD_PATH}")
-        click.echo(f"Store:  {self._store}")
-        click.echo(f"Try:    {shlex.join(('curl', url, *headers, '-d', _HELLO))}")
+        for prefix, agent, store in self._agents:
+            is_postgres = store.lower().startswith("postgres")  # its URL may hold a password
+            click.echo(f"{agent.card.name} is serving at {url}{prefix}")
+            click.echo(f"Card:   {url}{prefix}{CARD_PATH}")
+            click.echo(f"Store:  {'PostgreSQL' if is_postgres else store}")
+            curl = shlex.join(("curl", url + prefix, *headers, "-d", _HELLO))
+            click.echo(f"Try:    {curl}{self._credentials}")

@@ -16,7 +16,7 @@ BINDING = "HTTP+JSON"
 MEDIA_TYPE = "application/a2a+json"
 
 _CONFIGS = "/tasks/{taskId}/pushNotificationConfigs"
-# A path with a verb stands before the plain one, which would match it too. The first method is the one to send.
+# A path with a verb stands before the plain one, which would match it too. Clients use the first method.
 ROUTES: Mapping[str, Mapping[str, Operation]] = MappingProxyType(
     {
         path: MappingProxyType(methods)

@@ -28,7 +28,7 @@ def require_jwt_extra() -> None:
 
 @final
 class CardSigner:
-    """Signs with a private key in PEM. `key_id`, and the JWKS at `jwks_url`, lead readers to its public half."""
+    """Signs with a private key in PEM. `key_id` and `jwks_url` lead readers to its public half."""
 
     def __init__(self, private_key: bytes, *, key_id: str, jwks_url: str = "") -> None:
         require_jwt_extra()

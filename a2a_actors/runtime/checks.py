@@ -1,5 +1,7 @@
 """Checks on requests, made before any actor hears of them. Each error names the field or the limit."""
 
+import re
+
 from ..limits import HandlerLimits
 from ..protocol.card import AgentCard
 from ..protocol.codec import encode
@@ -8,6 +10,8 @@ from ..protocol.requests import SendMessageRequest
 from ..protocol.types import JsonObject, Part, Role
 
 _LONGEST_EVENT_NUMBER = 18
+# The ids that we make ourselves must pass, however low the limit is.
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Checks:
@@ -19,7 +23,7 @@ class Checks:
         self._required_extensions = tuple(e.uri for e in card.capabilities.extensions if e.required)
 
     def id(self, field: str, value: str, *, required: bool = True) -> None:
-        if len(value) > self._limits.max_id_length:
+        if len(value) > self._limits.max_id_length and not _UUID.fullmatch(value):
             raise LimitExceeded.of(field, "max_id_length", self._limits.max_id_length)
         if required and not value:
             raise InvalidParams(f"{field} is required.")

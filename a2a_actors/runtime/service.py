@@ -20,8 +20,9 @@ from ..actors.turn import CALLING_TURNS
 from ..behaviour.note import BLANK, Note, decode_note
 from ..protocol import requests
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
-from ..protocol.errors import InvalidParams, TaskNotFound, UnsupportedOperation
-from ..protocol.ids import Scope
+from ..protocol.codec import encode
+from ..protocol.errors import A2AError, InvalidParams, PermissionDenied, TaskNotFound, UnsupportedOperation
+from ..protocol.ids import Scope, new_id
 from ..protocol.lifecycle import Trigger
 from ..protocol.log import TaskLog, bare_reply, encode_task
 from ..protocol.requests import Operation, SendMessageRequest
@@ -42,8 +43,11 @@ class Service:
         self.system = system
         self.limits = system.limits
         self.supervisor = system.supervisor
-        self.card = _served_card(system.agent.card)  # without interfaces, which bindings add
-        self._checks = checks.Checks(self.card, self.limits)
+        extended = system.agent.extended_card
+        # Both are without interfaces, which bindings add.
+        self.card = _served_card(system.agent.card, has_extended=extended is not None)
+        self._extended_card = extended and _served_card(extended, has_extended=True)
+        self._checks = checks.Checks(self._extended_card or self.card, self.limits)
         self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES))
 
     async def handle(self, operation: Operation, request: Any, call: Call) -> bytes | Subscriber:
@@ -69,9 +73,15 @@ class Service:
             self._checks.metadata("metadata", request.metadata)
             return encode_task(await self._ask(request.id, Cancel(Promise(), scope)))
         if operation is Operation.LIST:
+            if call.is_stranger:  # they share a scope, in which only the ids of their tasks keep them apart
+                raise PermissionDenied("Anonymous callers cannot list tasks on a public agent.")
             return await self._list(request, scope)
         if operation is Operation.EXTENDED_CARD:
-            raise UnsupportedOperation("The agent has no extended card.")
+            if self._extended_card is None:
+                raise UnsupportedOperation("The agent has no extended card.")
+            if call.is_stranger:
+                raise PermissionDenied("The extended card is for authenticated callers.")
+            return encode(self._extended_card)
         return await self._push_configs.handle(operation, request, scope, call)
 
     def scope_of(self, operation: Operation, request: Any, call: Call) -> Scope:
@@ -79,7 +89,17 @@ class Service:
         self.supervisor.count("requests", operation.method)
         self._checks.id("tenant", request.tenant, required=False)
         self._checks.extensions(call.extensions)
-        return Scope(request.tenant, call.caller)
+        if call.tenant and request.tenant not in ("", call.tenant):
+            raise PermissionDenied("This caller belongs to another tenant.")
+        return Scope(call.tenant or request.tenant, call.caller)
+
+    async def is_store_up(self) -> bool:
+        store = self.system.store
+        try:
+            await store.call(store.backend.load, ((new_id(), _NO_ENTRIES),))
+        except A2AError:
+            return False
+        return True
 
     async def deliver(
         self,
@@ -214,8 +234,12 @@ class Service:
                 self.system.directory.send_if_busy(task_id, Forget(promise))
 
 
-def _served_card(card: AgentCard) -> AgentCard:
+def _served_card(card: AgentCard, *, has_extended: bool) -> AgentCard:
     extensions = (*card.capabilities.extensions, _IDEMPOTENCY)
-    return structs.replace(
-        card, capabilities=structs.replace(card.capabilities, extensions=extensions, push_notifications=True)
+    capabilities = structs.replace(
+        card.capabilities,
+        extensions=extensions,
+        push_notifications=True,
+        extended_agent_card=has_extended or None,
     )
+    return structs.replace(card, capabilities=capabilities)

@@ -1,1 +1,20 @@
 """Bindings: they translate bytes to operations and back, and decide nothing."""
+
+from ..protocol.card import SecurityScheme
+from ..protocol.signatures import CardSigner, verify_card
+from .identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens
+from .jwt import JwtAuthenticator
+from .tls import tls_context
+
+__all__ = [
+    "Authenticator",
+    "CardSigner",
+    "ClientCertificates",
+    "Credentials",
+    "Identity",
+    "JwtAuthenticator",
+    "SecurityScheme",
+    "Tokens",
+    "tls_context",
+    "verify_card",
+]

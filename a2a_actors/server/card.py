@@ -1,31 +1,77 @@
-"""Serves the agent card, naming the address by which it was reached."""
+"""An agent's cards as a site serves them: with its interfaces, its security schemes and a signature."""
 
 import hashlib
-from email.utils import formatdate
+import time
+from email.utils import formatdate, mktime_tz, parsedate_tz
+from functools import lru_cache
 
 from msgspec import structs
 
-from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface
-from ..protocol.codec import encode
+from ..protocol import codec, rest, v03, websocket
+from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface, SecurityRequirement, StringList
+from ..protocol.signatures import CardSigner
+from ..protocol.v03_card import card_for_both
+from .gate import Gate
 from .http import JSON, RequestHead, Response
 
 _MAX_AGE = 300
 
 
-class CardRoute:
-    def __init__(self, card: AgentCard) -> None:
-        self._card = card
-        self._modified = formatdate(usegmt=True)
+class Cards:
+    def __init__(self, card: AgentCard, gate: Gate, signer: CardSigner | None, *, speaks_0_3: bool) -> None:
+        self._public = codec.encode(card)
+        self._schemes = dict(gate.schemes)
+        self._signer = signer
+        self._speaks_0_3 = speaks_0_3
+        self._modified = int(time.time())
+        # Some signatures differ each time, and a card should keep its ETag.
+        self.finished = lru_cache(maxsize=32)(self._finish)
 
-    def respond(self, head: RequestHead, base_url: str) -> Response:
-        interface = AgentInterface(
-            url=f"{base_url}/", protocol_binding="JSONRPC", protocol_version=PROTOCOL_VERSION
+    def _finish(self, bare_card: bytes, url: str, version: str) -> bytes:
+        """The card of an agent at `url`. A reader that has not said it is of 1.0 may be of 0.3."""
+        socket_url = f"ws{url.removeprefix('http')}{websocket.PATH}"
+        interfaces = [
+            (f"{url}/", "JSONRPC", PROTOCOL_VERSION),
+            (url, rest.BINDING, PROTOCOL_VERSION),
+            (socket_url, websocket.BINDING, PROTOCOL_VERSION),
+            *([(f"{url}/", "JSONRPC", v03.VERSION)] if self._speaks_0_3 else []),
+        ]
+        card = structs.replace(
+            codec.decode(bare_card, AgentCard),
+            supported_interfaces=tuple(
+                AgentInterface(url=address, protocol_binding=binding, protocol_version=spoken)
+                for address, binding, spoken in interfaces
+            ),
+            security_schemes=self._schemes,
+            security_requirements=tuple(
+                SecurityRequirement(schemes={name: StringList()}) for name in self._schemes
+            ),
         )
-        body = encode(structs.replace(self._card, supported_interfaces=(interface,)))
+        if self._signer is not None:
+            card = self._signer.sign(card)
+        return codec.encode(card_for_both(card) if self._speaks_0_3 and version != PROTOCOL_VERSION else card)
+
+    def respond(self, head: RequestHead, url: str, version: str, varies_by: tuple[str, ...]) -> Response:
+        body = self.finished(
+            self._public, url, PROTOCOL_VERSION if version == PROTOCOL_VERSION else v03.VERSION
+        )
         tag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
-        headers = (("cache-control", f"max-age={_MAX_AGE}"), ("etag", tag), ("last-modified", self._modified))
+        headers = (
+            ("cache-control", f"max-age={_MAX_AGE}"),
+            ("etag", tag),
+            ("last-modified", formatdate(self._modified, usegmt=True)),
+            ("vary", ", ".join(varies_by)),
+        )
         if (known_tags := head.headers.get("if-none-match")) is not None:
             is_current = tag in known_tags or known_tags == "*"
         else:
-            is_current = head.headers.get("if-modified-since") == self._modified
+            is_current = _seconds(head.headers.get("if-modified-since", "")) >= self._modified
         return Response(304, headers) if is_current else Response(200, JSON + headers, body)
+
+
+def _seconds(http_date: str) -> int:
+    try:
+        fields = parsedate_tz(http_date)
+        return mktime_tz(fields) if fields else 0
+    except (ValueError, OverflowError):
+        return 0

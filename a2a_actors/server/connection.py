@@ -15,7 +15,7 @@ from ..actors.subscriber import Attach, Batch, Flow
 from ..actors.supervisor import Supervisor
 from ..protocol.errors import A2AError, InternalError
 from .heads import CONTINUE, LAST_CHUNK, response_bytes, stream_head
-from .http import EventResponse, RequestHead, Response, Site, text_response
+from .http import EventResponse, RequestHead, Response, Route, Site, Upgrade, text_response
 from .parsing import MalformedHttp, RequestParser
 from .wire import Wire
 
@@ -39,9 +39,12 @@ class Connection:
         "_alarm",
         "_awaiting",
         "_closes",
+        "_head",
         "_is_chunked",
         "_is_in_exchange",
+        "_is_screened",
         "_parser",
+        "_route",
         "_scope",
         "_site",
         "_stream",
@@ -56,7 +59,10 @@ class Connection:
         self._supervisor = supervisor
         self._site = site
         self._wire = wire
-        self._parser = RequestParser(supervisor.limits.max_request_size, wire.scheme, wire.peer)
+        self._parser = RequestParser(supervisor.limits.max_request_size, wire)
+        self._head: RequestHead | None = None
+        self._route: Route | None = None  # of that head
+        self._is_screened = False
         self._scope = trio.CancelScope()
         self._alarm = supervisor.alarm(self, None)
         self._awaiting = _Awaiting.REQUEST
@@ -70,8 +76,9 @@ class Connection:
         try:
             with self._scope:
                 self._await(_Awaiting.REQUEST, self._supervisor.limits.read_timeout)
+                await self._wire.establish()
                 if refusal is not None:
-                    await self._refuse(self._site.refuse(None, refusal), _PEER_CHECK_INTERVAL)
+                    await self._refuse(self._site.refuse(refusal), _PEER_CHECK_INTERVAL)
                 while data := await self._wire.receive():
                     self._parser.feed(data)
                     del data  # not to be held while a stream is open
@@ -97,8 +104,11 @@ class Connection:
             except MalformedHttp as error:
                 await self._refuse(text_response(error.status, str(error)), _LINGER)
             except A2AError as error:
-                await self._refuse(self._site.refuse(parser.head, error), _LINGER)
+                refuser = self._site if parser.head is None else self._route_for(parser.head)
+                await self._refuse(refuser.refuse(error), _LINGER)
             if body is None:
+                if parser.head is not None and not self._is_screened:
+                    await self._screen(parser.head)
                 self._await_rest_of_request()
                 return
             assert parser.head is not None
@@ -106,6 +116,18 @@ class Connection:
             if not parser.buffer:
                 return
             await trio.lowlevel.checkpoint()
+
+    def _route_for(self, head: RequestHead) -> Route:
+        if head is not self._head or self._route is None:
+            self._head, self._route = head, self._site.route(head)
+        return self._route
+
+    async def _screen(self, head: RequestHead) -> None:
+        """The body is yet to come, and is not read for a caller who would be refused anyway."""
+        self._is_screened = True
+        self._await(_Awaiting.ANSWER, _PEER_CHECK_INTERVAL)
+        if (refusal := await self._route_for(head).screen()) is not None:
+            await self._refuse(refusal, _LINGER, with_body=head.method != "HEAD")
 
     def _await_rest_of_request(self) -> None:
         parser = self._parser
@@ -119,14 +141,14 @@ class Connection:
             self._await(_Awaiting.REST_OF_REQUEST, self._supervisor.limits.read_timeout)
 
     async def _answer(self, head: RequestHead, body: bytes) -> None:
-        self._is_in_exchange = True
+        self._is_in_exchange, self._is_screened = True, False
         self._supervisor.exchanges += 1
         self._await(_Awaiting.ANSWER, _PEER_CHECK_INTERVAL)
         try:
-            response = await self._site.respond(head, body)
+            response = await self._route_for(head).respond(body)
         except Exception as error:
             self._supervisor.report_crash("route", error)
-            response = self._site.refuse(head, InternalError("The server failed."))
+            response = (self._route or self._site).refuse(InternalError("The server failed."))
         self._closes = (
             head.is_http_1_0
             or "close" in head.headers.get("connection", "").lower()
@@ -135,11 +157,24 @@ class Connection:
         if isinstance(response, EventResponse):
             self._open_stream(response, is_chunked=not head.is_http_1_0)
             return
+        if isinstance(response, Upgrade):
+            await self._become_websocket(head, response)
         if not self._wire.write(
             response_bytes(response, closes=self._closes, with_body=head.method != "HEAD")
         ):
             await self._flush()
         self._await_next_request()
+
+    async def _become_websocket(self, head: RequestHead, upgrade: Upgrade) -> NoReturn:
+        from .websocket_line import WebSocketLine, refuse_handshake  # its library is slow to import
+
+        if refusal := refuse_handshake(head):
+            await self._refuse(refusal, _LINGER)
+        self._alarm.clear()
+        self._end_exchange()
+        await WebSocketLine(self._supervisor, self._wire, head, self._parser.buffer).run(upgrade)
+        self._scope.cancel()
+        await trio.sleep_forever()
 
     async def _flush(self) -> None:
         wire, timeout = self._wire, self._supervisor.limits.write_timeout
@@ -149,8 +184,8 @@ class Connection:
             if wire.push():
                 self._alarm.set(timeout)
 
-    async def _refuse(self, response: Response, linger: float) -> NoReturn:
-        self._wire.write(response_bytes(response, closes=True))
+    async def _refuse(self, response: Response, linger: float, *, with_body: bool = True) -> NoReturn:
+        self._wire.write(response_bytes(response, closes=True, with_body=with_body))
         await self._flush()
         self._wire.end_writing()
         self._await(_Awaiting.REQUEST, linger)
@@ -207,6 +242,7 @@ class Connection:
         self._stream, self._is_chunked, self._stream_has_ended = stream, is_chunked, False
         self._unsent_head = stream_head(stream.headers, closes=self._closes, is_chunked=is_chunked)
         self._parser.forget()
+        self._head = self._route = None
         self._await(_Awaiting.EVENTS, self._supervisor.limits.heartbeat_interval)
         stream.subscriber.tell(Attach(self))
 
@@ -228,7 +264,8 @@ class Connection:
         if self._unsent_head:
             data, self._unsent_head = self._unsent_head + data, b""
         try:
-            if self._wire.write(data):
+            # While `_drain` runs it alone says when there is room, even if the alarm has emptied the wire.
+            if self._wire.write(data) and self._awaiting is not _Awaiting.ROOM:
                 self._alarm.set(self._supervisor.limits.heartbeat_interval)
                 return True
         except OSError:
@@ -242,11 +279,8 @@ class Connection:
     async def _drain(self) -> None:
         try:
             await self._flush()
-        except (
-            OSError,
-            ValueError,
-            trio.ClosedResourceError,
-        ):  # a closed socket has no descriptor to wait on
+        # A socket that was closed meanwhile has no descriptor to wait on.
+        except (OSError, ValueError, trio.ClosedResourceError):
             self._scope.cancel()
             return
         if self._stream_has_ended:

@@ -1,7 +1,7 @@
 """HTTP requests and responses as routes see them, apart from any socket."""
 
-from collections.abc import Mapping
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -27,6 +27,7 @@ class RequestHead(Struct, frozen=True):
     scheme: str
     peer: str  # its address
     is_http_1_0: bool = False
+    certificate: Mapping[str, Any] | None = None  # the peer's, if TLS has verified one
 
 
 class Response(Struct, frozen=True):
@@ -49,13 +50,54 @@ class EventResponse(Struct, frozen=True):
     headers: Headers = EVENT_STREAM
 
 
+class Line(Protocol):
+    """The sending side of a WebSocket. Nothing here blocks, and once it is closed nothing has an effect."""
+
+    @property
+    def has_room(self) -> bool:
+        """Once it has been False, the user is told `drained` when that may have changed."""
+
+    def send(self, messages: Iterable[bytes]) -> None:
+        """Each is one text message, in UTF-8."""
+
+    def close(self, code: int, reason: str) -> None: ...
+
+
+class LineUser(Protocol):
+    def receive(self, message: bytes) -> None: ...
+
+    def drained(self) -> None: ...
+
+    def close(self) -> None:
+        """The line is gone. Must be called in the end."""
+
+
+class Upgrade(Struct, frozen=True):
+    """The request may become a WebSocket."""
+
+    start: Callable[[Line], LineUser]
+    headers: Headers
+
+
+class Route(Protocol):
+    """Answers the requests, one after another, that have one head."""
+
+    async def screen(self) -> Response | None:
+        """A response for which the body need not be read. Optional, and at most once before `respond`."""
+
+    async def respond(self, body: bytes) -> Response | EventResponse | Upgrade: ...
+
+    def refuse(self, error: A2AError) -> Response:
+        """The response to a request that was not read to its end, in the words of its binding."""
+
+
 class Site(Protocol):
     """All the routes of one port."""
 
-    async def respond(self, head: RequestHead, body: bytes) -> Response | EventResponse: ...
+    def route(self, head: RequestHead) -> Route: ...
 
-    def refuse(self, head: RequestHead | None, error: A2AError) -> Response:
-        """The response to a request that was not read to its end, in the words of the binding it was for."""
+    def refuse(self, error: A2AError) -> Response:
+        """The response to a request of which not even the head was read."""
 
 
 def text_response(status: int, text: str, headers: Headers = ()) -> Response:

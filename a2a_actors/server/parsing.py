@@ -5,7 +5,9 @@ head is known to parse as it did before, so h11, the larger part of a small call
 """
 
 import re
+from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import h11
@@ -15,7 +17,7 @@ from .http import RequestHead
 
 MAX_HEAD_SIZE = 64 * 1024
 
-_CONTENT_LENGTH = re.compile(rb"(?im)^content-length:[ \t]*(\d+)\r\n")
+_CONTENT_LENGTH = re.compile(rb"(?im)^content-length:[ \t]*(\d+)\r\n(?![ \t])")
 _LONGEST_LENGTH = 12
 
 
@@ -23,6 +25,14 @@ class MalformedHttp(InvalidRequest):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Transport(Protocol):
+    @property
+    def scheme(self) -> str: ...
+
+    peer: str
+    certificate: Mapping[str, Any] | None
 
 
 class RequestParser:
@@ -36,17 +46,16 @@ class RequestParser:
         "_known_head",
         "_max_size",
         "_missing",
-        "_peer",
-        "_scheme",
         "_size",
+        "_transport",
         "buffer",
         "head",
         "wants_continue",
     )
 
-    def __init__(self, max_request_size: int, scheme: str, peer: str) -> None:
+    def __init__(self, max_request_size: int, transport: Transport) -> None:
         self._max_size = max_request_size
-        self._scheme, self._peer = scheme, peer
+        self._transport = transport
         self.buffer = b""  # received and not looked at yet
         self.head: RequestHead | None = None
         self.wants_continue = False
@@ -133,6 +142,8 @@ class RequestParser:
             raise MalformedHttp(
                 f"This is not valid HTTP/1.1: {complaint}.", error.error_status_hint
             ) from None
+        except ValueError:  # h11 lets this out for a number of thousands of digits
+            raise MalformedHttp("This is not valid HTTP/1.1: a length is too long.") from None
         return False
 
     def _read_head(self, request: h11.Request, connection: h11.Connection, data: bytes) -> None:
@@ -143,16 +154,21 @@ class RequestParser:
         length = headers.pop("content-length", None)
         path, query = _split_target(request.target.decode("latin-1"))
         method, is_old = request.method.decode(), request.http_version < b"1.1"
+        over = self._transport
         self.head = RequestHead(
-            method, path, query, MappingProxyType(headers), self._scheme, self._peer, is_old
+            method, path, query, MappingProxyType(headers), over.scheme, over.peer, is_old, over.certificate
         )
         is_chunked = "transfer-encoding" in headers
         if is_chunked and length is not None:
             raise MalformedHttp("Send Content-Length or Transfer-Encoding, not both.")
         self._check_size(int(length or 0))
+        if (
+            self._size - len(rest := connection.trailing_data[0]) > MAX_HEAD_SIZE
+        ):  # h11 checks only unfinished ones
+            raise MalformedHttp(f"The request's head is past the limit of {MAX_HEAD_SIZE} bytes.", 431)
         self.wants_continue = connection.they_are_waiting_for_100_continue
         if self._size == len(data) and not (is_chunked or self.wants_continue):
-            self._remember(data[: len(data) - len(connection.trailing_data[0])], length)
+            self._remember(data[: len(data) - len(rest)], length)
 
     def _remember(self, raw_head: bytes, length: str | None) -> None:
         if length is None:

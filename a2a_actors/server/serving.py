@@ -5,16 +5,23 @@ still get the runtime's grace period.
 """
 
 import socket
+import ssl
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from ipaddress import ip_address
+from typing import Unpack
 
 import trio
 
 from ..actors.supervisor import Supervisor, logger
-from ..protocol.errors import Unavailable
+from ..protocol.errors import ConfigError, Unavailable
 from ..runtime.embedded import Runtime
 from .connection import Connection
+from .exposure import Exposure
 from .http import Site
+from .options import SiteOptions, check_options
 from .routes import Routes
+from .tls import TlsWire
 from .wire import Wire
 
 _BACKLOG = 4096
@@ -25,34 +32,62 @@ _PAUSE_WHEN_OUT_OF_DESCRIPTORS = 0.1
 
 
 async def serve(
-    runtime: Runtime,
+    runtime: Runtime | Mapping[str, Runtime],
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    public_url: str | None = None,
+    listener: socket.socket | None = None,
+    tls: ssl.SSLContext | None = None,
     task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
+    **options: Unpack[SiteOptions],
 ) -> None:
-    """Serve until cancelled. `await nursery.start(serve, runtime)` returns the URL; port 0 picks one."""
-    supervisor = runtime.service.supervisor
-    family, *_, address = (await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
+    """Serve until cancelled. `await nursery.start(serve, runtime)` returns the URL; port 0 picks one.
+
+    A mapping serves several agents, each under its path prefix. The first one owns the connections and sets
+    their limits, so open it first. `listener` is a TCP socket that listens already, in place of `host` and
+    `port`; it is closed in the end. docs/security.md describes the other options.
+    """
+    runtimes = {"": runtime} if isinstance(runtime, Runtime) else runtime
     with ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(address, family=family, backlog=_BACKLOG))
+        if listener is None:
+            family, *_, address = (await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
+        else:
+            if stack.enter_context(listener).family not in (socket.AF_INET, socket.AF_INET6):
+                raise ConfigError("The listener must be a TCP socket.")
+            address = listener.getsockname()
+            host = address[0]
+        site = _site(runtimes, str(address[0]), options)
+        if listener is None:
+            listener = stack.enter_context(socket.create_server(address, family=family, backlog=_BACKLOG))
         listener.setblocking(False)
         stack.callback(trio.lowlevel.notify_closing, listener)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        site = Routes(runtime.service, url, public_url)
-        supervisor.has_served = True
-        task_status.started(url)
-        await _accept_forever(listener, supervisor, site)
+        scheme = "http" if tls is None else "https"
+        site.own_url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        for each in runtimes.values():
+            each.service.supervisor.has_served = True
+        task_status.started(site.own_url)
+        await _accept_forever(listener, site.gate.supervisor, site, tls)
+
+
+def _site(runtimes: Mapping[str, Runtime], address: str, options: SiteOptions) -> Routes:
+    """Raises ConfigError, so it comes before any socket is opened."""
+    check_options(options)
+    exposure = Exposure(address, options)
+    if options.get("card_signer") and not exposure.public_url and ip_address(address).is_unspecified:
+        raise ConfigError("A signed card names one address. Give it as --public-url, or public_url=.")
+    return Routes(runtimes, exposure, options)
 
 
 @trio.lowlevel.enable_ki_protection
-async def _accept_forever(listener: socket.socket, supervisor: Supervisor, site: Site) -> None:
+async def _accept_forever(
+    listener: socket.socket, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
+) -> None:
     while True:
         await trio.lowlevel.wait_readable(listener)
         try:
             for _ in range(_ACCEPTS_PER_STEP):
-                _adopt(*listener.accept(), supervisor, site)
+                connected, (peer, *_) = listener.accept()
+                _adopt(connected, peer, supervisor, site, tls)
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as error:
@@ -60,7 +95,9 @@ async def _accept_forever(listener: socket.socket, supervisor: Supervisor, site:
             await trio.sleep(_PAUSE_WHEN_OUT_OF_DESCRIPTORS)
 
 
-def _adopt(connected: socket.socket, address: tuple[str, int], supervisor: Supervisor, site: Site) -> None:
+def _adopt(
+    connected: socket.socket, peer: str, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
+) -> None:
     most = supervisor.limits.max_connections
     if supervisor.connections >= most + _REFUSALS or supervisor.stopping:
         connected.close()
@@ -71,4 +108,7 @@ def _adopt(connected: socket.socket, address: tuple[str, int], supervisor: Super
     refusal = None
     if supervisor.connections >= most:
         refusal = Unavailable(f"The server is at its limit max_connections={most}.")
-    supervisor.spawn(Connection(supervisor, site, Wire(connected, address[0])).run, refusal)
+    if connected.family == socket.AF_INET6 and "." in peer:
+        peer = peer.removeprefix("::ffff:")
+    wire = Wire(connected, peer) if tls is None else TlsWire(connected, peer, tls)
+    supervisor.spawn(Connection(supervisor, site, wire).run, refusal)

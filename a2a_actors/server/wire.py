@@ -1,28 +1,39 @@
 """A connected socket that is tried first and waited for only when it is not ready."""
 
 import socket
+from collections.abc import Mapping
+from typing import Any
 
 import trio
 
-_READ_SIZE = 64 * 1024
+READ_SIZE = 64 * 1024
 
 
 class Wire:
-    __slots__ = ("_socket", "peer", "unsent")
+    __slots__ = ("_read_ahead", "_socket", "certificate", "peer", "unsent")
 
     scheme = "http"
 
     def __init__(self, connected: socket.socket, peer: str) -> None:
         self._socket = connected
         self.peer = peer
+        self.certificate: Mapping[str, Any] | None = None
         self.unsent: memoryview | None = None
+        self._read_ahead = b""
+
+    async def establish(self) -> None:
+        """Comes before any other use."""
 
     async def receive(self) -> bytes:
         """Some bytes, or none once the peer has closed. Always a checkpoint, which keeps connections fair."""
+        if self._read_ahead:
+            await trio.lowlevel.checkpoint()
+            data, self._read_ahead = self._read_ahead, b""
+            return data
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                return self._socket.recv(_READ_SIZE)
+                return self._socket.recv(READ_SIZE)
             except BlockingIOError:
                 continue
 
@@ -54,12 +65,17 @@ class Wire:
         await trio.lowlevel.wait_writable(self._socket)
 
     def has_hung_up(self) -> bool:
+        """The end may lie behind other bytes, such as the farewell of TLS. Those are kept for `receive`."""
         try:
-            return not self._socket.recv(1, socket.MSG_PEEK)
+            while len(self._read_ahead) < READ_SIZE:
+                if not (data := self._socket.recv(READ_SIZE)):
+                    return True
+                self._read_ahead += data
         except BlockingIOError:
-            return False
+            pass
         except OSError:
             return True
+        return False
 
     def end_writing(self) -> None:
         self._socket.shutdown(socket.SHUT_WR)

@@ -1,0 +1,111 @@
+"""The options of `a2a-actors serve` that say who may call, and how."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..protocol.errors import ConfigError
+from ..protocol.signatures import CardSigner
+from ..server.identity import Authenticator, ClientCertificates
+from ..server.jwt import JwtAuthenticator
+from ..server.options import MAX_WEBSOCKET_CALLS, SiteOptions
+from ..server.tls import tls_context
+from .tokens_file import read_tokens
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# An option that means nothing without another one.
+_NEEDS = (
+    ("jwks_url", "jwt_issuer"),
+    ("jwks_url", "jwt_audience"),
+    *((f"jwt_{name}", "jwks_url") for name in ("issuer", "audience", "caller_claim", "tenant_claim")),
+    ("tls_key", "tls_cert"),
+    ("tls_client_ca", "tls_cert"),
+    ("card_key", "card_key_id"),
+    ("card_key_id", "card_key"),
+    ("card_jwks_url", "card_key"),
+)
+
+
+def site_options(command: F) -> F:
+    """They reach the command as keyword arguments, for `take_site_options`."""
+    file: dict[str, Any] = {"type": click.Path(exists=True, dir_okay=False, path_type=Path)}
+    option = click.option
+    for decorate in reversed(
+        (
+            option("--tokens", **file, help='Authenticate by a TOML table of caller = "token".'),
+            option("--jwks-url", metavar="URL", help="Authenticate by JWT, with the keys published here."),
+            option("--jwt-issuer", help="The `iss` that a JWT must have."),
+            option("--jwt-audience", help="The `aud` that a JWT must have."),
+            option("--jwt-caller-claim", metavar="CLAIM", help="Names the caller. Default: sub."),
+            option(
+                "--jwt-tenant-claim", metavar="CLAIM", help="Names the tenant that the caller is held to."
+            ),
+            option("--public", is_flag=True, help="Serve anonymous callers beyond loopback."),
+            option("--public-url", metavar="URL", help="The address that the card names, behind a proxy."),
+            _repeatable("--allow-host", "allowed_hosts", "NAME", "Answer to this Host too."),
+            _repeatable("--cors-origin", "cors_origins", "ORIGIN", "Let pages of this origin, or *, call."),
+            _repeatable("--trusted-proxy", "trusted_proxies", "CIDR", "Believe X-Forwarded-* from here."),
+            option("--tls-cert", **file, help="Serve https with this certificate chain, in PEM."),
+            option("--tls-key", **file, help="Its key, if that is in another file."),
+            option("--tls-client-ca", **file, help="Require client certificates signed by this authority."),
+            option("--card-key", **file, help="Sign the card with this private key, in PEM."),
+            option("--card-key-id", metavar="ID", help="The `kid` by which readers know that key."),
+            option("--card-jwks-url", metavar="URL", help="Where its public half is published."),
+            option("--rate-limit", type=float, metavar="N", help="Calls a second for each caller."),
+            option("--rate-burst", type=int, metavar="N", help="Calls at once. Default: a second's worth."),
+            option(
+                "--max-websocket-calls",
+                default=MAX_WEBSOCKET_CALLS,
+                show_default=True,
+                metavar="N",
+                help="Calls in flight on one WebSocket.",
+            ),
+            option(
+                "--protocol-0.3/--no-protocol-0.3",
+                "protocol_0_3",
+                default=True,
+                help="Also speak JSON-RPC of A2A 0.3. Default: on.",
+            ),
+        )
+    ):
+        command = decorate(command)
+    return command
+
+
+def _repeatable(flag: str, name: str, metavar: str, text: str) -> Callable[[F], F]:
+    return click.option(flag, name, multiple=True, metavar=metavar, help=f"{text} Repeatable.")
+
+
+def take_site_options(values: dict[str, Any]) -> dict[str, Any]:
+    """Remove these options from `values`, and return them as keyword arguments of `serve`."""
+    own = {name: values.pop(name) for name in {"tokens", *(name for pair in _NEEDS for name in pair)}}
+    for name, needed in _NEEDS:
+        if own[name] is not None and not own[needed]:
+            raise ConfigError(f"--{name} needs --{needed}.".replace("_", "-"))
+    options = {name: values.pop(name) for name in values.keys() & SiteOptions.__optional_keys__}
+    options["authenticator"] = _authenticator(own)
+    if own["tls_cert"]:
+        options["tls"] = tls_context(own["tls_cert"], own["tls_key"], client_ca=own["tls_client_ca"])
+    if own["card_key"]:
+        key, jwks_url = own["card_key"].read_bytes(), own["card_jwks_url"] or ""
+        options["card_signer"] = CardSigner(key, key_id=own["card_key_id"], jwks_url=jwks_url)
+    return options
+
+
+def _authenticator(own: dict[str, Any]) -> Authenticator | None:
+    if own["jwks_url"] is not None:
+        if own["tokens"]:
+            raise ConfigError("Give --tokens or --jwks-url, not both: their callers' names could collide.")
+        return JwtAuthenticator(
+            own["jwks_url"],
+            issuer=own["jwt_issuer"],
+            audience=own["jwt_audience"],
+            caller_claim=own["jwt_caller_claim"] or "sub",
+            tenant_claim=own["jwt_tenant_claim"] or "",
+        )
+    if own["tokens"]:
+        return read_tokens(own["tokens"])
+    return ClientCertificates() if own["tls_client_ca"] else None

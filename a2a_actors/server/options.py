@@ -1,0 +1,36 @@
+"""The settings of a site, whatever carries its requests. docs/security.md says what each is for."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from ..protocol.errors import ConfigError
+from ..protocol.signatures import CardSigner
+from .identity import Authenticator
+
+MAX_WEBSOCKET_CALLS = 1000
+
+
+class SiteOptions(TypedDict, total=False):
+    authenticator: Authenticator | None
+    public: bool  # anonymous callers from beyond this machine are wanted
+    public_url: str | None
+    allowed_hosts: Sequence[str]
+    cors_origins: Sequence[str]
+    trusted_proxies: Sequence[str]
+    rate_limit: float | None  # calls a second, for each caller
+    rate_burst: int | None
+    max_websocket_calls: int  # in flight on one connection
+    protocol_0_3: bool  # on unless False
+    card_signer: CardSigner | None
+
+
+def check_options(options: SiteOptions) -> None:
+    """A misspelt setting must not leave a server unguarded."""
+    if unknown := options.keys() - SiteOptions.__optional_keys__:
+        raise ConfigError(
+            f"There is no setting {min(unknown)}. Choose from {', '.join(SiteOptions.__annotations__)}."
+        )
+    if options.get("rate_burst") is not None and options.get("rate_limit") is None:
+        raise ConfigError("rate_burst needs a rate_limit.")
+    if options.get("max_websocket_calls", MAX_WEBSOCKET_CALLS) < 1:
+        raise ConfigError("max_websocket_calls must be 1 or more.")

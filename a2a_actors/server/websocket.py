@@ -1,0 +1,185 @@
+"""The WebSocket binding: many JSON-RPC calls at once over a line of text messages. No socket is seen here.
+
+Each call ends with exactly one of a result, an error and `streamEnd`, after which its id is free again.
+Streams that find the line full wait their turn in one queue, so none starves another or keeps a backlog.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import trio
+from msgspec import structs
+
+from ..actors.subscriber import Attach, Batch, Flow, Subscriber
+from ..protocol import codec
+from ..protocol.card import PROTOCOL_VERSION
+from ..protocol.errors import A2AError, InternalError, InvalidRequest, Unauthenticated, Unavailable
+from ..runtime.call import Call
+from . import rest
+from .endpoint import Endpoint, Mount
+from .envelope import (
+    NO_ID,
+    OPERATIONS,
+    RESULT,
+    Envelope,
+    encode_error,
+    method_of,
+    no_such_method,
+    read_envelope,
+)
+from .exposure import Arrival
+from .http import Line, RequestHead, Response, Upgrade, text_response
+from .parameters import call_of, version_of, wrong_version
+
+_STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
+_POLICY_VIOLATION = 1008
+
+
+class WebSocketRoute(Endpoint):
+    __slots__ = ()
+
+    def __init__(self, mount: Mount, head: RequestHead, arrival: Arrival) -> None:
+        # A browser cannot set a header here, and 0.3 has no such binding that it could mean.
+        super().__init__(mount, head, arrival, version_of(head, PROTOCOL_VERSION))
+
+    async def respond(self, body: bytes) -> Response | Upgrade:
+        try:
+            await self.admit()
+            if self.version != PROTOCOL_VERSION:
+                raise wrong_version(self.version)
+        except A2AError as error:
+            return self.refuse(error)
+        if self.head.method != "GET" or self.head.headers.get("upgrade", "").lower() != "websocket":
+            return text_response(426, "Open a WebSocket here.", (*self.headers, ("upgrade", "websocket")))
+        return Upgrade(lambda line: Calls(self, line), self.headers)
+
+    def refuse(self, error: A2AError) -> Response:
+        return rest.error_response(error, self.error_headers(error))
+
+
+class Calls:
+    """The calls in flight on one line."""
+
+    def __init__(self, endpoint: Endpoint, line: Line) -> None:
+        self._endpoint = endpoint
+        self._supervisor = endpoint.service.supervisor
+        self.line = line
+        self._in_flight: dict[bytes, trio.CancelScope | Subscriber] = {}
+        self.paused: deque[Subscriber] = deque()
+
+    def receive(self, message: bytes) -> None:
+        call_id = NO_ID
+        try:
+            envelope, call_id = read_envelope(message, self._supervisor.limits)
+            if envelope.cancel_stream is True:
+                self._stop(call_id)
+                return
+            if envelope.id is None:
+                raise InvalidRequest('The request needs an "id", by which its answer is told from others.')
+            if call_id in self._in_flight:
+                # Under that id, the error would look like the end of the first call.
+                call_id, taken = NO_ID, call_id.decode()
+                raise InvalidRequest(f"The id {taken} belongs to a call that is still in flight.")
+            if len(self._in_flight) >= (most := self._endpoint.mount.max_websocket_calls):
+                raise Unavailable(f"This connection is at its limit max_websocket_calls={most}.")
+        except A2AError as error:
+            self.line.send((encode_error(error, call_id),))
+            return
+        scope = self._in_flight[call_id] = trio.CancelScope()
+        self._supervisor.exchanges += 1
+        self._supervisor.spawn(self._run, envelope, call_id, scope)
+
+    def drained(self) -> None:
+        while self.paused and self.line.has_room:
+            self.paused.popleft().tell(Flow.DRAINED)
+
+    def close(self) -> None:
+        for call_id in tuple(self._in_flight):
+            self._stop(call_id)
+
+    def finish(self, call_id: bytes, last_message: bytes) -> None:
+        del self._in_flight[call_id]
+        self._supervisor.exchanges -= 1
+        self.line.send((last_message,))
+
+    def _stop(self, call_id: bytes) -> None:
+        """The task goes on. An unknown id is no mistake, since a cancel may cross the end of its stream."""
+        running = self._in_flight.get(call_id)
+        if isinstance(running, Subscriber):
+            running.tell(Flow.CLOSE)
+        elif running is not None:
+            running.cancel()
+
+    async def _run(self, envelope: Envelope, call_id: bytes, scope: trio.CancelScope) -> None:
+        endpoint, subscriber, has_expired = self._endpoint, None, False
+        answer = _STREAM_END % call_id
+        try:
+            with scope:
+                call = endpoint.visit.standing or await endpoint.admit()
+                method = method_of(envelope)
+                operation = OPERATIONS.get(method)
+                if operation is None:
+                    raise no_such_method(method)
+                if envelope.service_params is not None or call.idempotency_key or call.last_event_id:
+                    call = _with_own_parameters(call, envelope.service_params)
+                request = codec.decode(envelope.params, operation.request_type)
+                result = await endpoint.perform(operation, request, call)
+                if isinstance(result, Subscriber):
+                    subscriber = result
+                else:
+                    answer = RESULT % (call_id, result)
+        except A2AError as error:
+            answer, has_expired = encode_error(error, call_id), isinstance(error, Unauthenticated)
+        except Exception as error:
+            self._supervisor.report_crash("route", error)
+            answer = encode_error(InternalError("The server failed."), call_id)
+        finally:
+            if subscriber is None:
+                self.finish(call_id, answer)
+        if has_expired:
+            self.line.close(_POLICY_VIOLATION, "The credentials are no longer valid.")
+        elif subscriber is not None:
+            self._in_flight[call_id] = subscriber
+            subscriber.tell(Attach(_Stream(self, call_id, subscriber)))
+            if scope.cancel_called:
+                subscriber.tell(Flow.CLOSE)
+
+
+class _Stream:
+    __slots__ = ("_call_id", "_calls", "_subscriber")
+
+    def __init__(self, calls: Calls, call_id: bytes, subscriber: Subscriber) -> None:
+        self._calls, self._call_id, self._subscriber = calls, call_id, subscriber
+
+    def write(self, batch: Batch) -> bool:
+        calls, start = self._calls, b'{"jsonrpc":"2.0","id":%b' % self._call_id
+        calls.line.send([start + remainder for remainder in batch.rendered(_after_the_id)])
+        if calls.line.has_room:
+            return True
+        calls.paused.append(self._subscriber)
+        return False
+
+    def end(self, error: A2AError | None) -> None:
+        call_id = self._call_id
+        self._calls.finish(call_id, _STREAM_END % call_id if error is None else encode_error(error, call_id))
+
+
+def _after_the_id(batch: Batch) -> Iterable[bytes]:
+    return tuple(
+        b',"eventId":"%d","result":%b}' % numbered for numbered in enumerate(batch.events, batch.first)
+    )
+
+
+def _with_own_parameters(call: Call, parameters: Any) -> Call:
+    """A key or an event's number is about one call, so those of the handshake do not count."""
+    parameters = {} if parameters is None else parameters
+    if not (isinstance(parameters, dict) and all(isinstance(value, str) for value in parameters.values())):
+        raise InvalidRequest("serviceParams must be an object of strings, like HTTP headers.")
+    own = call_of({name.lower(): value for name, value in parameters.items()}, call.version)
+    return structs.replace(
+        call,
+        extensions=own.extensions or call.extensions,
+        idempotency_key=own.idempotency_key,
+        last_event_id=own.last_event_id,
+    )
