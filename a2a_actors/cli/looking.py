@@ -1,0 +1,128 @@
+"""`a2a-actors card`, `get`, `list` and `cancel`."""
+
+from pathlib import Path
+
+import click
+from msgspec import structs
+
+from ..client.address import redacted
+from ..protocol.card import AgentCard
+from ..protocol.types import Task, TaskState
+from .attachments import prepare_folder
+from .calling import Exit, Session, agent_command
+from .screen import one_line
+from .talking import save_option
+from .transcript import Transcript
+
+_STATES = tuple(state for state in TaskState if state is not TaskState.UNSPECIFIED)
+_LARGEST_PAGE = 100  # A2A section 3.1.4
+_PREVIEW = 40
+
+
+@agent_command("card")
+@click.option("--extended", is_flag=True, help="The card that only known callers get.")
+async def card(session: Session, extended: bool) -> Exit:
+    """Show what an agent says of itself."""
+    shown = await session.remote.extended_card() if extended else session.remote.card
+    if session.screen.as_json:
+        session.screen.json(shown)
+        return Exit.OK
+    session.screen.line(one_line(f"{shown.name} {shown.version}"))
+    session.screen.line(one_line(shown.description) + "\n\n")
+    for heading, values in _facts(shown).items():
+        for position, value in enumerate(filter(None, values)):
+            session.screen.line(f"{'' if position else heading:<12}{one_line(value)}")
+    return Exit.OK
+
+
+@agent_command("get")
+@click.argument("task_id")
+@click.option("--history", is_flag=True, help="Print its messages too.")
+@save_option
+async def get(session: Session, task_id: str, history: bool, folder: Path | None) -> Exit:
+    """Show a task as it stands. The exit code tells its state."""
+    screen = session.screen
+    prepare_folder(folder)
+    task = await session.remote.get(task_id)
+    if screen.as_json:
+        screen.json(task)
+    else:
+        screen.note(f"Task {task.id} of context {task.context_id} is {task.state}.")
+        for message in task.history if history else ():
+            screen.line(f"{message.role.name.lower()}: {one_line(message.text)}")
+    transcript = Transcript(session, folder)
+    transcript.show_task(task)
+    if task.state.is_parked:
+        transcript.suggest_next(task)
+    return Exit.after(task)
+
+
+@agent_command("list")
+@click.option("--context", "context_id", default="", metavar="ID", help="Only this conversation's.")
+@click.option(
+    "--state", type=click.Choice([str(state) for state in _STATES]), help="Only those in this state."
+)
+@click.option(
+    "--count", "-n", default=50, show_default=True, type=click.IntRange(1), help="At most this many."
+)
+async def list_tasks(session: Session, context_id: str, state: str | None, count: int) -> Exit:
+    """List tasks, the most recently updated first."""
+    screen = session.screen
+    wanted = next((each for each in _STATES if str(each) == state), None)
+    token, shown = "", 0
+    while True:
+        page = await session.remote.list(
+            context_id=context_id, state=wanted, page_size=min(count, _LARGEST_PAGE), page_token=token
+        )
+        tasks = page.tasks[: count - shown]
+        for task in tasks:
+            if screen.as_json:
+                screen.json(task)
+            else:
+                screen.line(_row(task))
+        token, shown = page.next_page_token, shown + len(tasks)
+        if not (token and tasks and shown < count):
+            break
+    if page.total_size > shown:
+        screen.note(f"{shown} of {page.total_size} tasks. --count shows more.")
+    elif not shown:
+        screen.note("No tasks.")
+    return Exit.OK
+
+
+@agent_command("cancel")
+@click.argument("task_id")
+async def cancel(session: Session, task_id: str) -> Exit:
+    """Cancel a task."""
+    task = await session.remote.cancel(task_id)
+    if session.screen.as_json:
+        session.screen.json(task)
+    else:
+        session.screen.line(one_line(f"Task {task.id} is {task.state}."))
+    return Exit.OK
+
+
+def _facts(card: AgentCard) -> dict[str, list[str]]:
+    abilities = [name for name, value in structs.asdict(card.capabilities).items() if value is True]
+    return {
+        "Provider": [card.provider.organization if card.provider else ""],
+        "Docs": [card.documentation_url or ""],
+        "Interfaces": [
+            f"{each.protocol_binding} {each.protocol_version} at {redacted(each.url)}"
+            for each in card.supported_interfaces
+        ],
+        "Offers": [", ".join(abilities).replace("_", " ")],
+        "Security": [", ".join(card.security_schemes)],
+        "Takes": [", ".join(card.default_input_modes)],
+        "Gives": [", ".join(card.default_output_modes)],
+        "Extensions": [each.uri + " (required)" * each.required for each in card.capabilities.extensions],
+        "Skills": [f"{skill.name}: {skill.description}" for skill in card.skills],
+    }
+
+
+def _row(task: Task) -> str:
+    at = task.status.timestamp
+    when = f"{at.astimezone():%Y-%m-%d %H:%M:%S}" if at and 1970 < at.year < 9999 else "-"
+    about = one_line(task.history[0].text if task.history else task.status.text)
+    about = about if len(about) <= _PREVIEW else about[: _PREVIEW - 3] + "..."
+    return f"{one_line(task.id)}  {task.state!s:<14}  {when}  {about}".rstrip()

@@ -1,0 +1,101 @@
+"""Named agents from a TOML or JSON file. A mistake names the file, the agent and the field, never a value."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..protocol.errors import ConfigError
+from .config import AgentConfig, Secret
+
+_FIELDS = ("url", "headers", "allow_plaintext_credentials")
+_PLACEHOLDER = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
+
+
+def load_agents(file: str | os.PathLike[str], *names: str) -> dict[str, AgentConfig]:
+    """The file's agents by name, validated. Given names, only those, so only their variables need be set."""
+    try:
+        return _load(Path(file), names)
+    except ConfigError as error:
+        complaint = f"{file}: {error}"
+    raise ConfigError(complaint)  # out here, so that no frame that held the file's text is attached
+
+
+def expanded(value: str, subject: str) -> Secret:
+    """With each `${VAR}` taken from the environment. `$${` stands for `${`."""
+
+    def fill(found: re.Match[str]) -> str:
+        if found[0] == "$${":
+            return "${"
+        if not found[1]:
+            raise ConfigError(f"{subject} has a ${{ that does not start a ${{NAME}}; write $${{ to keep it.")
+        if not (setting := os.environ.get(found[1], "").strip()):
+            raise ConfigError(f"{subject} needs the environment variable {found[1]}, which is not set.")
+        return setting
+
+    return Secret(_PLACEHOLDER.sub(fill, value))
+
+
+def _load(file: Path, names: tuple[str, ...]) -> dict[str, AgentConfig]:
+    document = _read(file)
+    tables = document.get("agents") if isinstance(document, dict) else None
+    if not (isinstance(tables, dict) and tables):
+        raise ConfigError("It has no agents. Put each under agents.NAME, with its url.")
+    if stray := document.keys() - {"agents"}:
+        raise ConfigError(f"{min(stray)!r} is unknown. Everything belongs under agents.NAME.")
+    for name in names:
+        if name not in tables:
+            raise ConfigError(f"There is no agent {name!r}. {_hint(name, tables)}")
+    return {name: _agent(name, tables[name]) for name in names or tables}
+
+
+def _read(file: Path) -> Any:
+    is_json = file.suffix.lower() == ".json"
+    try:
+        text = file.read_text("utf-8-sig")
+        return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"It cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"It is not {'JSON' if is_json else 'TOML'} in UTF-8: {error}") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"{key!r} is given twice")
+        table[key] = value
+    return table
+
+
+def _agent(name: str, table: object) -> AgentConfig:
+    subject = f"Agent {name!r}:"
+    if not isinstance(table, dict):
+        raise ConfigError(f"{subject} it must be a table with a url.")
+    fields = {key.replace("-", "_"): value for key, value in table.items() if value is not None}
+    for field in fields:
+        if field == "limits":
+            raise ConfigError(f"{subject} limits are set by the program, not by this file.")
+        if field not in _FIELDS:
+            raise ConfigError(f"{subject} there is no field {field!r}. {_hint(field.lower(), _FIELDS)}")
+    if "url" not in fields:
+        raise ConfigError(f"{subject} url is missing.")
+    headers = fields.pop("headers", {})
+    if not isinstance(headers, dict):
+        raise ConfigError(f"{subject} headers must be a table of names and values.")
+    # Once as written, so that a header's name is known to be fit to quote.
+    AgentConfig(name, headers=headers, **fields).validate()
+    secrets = {key: expanded(value, f"{subject} headers.{key}") for key, value in headers.items()}
+    config = AgentConfig(name, headers=secrets, **fields)
+    config.validate()
+    return config
+
+
+def _hint(word: str, choices: Iterable[str]) -> str:
+    similar = difflib.get_close_matches(word, choices, 1)
+    return f"Did you mean {similar[0]!r}?" if similar else f"Choose from {', '.join(map(repr, choices))}."

@@ -1,0 +1,62 @@
+"""The JSON-RPC binding (A2A section 9)."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Any, Self
+
+import msgspec
+
+from ..protocol.errors import InvalidAgentResponse
+from ..protocol.requests import Empty, Operation
+from .errors import invalid_response
+from .http import Headers, HttpClient
+from .http_reply import CALL_HEADERS, STREAM_HEADERS, HttpReply, refusal
+from .transport import Endpoint, Reply, Transport, decoded, encoded
+
+_JSON = ("content-type", "application/json")
+
+
+class Envelope(msgspec.Struct, gc=False):
+    result: msgspec.Raw = msgspec.Raw()
+    error: Any = None
+
+
+class JsonRpcReply(HttpReply):
+    def read(self, payload: bytes) -> Any:
+        try:
+            envelope = decoded(payload, Envelope)
+        except InvalidAgentResponse:
+            if self.response.status == 200:
+                raise
+            envelope = Envelope()
+        if isinstance(error := envelope.error, dict):
+            raise refusal(self.response, error.get("message"), error.get("data"), error.get("code"))
+        if self.response.status != 200:
+            raise refusal(self.response, payload.decode(errors="replace"))
+        if self.operation.response_type is Empty:
+            return Empty()
+        if not envelope.result:
+            raise invalid_response("The agent's reply is not JSON-RPC: it has no result.", error or "")
+        return decoded(envelope.result, self.operation.response_type)
+
+
+class JsonRpcTransport(Transport):
+    def __init__(self, endpoint: Endpoint, http: HttpClient) -> None:
+        self._endpoint = endpoint
+        self._http = http
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
+        with closing(HttpClient(endpoint.address, endpoint.dialer)) as http:
+            yield cls(endpoint, http)
+
+    async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
+        # HTTP pairs a reply with its request, so the id has nothing to tell apart.
+        body = b'{"jsonrpc":"2.0","id":1,"method":"%b","params":%b}' % (
+            operation.method.encode(),
+            encoded(request),
+        )
+        headers = (_JSON, *(STREAM_HEADERS if operation.streams else CALL_HEADERS), *headers)
+        response = await self._http.start("POST", self._endpoint.address, headers, body)
+        return JsonRpcReply(operation, response, self._endpoint.limits)

@@ -1,0 +1,88 @@
+"""The seam under which each binding stands: a typed request goes in, typed responses come out.
+
+A transport only translates. Time limits, retries, resuming, and the rules on credentials are all above it.
+A new binding is a module with a `Transport` subclass, and a row in `discovery.TRANSPORTS`.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import msgspec
+
+from ..protocol import codec
+from ..protocol.errors import InvalidParams, LimitExceeded, ParseError
+from ..protocol.requests import Operation
+from .address import Address
+from .config import ClientLimits
+from .dialing import Dialer
+from .errors import invalid_response
+from .http import Headers
+
+T = TypeVar("T")
+
+# An event's id, if it has one, and a value of the operation's `response_type`.
+Item: TypeAlias = tuple[str | None, Any]
+
+# Past what an agent of ours can be set to take, and well inside what the parser can recurse to.
+MAX_JSON_DEPTH = 450
+
+
+class Endpoint(NamedTuple):
+    address: Address
+    dialer: Dialer
+    limits: ClientLimits
+
+
+class Reply(ABC):
+    """What comes back for one request."""
+
+    @abstractmethod
+    async def receive(self) -> list[Item] | None:
+        """The responses that have come, none if only a sign of life has, or None at a clean end.
+
+        Raises the agent's error, or ConnectionFailed. Cancelling it must lose nothing.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up on whatever has not come. May be called twice."""
+
+
+class Transport(ABC):
+    @staticmethod
+    def address_of(url: str) -> Address:
+        """Where an interface's URL leads. Raises ValueError."""
+        return Address.parse(url)
+
+    @classmethod
+    @abstractmethod
+    def open(cls, endpoint: Endpoint) -> AbstractAsyncContextManager["Transport"]: ...
+
+    @abstractmethod
+    async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
+        """Send a request, and return without waiting for the agent. `headers` are all that it is to carry.
+
+        If nothing has left, a ConnectionFailed says so in `may_have_run`.
+        """
+
+
+def encoded(request: object) -> bytes:
+    try:
+        return codec.encode_checked(request, MAX_JSON_DEPTH)
+    except ValueError as error:
+        raise InvalidParams(f"This cannot be sent: {error}.") from None
+
+
+def decoded(payload: bytes | msgspec.Raw, kind: type[T], subject: str = "The agent's reply") -> T:
+    """Read what a peer wrote. Its mistakes are its own, and not those of our request."""
+    try:
+        if len(payload) > 2 * MAX_JSON_DEPTH and isinstance(payload, bytes):
+            codec.check_depth(payload, MAX_JSON_DEPTH)
+        return codec.decode(payload, kind)
+    except (ParseError, RecursionError) as error:
+        raise invalid_response(f"{subject} is not JSON.", error) from None
+    except LimitExceeded:
+        raise invalid_response(f"{subject} is nested more than {MAX_JSON_DEPTH} levels deep.") from None
+    except InvalidParams as error:
+        raise invalid_response(f"{subject} does not follow A2A. See remote_message.", error) from None
