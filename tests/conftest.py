@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.postgres_cluster import postgres_cluster, postgres_url  # noqa: F401
+
+# Without this, importing a2a-sdk warns about its own tracing.
+os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, TypeAlias, assert_never, final
 
 from msgspec import Struct
 
+from ..protocol import v03
+from ..protocol.card import PROTOCOL_VERSION
 from ..protocol.errors import Unavailable
 from ..protocol.lifecycle import Phase
 from ..protocol.log import Entry, TaskLog
@@ -153,17 +155,22 @@ class Courier(Actor[CourierMessage]):
         return self.supervisor.now() - self._updated_at if self._phase >= Phase.RESTING else 0
 
     def _notification(self, request: Next) -> Notification | None:
-        feed, now, event = self._feed, self.supervisor.now(), request.position + 1
+        feed, now = self._feed, self.supervisor.now()
+        # Protocol 0.3 has no payload but the whole Task, which is too much to send for each chunk.
+        is_legacy = request.version != PROTOCOL_VERSION
+        event = feed.next_status(request.position) if is_legacy else request.position + 1
         has_given_up = request.has_missed and self._resting_for > _RETRY_FOR
         if event > feed.last_event or not self._holds_lease or has_given_up:
             return None
         deadline = None if request.has_missed else feed.deadline_of(event, now)
-        if deadline is not None:
-            return Notification(event, feed.event(event), deadline, self._resting_for)
-        if not request.has_missed:
-            self.supervisor.count("push", "skipped")
-        deadline = now + self._system.limits.push_delivery_budget
-        return Notification(feed.last_event, feed.snapshot(feed.last_event), deadline, self._resting_for)
+        if deadline is None:
+            if not request.has_missed:
+                self.supervisor.count("push", "skipped")
+            event, deadline = feed.last_event, now + self._system.limits.push_delivery_budget
+            body = feed.snapshot(event)
+        else:
+            body = feed.snapshot(event) if is_legacy else feed.event(event)
+        return Notification(event, v03.push_payload(body) if is_legacy else body, deadline, self._resting_for)
 
     def _drop(self, config_id: str) -> None:
         self._wants_configs = True

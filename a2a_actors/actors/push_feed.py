@@ -1,11 +1,11 @@
 """What a task's webhooks are sent next: an event, or one snapshot in place of those that were missed."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import itemgetter
 
 from ..limits import HandlerLimits
-from ..protocol.log import Entry, TaskLog, encode_events, encode_task
+from ..protocol.log import Entry, StatusEntry, TaskLog, encode_events, encode_task
 
 _LARGEST_SNAPSHOT = 1024 * 1024
 _STATUS_ONLY = b',"metadata":{"a2a-actors/status-only":true}}'
@@ -21,6 +21,8 @@ class PushFeed:
         self._deadlines: list[tuple[int, float]] = []  # (the last event of a batch, its deadline)
         self._expired_upto = len(self._entries)
         self._snapshot = 0, b""
+        self._statuses: list[int] = []
+        self._scanned = 0
 
     @property
     def last_event(self) -> int:
@@ -39,6 +41,15 @@ class PushFeed:
             return None
         deadline = self._deadlines[bisect_left(self._deadlines, event, key=itemgetter(0))][1]
         return deadline if deadline > now else None
+
+    def next_status(self, after: int) -> int:
+        """The number of the next change of status, which is past the last event if there is none yet."""
+        self._statuses += [
+            n + 1 for n in range(self._scanned, self.last_event) if type(self._entries[n]) is StatusEntry
+        ]
+        self._scanned = self.last_event
+        index = bisect_right(self._statuses, after)
+        return self._statuses[index] if index < len(self._statuses) else self.last_event + 1
 
     def event(self, number: int) -> bytes:
         if number == 1:  # like a stream, a webhook starts with the Task

@@ -94,6 +94,8 @@ class StoreActor:
 
     async def call(self, method: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         """Call a method of `backend`. Raises Unavailable if it fails or is too slow."""
+        if self._supervisor.has_stopped:
+            raise Unavailable("The agent has shut down.")
         timeout = self._supervisor.limits.store_timeout
         try:
             if self._never_waits:

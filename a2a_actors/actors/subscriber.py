@@ -72,7 +72,7 @@ SubscriberMessage: TypeAlias = Batch | Attach | Cut | Flow
 class Subscriber(Actor[SubscriberMessage]):
     """Whoever is handed one must tell it `Attach` to start it, and `Flow.CLOSE` in the end."""
 
-    __slots__ = ("_cut", "_idle", "_is_full", "_opening", "_position", "_sink", "_task", "_until_settled")
+    __slots__ = ("_cut", "_idle", "_is_full", "_opening", "_sink", "_task", "_until_settled", "position")
 
     kind = "subscriber"
 
@@ -80,7 +80,7 @@ class Subscriber(Actor[SubscriberMessage]):
         super().__init__(supervisor)
         self._task = task
         self._opening: Batch | None = opening
-        self._position = opening.last
+        self.position = opening.last
         self._until_settled = until_settled
         self._is_full = True
         self._sink: Sink | None = None
@@ -89,9 +89,9 @@ class Subscriber(Actor[SubscriberMessage]):
 
     def _receive(self, message: SubscriberMessage) -> None:
         if isinstance(message, Batch):
-            if self._is_full or message.last <= self._position:
+            if self._is_full or message.last <= self.position:
                 return
-            if message.first == self._position + 1:
+            if message.first == self.position + 1:
                 self._write(message)
             else:
                 self._fetch()
@@ -106,6 +106,8 @@ class Subscriber(Actor[SubscriberMessage]):
         elif message is Flow.DRAINED:
             self._is_full = False
             self._fetch()
+        elif message is Flow.IDLE and self._is_full:
+            self._watch_for_idleness()  # it may have later events to fetch
         elif message is Flow.CLOSE or message is Flow.IDLE:
             self._end(None)
         else:
@@ -120,11 +122,11 @@ class Subscriber(Actor[SubscriberMessage]):
 
     def _fetch(self) -> None:
         if not (self._is_full or self._stopped):
-            self._task.tell(Fetch(self, self._position))
+            self._task.tell(Fetch(self, self.position))
 
     def _write(self, batch: Batch) -> None:
         assert self._sink is not None
-        self._position = batch.last
+        self.position = batch.last
         self._is_full = not self._sink.write(batch)
         state = batch.state
         if state is None:
@@ -132,10 +134,13 @@ class Subscriber(Actor[SubscriberMessage]):
         if state in FINISHED or (state in PARKED and self._until_settled):
             self._end(None)
         elif state in PARKED:
-            self._idle = self._idle or self.supervisor.alarm(self, Flow.IDLE)
-            self._idle.set(self.supervisor.limits.subscribe_max_idle)
+            self._watch_for_idleness()
         elif self._idle is not None:
             self._idle.clear()
+
+    def _watch_for_idleness(self) -> None:
+        self._idle = self._idle or self.supervisor.alarm(self, Flow.IDLE)
+        self._idle.set(self.supervisor.limits.subscribe_max_idle)
 
     def _end(self, error: A2AError | None) -> None:
         self._stop()

@@ -26,6 +26,7 @@ class Supervisor:
     def __init__(self, nursery: trio.Nursery, limits: HandlerLimits, metrics: Metrics | None) -> None:
         self.limits = limits
         self.stopping = False  # no more turns are accepted
+        self.has_stopped = False
         self.has_served = False
         self.turns = 0
         self.connections = 0

@@ -78,6 +78,7 @@ class System:
         await self._until_no_task(lambda task: task.is_telling_last, _FAREWELL)
         directory.close()
         await self._until(lambda: not supervisor.exchanges, _FAREWELL)
+        supervisor.has_stopped = True
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
         with self.supervisor.deadline(seconds):

@@ -1,5 +1,6 @@
 """One HTTP/1.1 connection to a webhook, on h11. It has no timeouts: the push actor's scope bounds it."""
 
+import ssl
 from contextlib import nullcontext, suppress
 
 import h11
@@ -41,7 +42,12 @@ class WebhookConnection:
         try:
             await self._stream.send_all(b"".join([connection.send(event) or b"" for event in events]))
         except trio.BrokenResourceError as error:
-            raise Disconnected from error
+            # Our log names only the kind of an error, and a bad certificate is worth naming.
+            raise (
+                error.__cause__
+                if isinstance(error.__cause__, ssl.SSLCertVerificationError)
+                else Disconnected()
+            ) from None
         status, room = 0, _LARGEST_REPLY
         while room > 0:
             data = await self._receive(is_body=status > 0)
