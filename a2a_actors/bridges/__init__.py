@@ -2,19 +2,30 @@
 
 from ..behaviour.blocking import BlockingArtifactWriter, BlockingTurn
 from ..crossing import ThreadCancelled
-from .handles import AsyncioHandle, AsyncioRuntime, BlockingHandle, BlockingRuntime
-from .opening import open_asyncio_runtime, open_blocking_runtime
+from .handles import (
+    AsyncioHandle,
+    AsyncioRemote,
+    AsyncioRuntime,
+    BlockingHandle,
+    BlockingRemote,
+    BlockingRuntime,
+)
+from .opening import connect_asyncio, connect_blocking, open_asyncio_runtime, open_blocking_runtime
 from .sdk import agent_from_executor
 
 __all__ = [
     "AsyncioHandle",
+    "AsyncioRemote",
     "AsyncioRuntime",
     "BlockingArtifactWriter",
     "BlockingHandle",
+    "BlockingRemote",
     "BlockingRuntime",
     "BlockingTurn",
     "ThreadCancelled",
     "agent_from_executor",
+    "connect_asyncio",
+    "connect_blocking",
     "open_asyncio_runtime",
     "open_blocking_runtime",
 ]

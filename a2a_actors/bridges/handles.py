@@ -1,195 +1,116 @@
-"""`AgentHandle` for asyncio and for blocking code.
+"""`AgentHandle` and its kin for asyncio and for blocking code. The logic is all in the trio classes."""
 
-No method has a body here: each is the trio method of the same name, run on the handle's own trio loop, with
-its signature and its documentation. Cancelling the caller cancels that method, so a cancelled `send` cancels
-its task.
-"""
+from typing import Self, final
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    asynccontextmanager,
-    contextmanager,
-)
-from functools import partial, wraps
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, final
-
-import trio
 from typing_extensions import TypeVar
 
-from ..crossing import Feed, Held, TrioSide, trio_side
+from ..client import AgentTool, Dialogue, RemoteAgent
+from ..crossing import TrioSide
 from ..limits import HandlerLimits
 from ..metrics import Statistics
 from ..protocol.card import AgentCard
-from ..protocol.types import Event
 from ..runtime.embedded import Runtime
-from ..runtime.handle import AgentHandle, EventStream
+from ..runtime.handle import AgentHandle
 from ..server.serving import serve
+from .mirroring import Crossed, awaited, awaited_stream, blocking, blocking_stream, served
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Handle = TypeVar("Handle", bound=AgentHandle, default=AgentHandle, covariant=True)
 
-_Numbered: TypeAlias = tuple[Event, str | None]
-_Method: TypeAlias = Callable[Concatenate[Any, P], T]
+
+class _CrossedDialogue(Crossed[Dialogue]):
+    @property
+    def context_id(self) -> str:
+        return self.handle.context_id
+
+    @property
+    def task_id(self) -> str:
+        return self.handle.task_id
 
 
-class _Crossed(Generic[Handle]):
-    def __init__(self, handle: Handle, side: TrioSide | None = None) -> None:
-        """Wrap a trio handle, on its trio loop or in a behaviour or lifespan that this loop has started."""
-        self.handle = handle  # may be used only on `side`
-        self.side = side or trio_side()
+@final
+class AsyncioDialogue(_CrossedDialogue):
+    send = awaited(Dialogue.send)
+    wait = awaited(Dialogue.wait)
+    stream = awaited_stream(Dialogue.stream)
+    cancel = awaited(Dialogue.cancel)
 
+
+@final
+class BlockingDialogue(_CrossedDialogue):
+    send = blocking(Dialogue.send)
+    wait = blocking(Dialogue.wait)
+    stream = blocking_stream(Dialogue.stream)
+    cancel = blocking(Dialogue.cancel)
+
+
+class _CrossedTool(Crossed[AgentTool]):
+    def __init__(self, tool: AgentTool, side: TrioSide) -> None:
+        super().__init__(tool, side)
+        self.name = tool.name
+        self.description = tool.description
+        self.input_schema = tool.input_schema
+
+
+@final
+class AsyncioTool(_CrossedTool):
+    call = awaited(AgentTool.call)
+
+
+@final
+class BlockingTool(_CrossedTool):
+    call = blocking(AgentTool.call)
+
+
+class _CrossedHandle(Crossed[Handle]):
     @property
     def card(self) -> AgentCard:
         return self.handle.card
 
-    def _bind(self, method: Callable[..., T], args: Any, kwargs: Any) -> Callable[[], T]:
-        # By name, so that a subclass's version is the one that runs.
-        bound: Callable[..., T] = getattr(self.handle, method.__name__)
-        return partial(bound, *args, **kwargs)
 
-
-@final
-class Events:
-    """The events of one task. Read them with `async for`, or with `for` in blocking code."""
-
-    def __init__(self, feed: Feed[_Numbered], last_event_id: str | None) -> None:
-        self._feed = feed
-        self.last_event_id = last_event_id  # pass it to `subscribe` to go on after the last event read
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        event, self.last_event_id = await anext(self._feed)
-        return event
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        event, self.last_event_id = next(self._feed)
-        return event
-
-
-class _WithIds(AsyncIterator[_Numbered]):
-    """Each event travels with its id, because the trio side reads ahead."""
-
-    def __init__(self, events: EventStream) -> None:
-        self._events = events
-
-    async def __anext__(self) -> _Numbered:
-        return await anext(self._events), self._events.last_event_id
-
-
-def _follow(
-    side: TrioSide, make: Callable[[], AbstractAsyncContextManager[EventStream]]
-) -> Held[Feed[_Numbered]]:
-    @asynccontextmanager
-    async def numbered() -> AsyncIterator[_WithIds]:
-        async with make() as events:
-            yield _WithIds(events)
-
-    return side.follow(numbered)
-
-
-def _awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, T]]:
-    @wraps(method)
-    async def call(self: _Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self.side.run(self._bind(method, args, kwargs))
-
-    return call
-
-
-def _blocking(method: _Method[P, Awaitable[T]]) -> _Method[P, T]:
-    @wraps(method)
-    def call(self: _Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.side.run_blocking(self._bind(method, args, kwargs))
-
-    return call
-
-
-def _awaited_stream(
-    method: _Method[P, AbstractAsyncContextManager[EventStream]],
-) -> _Method[P, AbstractAsyncContextManager[Events]]:
-    @wraps(method, updated=())  # without the mark of an abstract method
-    async def call(self: _Crossed, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
-        async with _follow(self.side, self._bind(method, args, kwargs)) as feed:
-            yield Events(feed, kwargs.get("last_event_id"))
-
-    return asynccontextmanager(call)
-
-
-def _blocking_stream(
-    method: _Method[P, AbstractAsyncContextManager[EventStream]],
-) -> _Method[P, AbstractContextManager[Events]]:
-    @wraps(method, updated=())
-    def call(self: _Crossed, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
-        with _follow(self.side, self._bind(method, args, kwargs)) as feed:
-            yield Events(feed, kwargs.get("last_event_id"))
-
-    return contextmanager(call)
-
-
-def _served(serve: _Method[P, Awaitable[None]]) -> _Method[P, Held[str]]:
-    @asynccontextmanager
-    async def running(start: Callable[..., Awaitable[None]]) -> AsyncIterator[str]:
-        async with trio.open_nursery() as nursery:
-            try:
-                url = await nursery.start(start)
-            except Exception as error:  # raised outside, or a busy port would come as a group
-                failure = error
-            else:
-                yield url
-                nursery.cancel_scope.cancel()
-                return
-        raise failure
-
-    def serving(self: _Crossed, /, *args: P.args, **kwargs: P.kwargs) -> Held[str]:
-        """Serve for the length of a block, which gets the URL. It takes the options of `serve`."""
-        return self.side.enter(partial(running, partial(serve, self.handle, *args, **kwargs)))
-
-    return serving
-
-
-class AsyncioHandle(_Crossed[Handle]):
+class AsyncioHandle(_CrossedHandle[Handle]):
     """An agent, embedded or remote, for asyncio code to call."""
 
-    send = _awaited(AgentHandle.send)
-    wait = _awaited(AgentHandle.wait)
-    stream = _awaited_stream(AgentHandle.stream)
-    subscribe = _awaited_stream(AgentHandle.subscribe)
-    get = _awaited(AgentHandle.get)
-    list = _awaited(AgentHandle.list)
-    cancel = _awaited(AgentHandle.cancel)
-    create_push_config = _awaited(AgentHandle.create_push_config)
-    get_push_config = _awaited(AgentHandle.get_push_config)
-    list_push_configs = _awaited(AgentHandle.list_push_configs)
-    delete_push_config = _awaited(AgentHandle.delete_push_config)
-    extended_card = _awaited(AgentHandle.extended_card)
+    send = awaited(AgentHandle.send)
+    wait = awaited(AgentHandle.wait)
+    stream = awaited_stream(AgentHandle.stream)
+    subscribe = awaited_stream(AgentHandle.subscribe)
+    get = awaited(AgentHandle.get)
+    list = awaited(AgentHandle.list)
+    cancel = awaited(AgentHandle.cancel)
+    create_push_config = awaited(AgentHandle.create_push_config)
+    get_push_config = awaited(AgentHandle.get_push_config)
+    list_push_configs = awaited(AgentHandle.list_push_configs)
+    delete_push_config = awaited(AgentHandle.delete_push_config)
+    extended_card = awaited(AgentHandle.extended_card)
+
+    def dialogue(self, *, context_id: str = "", task_id: str = "") -> AsyncioDialogue:
+        """A conversation that keeps track of the ids."""
+        return AsyncioDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.side)
 
 
-class BlockingHandle(_Crossed[Handle]):
+class BlockingHandle(_CrossedHandle[Handle]):
     """An agent, embedded or remote, for blocking code to call from any number of threads."""
 
-    send = _blocking(AgentHandle.send)
-    wait = _blocking(AgentHandle.wait)
-    stream = _blocking_stream(AgentHandle.stream)
-    subscribe = _blocking_stream(AgentHandle.subscribe)
-    get = _blocking(AgentHandle.get)
-    list = _blocking(AgentHandle.list)
-    cancel = _blocking(AgentHandle.cancel)
-    create_push_config = _blocking(AgentHandle.create_push_config)
-    get_push_config = _blocking(AgentHandle.get_push_config)
-    list_push_configs = _blocking(AgentHandle.list_push_configs)
-    delete_push_config = _blocking(AgentHandle.delete_push_config)
-    extended_card = _blocking(AgentHandle.extended_card)
+    send = blocking(AgentHandle.send)
+    wait = blocking(AgentHandle.wait)
+    stream = blocking_stream(AgentHandle.stream)
+    subscribe = blocking_stream(AgentHandle.subscribe)
+    get = blocking(AgentHandle.get)
+    list = blocking(AgentHandle.list)
+    cancel = blocking(AgentHandle.cancel)
+    create_push_config = blocking(AgentHandle.create_push_config)
+    get_push_config = blocking(AgentHandle.get_push_config)
+    list_push_configs = blocking(AgentHandle.list_push_configs)
+    delete_push_config = blocking(AgentHandle.delete_push_config)
+    extended_card = blocking(AgentHandle.extended_card)
+
+    def dialogue(self, *, context_id: str = "", task_id: str = "") -> BlockingDialogue:
+        """A conversation that keeps track of the ids."""
+        return BlockingDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.side)
 
 
-class _CrossedRuntime(_Crossed[Runtime]):
-    serving = _served(serve)
+class _CrossedRuntime(_CrossedHandle[Runtime]):
+    serving = served(serve)
 
     @property
     def limits(self) -> HandlerLimits:
@@ -207,7 +128,7 @@ class _CrossedRuntime(_Crossed[Runtime]):
 class AsyncioRuntime(_CrossedRuntime, AsyncioHandle[Runtime]):
     """A running agent. Made by `open_asyncio_runtime`."""
 
-    resume = _awaited(Runtime.resume)
+    resume = awaited(Runtime.resume)
 
     async def statistics(self) -> Statistics:
         return await self.side.run(self._statistics)
@@ -217,7 +138,29 @@ class AsyncioRuntime(_CrossedRuntime, AsyncioHandle[Runtime]):
 class BlockingRuntime(_CrossedRuntime, BlockingHandle[Runtime]):
     """A running agent. Made by `open_blocking_runtime`."""
 
-    resume = _blocking(Runtime.resume)
+    resume = blocking(Runtime.resume)
 
     def statistics(self) -> Statistics:
         return self.side.run_blocking(self._statistics)
+
+
+@final
+class AsyncioRemote(AsyncioHandle[RemoteAgent]):
+    """An agent in another process. Made by `connect_asyncio`."""
+
+    refresh_card = awaited(RemoteAgent.refresh_card)
+
+    def as_tool(self) -> AsyncioTool:
+        """This agent as a tool for a language model."""
+        return AsyncioTool(self.handle.as_tool(), self.side)
+
+
+@final
+class BlockingRemote(BlockingHandle[RemoteAgent]):
+    """An agent in another process. Made by `connect_blocking`."""
+
+    refresh_card = blocking(RemoteAgent.refresh_card)
+
+    def as_tool(self) -> BlockingTool:
+        """This agent as a tool for a language model."""
+        return BlockingTool(self.handle.as_tool(), self.side)

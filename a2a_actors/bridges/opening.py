@@ -15,9 +15,10 @@ from contextlib import (
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from ..client import connect
 from ..crossing import Held, TrioSide, calling_trio_side, open_trio_side
 from ..runtime.opening import open_runtime
-from .handles import AsyncioRuntime, BlockingRuntime
+from .handles import AsyncioRemote, AsyncioRuntime, BlockingRemote, BlockingRuntime
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,3 +65,9 @@ open_asyncio_runtime = _on_asyncio(open_runtime, AsyncioRuntime)
 
 open_blocking_runtime = _in_blocking_code(open_runtime, BlockingRuntime)
 """`open_runtime` for blocking code."""
+
+connect_asyncio = _on_asyncio(connect, AsyncioRemote)
+"""`connect` for asyncio code."""
+
+connect_blocking = _in_blocking_code(connect, BlockingRemote)
+"""`connect` for blocking code."""

@@ -16,6 +16,7 @@ and use it from trio, asyncio or a thread alike:
 What holds for all of them:
 
 - Calls from one thread start in the order in which they were made.
+- What the far function posts back is handled before its caller gets the result.
 - The far function runs in a copy of the caller's context variables. A posted one gets none.
 - A cancelled caller cancels the far function, and waits for its clean-up before it goes on.
 - However many calls come before a loop gets to them, it is woken once.

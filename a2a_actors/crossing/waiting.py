@@ -70,9 +70,10 @@ def _nothing() -> None:
 
 
 async def wait(handoff: Handoff[Any], when_cancelled: Callable[[], object] = _nothing) -> None:
-    """Wait on trio or on asyncio. On trio, `when_cancelled` is called in the very step that cancels."""
-    if handoff.is_given:
-        return
+    """Wait on trio or on asyncio. On trio, `when_cancelled` is called in the very step that cancels.
+
+    Even a value that is already there comes through the loop's inbox, behind all that its giver has posted.
+    """
     if not trio.lowlevel.in_trio_task():
         await _as_future(handoff)
         return

@@ -81,6 +81,20 @@ async def test_a_cancellation_crosses_twice_and_waits_for_each_clean_up():
         assert order == ["trio", "asyncio"]
 
 
+async def test_posts_come_before_the_result_even_of_work_that_ended_before_anyone_waited():
+    seen = []
+
+    async def work():
+        trio_side().post(seen.append, "posted")
+
+    async with open_asyncio_side() as side:
+        job, ended = side.start(work), threading.Event()
+        job.done.when_given(ended.set)
+        assert ended.wait(20)
+        await job.join()
+        assert seen == ["posted"]
+
+
 async def test_a_call_that_is_cancelled_before_it_starts_returns():
     async with open_asyncio_side() as side:
         for _ in range(50):

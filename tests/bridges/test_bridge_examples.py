@@ -1,0 +1,70 @@
+import logging
+import runpy
+
+import pytest
+
+from a2a_actors import TaskState
+from tests.support import ROOT, eventually, running
+
+
+def example(name, **options):
+    return runpy.run_path(str(ROOT / "docs" / "examples" / f"{name}.py"), **options)
+
+
+async def chunks_of(runtime, text):
+    async with runtime.stream(text) as stream:
+        events = [event async for event in stream]
+    assert events[-1].status.state is TaskState.COMPLETED
+    return events[0].task, [event.text for event in events if event.text]
+
+
+@pytest.mark.parametrize(
+    ("name", "output"), [("asyncio_program", "HELLO\nAGAIN"), ("blocking_program", "0 1 \n0 1 2 ")]
+)
+def test_the_programs_run(name, output, capsys):
+    example(name, run_name="__main__")
+    assert capsys.readouterr().out == output
+
+
+async def test_pydantic_ai_streams_and_remembers():
+    from pydantic_ai.models.function import FunctionModel
+
+    async def recite(messages, _):
+        yield "|".join(part.content for message in messages for part in message.parts)
+
+    module = example("pydantic_ai_agent")
+    async with running(module["agent"]) as runtime:
+        task, chunks = await chunks_of(runtime, "Oslo?")
+        assert len(chunks) > 1
+        assert "".join(chunks) == "It is sunny in Oslo."
+        module["assistant"].model = FunctionModel(stream_function=recite)
+        answer = await runtime.send("Sure?", context_id=task.context_id)
+    assert answer.text == "Oslo?|It is sunny in Oslo.|Sure?"
+
+
+async def test_langgraph_streams():
+    async with running(example("langgraph_agent")["agent"]) as runtime:
+        assert (await chunks_of(runtime, "A story"))[1] == list("Once upon a time.")
+
+
+async def test_cancelling_a_langgraph_task_runs_its_clean_up(caplog):
+    module = example("langgraph_agent")
+    module["model"].responses, module["model"].sleep = ["x" * 100_000], 0.01
+    caplog.set_level(logging.INFO, "stories")
+    async with running(module["agent"]) as runtime:
+        async with runtime.stream("A long story") as events:
+            task = (await anext(events)).task
+            while not (await anext(events)).text:
+                pass
+        assert not caplog.messages
+        assert (await runtime.cancel(task.id)).state is TaskState.CANCELED
+        await eventually(lambda: not runtime.statistics().turns)
+        assert caplog.messages == ["Cleaned up"]
+
+
+@pytest.mark.parametrize("name", ["agent", "rewritten"])
+async def test_the_executor_and_its_rewrite_agree(name):
+    async with running(example("sdk_executor")[name]) as runtime:
+        task = await runtime.send("Hi")
+        assert (task.state, task.text) == (TaskState.INPUT_REQUIRED, "Who are you?")
+        assert (await runtime.send("Ada", task_id=task.id)).text == "Hello, Ada"
