@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from functools import cache
 from typing import Any, Self
 
 import msgspec
@@ -16,28 +17,29 @@ from .transport import Endpoint, Reply, Transport, decoded, encoded
 _JSON = ("content-type", "application/json")
 
 
-class Envelope(msgspec.Struct, gc=False):
-    result: msgspec.Raw = msgspec.Raw()
-    error: Any = None
+@cache
+def _envelope_of(kind: type[Any]) -> type[Any]:
+    """Typed, so that the envelope and its result are read in one pass."""
+    result: Any = Any if kind is Empty else kind | None
+    return msgspec.defstruct("Envelope", [("result", result, None), ("error", Any, None)])
 
 
 class JsonRpcReply(HttpReply):
     def read(self, payload: bytes) -> Any:
+        kind, is_ok = self.operation.response_type, self.response.status == 200
         try:
-            envelope = decoded(payload, Envelope)
+            envelope = decoded(payload, _envelope_of(kind))
         except InvalidAgentResponse:
-            if self.response.status == 200:
+            if is_ok:
                 raise
-            envelope = Envelope()
+            envelope = _envelope_of(kind)()
         if isinstance(error := envelope.error, dict):
             raise refusal(self.response, error.get("message"), error.get("data"), error.get("code"))
-        if self.response.status != 200:
+        if not is_ok:
             raise refusal(self.response, payload.decode(errors="replace"))
-        if self.operation.response_type is Empty:
-            return Empty()
-        if not envelope.result:
+        if error or (envelope.result is None and kind is not Empty):
             raise invalid_response("The agent's reply is not JSON-RPC: it has no result.", error or "")
-        return decoded(envelope.result, self.operation.response_type)
+        return Empty() if kind is Empty else envelope.result
 
 
 class JsonRpcTransport(Transport):

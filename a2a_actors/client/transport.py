@@ -8,8 +8,6 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import msgspec
-
 from ..protocol import codec
 from ..protocol.errors import InvalidParams, LimitExceeded, ParseError
 from ..protocol.requests import Operation
@@ -74,13 +72,13 @@ def encoded(request: object) -> bytes:
         raise InvalidParams(f"This cannot be sent: {error}.") from None
 
 
-def decoded(payload: bytes | msgspec.Raw, kind: type[T], subject: str = "The agent's reply") -> T:
+def decoded(payload: bytes, kind: type[T], subject: str = "The agent's reply") -> T:
     """Read what a peer wrote. Its mistakes are its own, and not those of our request."""
     try:
-        if len(payload) > 2 * MAX_JSON_DEPTH and isinstance(payload, bytes):
+        if len(payload) > MAX_JSON_DEPTH:
             codec.check_depth(payload, MAX_JSON_DEPTH)
         return codec.decode(payload, kind)
-    except (ParseError, RecursionError) as error:
+    except ParseError as error:
         raise invalid_response(f"{subject} is not JSON.", error) from None
     except LimitExceeded:
         raise invalid_response(f"{subject} is nested more than {MAX_JSON_DEPTH} levels deep.") from None

@@ -1,0 +1,272 @@
+"""Peers that break the protocol or a limit, and the ways of reaching one: TLS and proxies."""
+
+import gzip
+import json
+import logging
+import socket
+import ssl
+import traceback
+
+import pytest
+import trio
+import trustme
+
+import a2a_actors as a2a
+from a2a_actors.client import AgentConfig, ClientLimits, ConnectionFailed, TimedOut, connect
+from a2a_actors.client.address import Address
+from a2a_actors.client.dialing import proxy_for
+from tests.client.mocks import (
+    calling_mock,
+    card,
+    chunk,
+    error,
+    events,
+    frame,
+    hang_up,
+    listening,
+    mock_agent,
+    read_request,
+    reply,
+    result,
+    silence,
+    snapshot,
+    status,
+    task,
+)
+
+SECRET = "planted-" + "hunter2"
+FORGED = "x\nERROR forged"
+SMALL = {"max_response_bytes": 50_000, "max_event_bytes": 50_000, "max_task_bytes": 500_000}
+
+
+def endless(piece, content_type="application/json", opening=b""):
+    async def respond(request):
+        await request.head(content_type=content_type)
+        await request.write(opening)
+        for _ in range(100_000):
+            await request.write(piece)
+
+    return respond
+
+
+async def drip(request):
+    await request.head()
+    for _ in range(1000):
+        await request.write(b" ")
+        await trio.sleep(0.01)
+
+
+def endless_stream(piece):
+    return endless(piece, "text/event-stream", frame(snapshot("working")))
+
+
+@pytest.mark.parametrize(
+    ("respond", "kind", "words"),
+    [
+        (silence, TimedOut, "request_timeout=0.3"),
+        (drip, TimedOut, "request_timeout=0.3"),
+        (endless(b" " * 9999), a2a.LimitExceeded, "max_response_bytes=50000"),
+        (
+            reply(gzip.compress(b" " * 10**7), content_encoding="gzip"),
+            a2a.LimitExceeded,
+            "max_response_bytes",
+        ),
+        (reply(b"{}", content_encoding="gzip"), a2a.InvalidAgentResponse, "gzip"),
+        (reply(b"<html>"), a2a.InvalidAgentResponse, "not JSON"),
+        (reply(b'{"result":' + b"[" * 9999 + b"]" * 9999 + b"}"), a2a.InvalidAgentResponse, "nested"),
+        (reply(b"", 307, location="/elsewhere"), a2a.InvalidAgentResponse, "Redirects are not followed"),
+        (reply(b"", 401), a2a.Unauthenticated, "401"),
+        (lambda request: request.write(FORGED.encode() + b"\r\n\r\n"), a2a.InvalidAgentResponse, "HTTP"),
+    ],
+)
+@pytest.mark.parametrize("of_card", [False, True])
+async def test_a_bad_reply_or_card(respond, kind, words, of_card):
+    options = {"limits": SMALL | {"request_timeout": 0.3 if kind is TimedOut else 30}}
+    with pytest.raises(kind, match=words) as raised:
+        async with calling_mock(respond, serve_card=respond if of_card else None, **options) as (remote, _):
+            await remote.get("t")
+    assert "forged" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("respond", "kind", "words"),
+    [
+        (silence, TimedOut, "stream_idle_timeout=0.3"),
+        (endless_stream(b"x" * 9999), a2a.LimitExceeded, "max_event_bytes=50000"),
+        (endless_stream(b"data:\n" * 999), a2a.LimitExceeded, "max_event_bytes=50000"),
+        (endless_stream(frame(chunk("")) * 99), a2a.LimitExceeded, "max_task_bytes=500000"),
+        (endless_stream(b"data: nonsense\n\n"), a2a.InvalidAgentResponse, "not JSON"),
+        (
+            events(snapshot("working"), {"task": task("failed") | {"id": "u"}}),
+            a2a.InvalidAgentResponse,
+            "another",
+        ),
+        (events(snapshot(FORGED)), a2a.InvalidAgentResponse, "does not follow A2A"),
+    ],
+)
+async def test_a_bad_stream(respond, kind, words):
+    limits = SMALL | {"stream_idle_timeout": 0.3 if kind is TimedOut else 30}
+    async with calling_mock(respond, limits=limits) as (remote, calls):
+        with pytest.raises(kind, match=words) as raised:
+            await remote.send("x")
+    assert "forged" not in str(raised.value).lower() and len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("respond", "kind"),
+    [
+        (error(-32001, FORGED), a2a.TaskNotFound),
+        (error(-32602, FORGED, reason="LIMIT_EXCEEDED"), a2a.LimitExceeded),
+        (error(-32602, FORGED, reason=["unknown"]), a2a.InvalidParams),
+        (error(-32600, FORGED, code=403), a2a.PermissionDenied),
+        (error(FORGED, FORGED), a2a.InternalError),
+        (reply(FORGED.encode(), 500), a2a.InternalError),
+    ],
+)
+async def test_the_agents_words_are_kept_apart(respond, kind):
+    async with calling_mock(respond) as (remote, _):
+        with pytest.raises(a2a.A2AError) as raised:
+            await remote.get("t")
+    assert (type(raised.value), raised.value.remote_message) == (kind, FORGED)
+    assert "forged" not in repr(raised.value)
+
+
+async def test_other_spellings_large_events_and_gzip_are_read():
+    large = "é" * 2**20
+    loose = {"id": "t", "context_id": "c", "status": {"state": 3, "message": None}, "kind": "task"}
+    zipped = reply(gzip.compress(json.dumps({"result": loose}).encode()), content_encoding="gzip")
+    async with calling_mock(events(snapshot("working"), chunk(large), status("completed")), zipped) as (
+        remote,
+        _,
+    ):
+        assert (await remote.send("x")).text == large
+        assert (await remote.get("t")).state is a2a.TaskState.COMPLETED
+
+
+async def test_what_a_request_carries():
+    async with mock_agent(events(snapshot("completed")), tenant="acme") as (url, calls):
+        config = AgentConfig("mock", url).with_bearer_token(SECRET)
+        options = {"extensions": ["urn:a"], "header_hook": lambda operation: {"traceparent": operation.name}}
+        async with connect(config, **options) as remote:
+            await remote.send("x", extensions=["urn:b"])
+            with pytest.raises(a2a.InvalidParams):
+                await remote.send("x", extensions=["urn:b\r\nX-Evil: 1"])
+            with pytest.raises(a2a.PushNotificationNotSupported):
+                await remote.list_push_configs("t")
+        with pytest.raises(trio.ClosedResourceError):
+            await remote.get("t")
+    (call,) = calls
+    wanted = {"a2a-version": "1.0", "a2a-extensions": "urn:a,urn:b", "traceparent": "STREAM"}
+    assert call.headers.items() >= (wanted | {"authorization": f"Bearer {SECRET}"}).items()
+    assert call.params["tenant"] == "acme"
+
+
+async def test_an_unchanged_card_is_not_sent_again():
+    async def serve_card(request):
+        is_known = request.headers.get("if-none-match") == '"1"'
+        await (request.head(304) if is_known else request.reply(card(url), etag='"1"'))
+
+    async with mock_agent(serve_card=serve_card) as (url, _), connect(url) as remote:
+        first = remote.card
+        assert await remote.refresh_card() is first
+
+
+@pytest.mark.parametrize(
+    ("interface", "kind", "words"),
+    [
+        ({"url": "http://agent.invalid/"}, a2a.ConfigError, "plaintext"),
+        ({"url": "file:///x"}, a2a.InvalidAgentResponse, "must start with"),
+        ({"protocolVersion": "9.0"}, a2a.VersionNotSupported, "no interface"),
+        ({"protocolBinding": "PIGEON"}, a2a.UnsupportedOperation, "no interface"),
+    ],
+)
+async def test_an_interface_that_cannot_be_used(interface, kind, words):
+    async with mock_agent(**interface) as (url, _):
+        with pytest.raises(kind, match=words):
+            async with connect(AgentConfig("mock", url).with_header("X-Key", SECRET)):
+                pass
+
+
+async def echo_credentials(request):
+    await request.error(-32600, f"{request.headers['authorization']} is wrong", code=401)
+
+
+@pytest.mark.parametrize("respond", [hang_up, silence, echo_credentials, reply(b"?"), reply(b"", 302)])
+@pytest.mark.parametrize("of_card", [False, True])
+async def test_a_planted_secret_shows_nowhere(respond, of_card, caplog):
+    caplog.set_level(logging.DEBUG)
+    limits = ClientLimits(request_timeout=0.2, max_retries=0)
+    async with mock_agent(respond, serve_card=respond if of_card else None) as (url, _):
+        config = AgentConfig("mock", f"{url}/card?key={SECRET}", limits=limits).with_bearer_token(SECRET)
+        shown = [repr(config), str(config), repr(config.headers)]
+        with pytest.raises(a2a.A2AError) as raised:
+            async with connect(config) as remote:
+                shown += repr(remote), repr(vars(remote))
+                await remote.get("t")
+    # What the agent itself wrote is in local variables, as it must be.
+    locals_too = respond is not echo_credentials
+    shown += traceback.TracebackException.from_exception(raised.value, capture_locals=locals_too).format()
+    assert SECRET not in "".join([*shown, repr(vars(raised.value)), caplog.text])
+
+
+async def test_a_refused_connection_is_known_not_to_have_run():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        async with calling_mock(url=url, limits={"max_retries": 1}) as (remote, _):
+            with pytest.raises(ConnectionFailed, match="refused") as raised:
+                await remote.send("x")
+    assert not raised.value.may_have_run
+
+
+async def test_connect_timeout():
+    async with listening(silence) as url:
+        config = AgentConfig("mock", url.replace("http", "https"), limits=ClientLimits(connect_timeout=0.1))
+        with pytest.raises(TimedOut, match=r"connect_timeout=0\.1"):
+            async with connect(config):
+                pass
+
+
+@pytest.fixture
+def contexts():
+    authority = trustme.CA()
+    server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    server.verify_mode = ssl.CERT_REQUIRED
+    for context in server, client:
+        authority.issue_cert("127.0.0.1", "agent.invalid").configure_cert(context)
+        authority.configure_trust(context)
+    return server, client
+
+
+async def test_a_private_authority_and_a_client_certificate(contexts):
+    async with mock_agent(events(snapshot("completed", "ok")), tls=contexts[0]) as (url, _):
+        async with connect(url, ssl_context=contexts[1]) as remote:
+            assert (await remote.send("x")).text == "ok"
+        with pytest.raises(ConnectionFailed, match="certificate is not trusted"):
+            async with connect(url):
+                pass
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_proxy_from_the_environment(scheme, contexts, monkeypatch):
+    """The proxy plays the agent too, whose name is therefore never looked up."""
+    seen = []
+
+    async def proxy(stream):
+        seen.append(request := await read_request(stream))
+        if scheme == "https":
+            await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            request = await read_request(trio.SSLStream(stream, contexts[0], server_side=True))
+            assert "proxy-authorization" not in request.headers
+        await (result(task("working")) if request.method else reply(card(agent)))(request)
+
+    agent = f"{scheme}://agent.invalid/"
+    async with listening(proxy) as url:
+        monkeypatch.setenv(f"{scheme}_proxy", url.replace("//", "//me:p%40ss@"))
+        monkeypatch.setenv("no_proxy", "inside.invalid")
+        assert proxy_for(Address.parse(agent))
+        assert not any(proxy_for(Address.parse(f"{scheme}://{h}")) for h in ("a.inside.invalid", "localhost"))
+        async with connect(agent, ssl_context=contexts[1]) as remote:
+            assert (await remote.get("t")).id == "t"
+    assert seen[1].target == (agent if scheme == "http" else "agent.invalid:443")
+    assert seen[1].headers["proxy-authorization"] == "Basic bWU6cEBzcw=="

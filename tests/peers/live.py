@@ -1,0 +1,58 @@
+"""The probe agent on each official SDK, as a process of its own.
+
+A peer that is not installed skips its tests, or fails them if A2A_REQUIRE_PEERS is set.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support import ROOT
+
+PEERS = ("python-sdk", "js-sdk")
+
+
+def _command(peer):
+    if peer == "python-sdk":
+        is_there = all(
+            map(find_spec, ("a2a", "grpc", "httptools", "httpx2", "sqlalchemy", "uvicorn", "uvloop"))
+        )
+        command, remedy = (
+            [sys.executable, "-m", "bench.peers.python_sdk"],
+            "pip install -r bench/requirements.txt",
+        )
+    else:
+        is_there = shutil.which("node") and (ROOT / "bench/peers/node_modules/@a2a-js/sdk").is_dir()
+        command, remedy = ["node", "bench/peers/js_sdk.mjs"], "npm install --prefix bench/peers"
+    if not is_there:
+        (pytest.fail if os.environ.get("A2A_REQUIRE_PEERS") else pytest.skip)(f"{peer} needs: {remedy}")
+    return command
+
+
+@contextmanager
+def live_peer(peer, *flags):
+    """Yields its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    command = [*_command(peer), "--port", str(address[1]), *flags]
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            deadline = time.monotonic() + 60
+            while not _is_listening(address):
+                assert process.poll() is None and time.monotonic() < deadline, f"{peer} did not start"
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{address[1]}"
+        finally:
+            process.kill()
+
+
+def _is_listening(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) == 0
