@@ -1,0 +1,47 @@
+"""The long runs. Each exits with 1 if a promise was broken, and then keeps the servers' log.
+
+python -m tests.chaos crashes     # 200 times kill -9, on SQLite
+python -m tests.chaos replicas    # 100 faults among three replicas, on a temporary PostgreSQL
+"""
+
+import shutil
+import sys
+import tempfile
+from collections import Counter
+
+import click
+
+from tests.chaos.checker import turns_of, violations
+from tests.chaos.runs import crash_loop, replica_chaos
+from tests.postgres_cluster import PostgresCluster, find_programs
+
+
+@click.command(help=__doc__)
+@click.argument("run", type=click.Choice(["crashes", "replicas"]))
+@click.option("--faults", type=click.IntRange(min=1), help="How many.  [default: 200 or 100]")
+@click.option("--seed", default=1, show_default=True, help="It fixes the faults, but not what they hit.")
+def main(run, faults, seed):
+    folder = tempfile.mkdtemp(prefix="a2a-chaos-")
+    if run == "crashes":
+        history, done = crash_loop(folder, faults or 200, seed)
+    else:
+        programs = find_programs() or sys.exit("PostgreSQL is not installed: there is no initdb.")
+        with PostgresCluster(programs) as cluster:
+            history, done = replica_chaos(folder, cluster, cluster.url(), faults or 100, seed)
+    turns, ran = turns_of(history), set(history.runs)
+    endings = Counter(f"{turn.state}{'' if turn.label in ran else ' (unrun)'}" for turn in turns)
+    click.echo(f"Faults: {dict(done)}")
+    click.echo(f"Tasks: {len(history.records)}, with {len(turns)} turns: {dict(endings)}")
+    click.echo(f"Sends: {dict(Counter(attempt for send in history.sends for attempt in send.attempts))}")
+    click.echo(
+        f"Checked: {sum(len(stream.events) for stream in history.streams)} streamed events, "
+        f"{len(history.snapshots)} snapshots, {sum(map(len, history.deliveries.values()))} webhook calls"
+    )
+    if found := violations(history):
+        click.echo("\n".join(line[:500] for line in found[:50]))
+        sys.exit(f"{len(found)} violations. The servers' log is in {folder}.")
+    shutil.rmtree(folder)
+    click.echo("No violations.")
+
+
+main(prog_name="python -m tests.chaos")
