@@ -108,7 +108,7 @@ def agent_command(name: str) -> Callable[[Callable[..., Awaitable[Exit]]], click
 
 def report(screen: Screen, error: ConfigError | A2AError) -> Exit:
     said = error.remote_message if isinstance(error, A2AError) else ""
-    screen.complain(f"Error: {str(error).removesuffix(' See remote_message.')}")
+    screen.complain(f"Error: {str(error).replace(' See remote_message.', '')}")
     if said:
         screen.note(said[:500])
     if isinstance(error, ConfigError):

@@ -160,4 +160,5 @@ def hide_secrets(error: A2AError, config: AgentConfig) -> None:
     for word in words:
         if len(word) >= _SHORTEST_SECRET:
             error.remote_message = error.remote_message.replace(word, "***")
-            error.metadata = {key: value.replace(word, "***") for key, value in error.metadata.items()}
+            for key in error.metadata.keys() - {"taskId"}:  # which may well hold a tenant's header
+                error.metadata[key] = error.metadata[key].replace(word, "***")

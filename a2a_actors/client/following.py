@@ -11,7 +11,14 @@ from typing import Any, Self, final
 import trio
 from msgspec import structs
 
-from ..protocol.errors import A2AError, InternalError, InvalidAgentResponse, LimitExceeded, Unavailable
+from ..protocol.errors import (
+    A2AError,
+    InternalError,
+    InvalidAgentResponse,
+    LimitExceeded,
+    TaskNotFound,
+    Unavailable,
+)
 from ..protocol.requests import GetTaskRequest, Operation, SubscribeToTaskRequest
 from ..protocol.types import Event, Task, TaskState, TaskStatus
 from ..runtime.handle import EventStream, Outgoing, Sighting
@@ -119,8 +126,10 @@ class RemoteStream(EventStream):
             if tracker.before.state.is_parked and not runs_once:
                 tracker.answered = tracker.before.status
         headers = [("idempotency-key", sending.idempotency_key)] if sending.idempotency_key else []
+        is_in_doubt = False
 
         async def attempt() -> None:
+            nonlocal is_in_doubt
             try:
                 await self._open(operation, request, headers, sending.extensions)
             except Unavailable as error:
@@ -128,14 +137,25 @@ class RemoteStream(EventStream):
                     raise
                 tracker.sighting.task_id = task_id  # it was accepted
                 self._plan_return(pause_asked_for(error))
+            except ConnectionFailed as error:
+                is_in_doubt = is_in_doubt or error.may_have_run
+                raise
 
         try:
             await with_retries(attempt, self._limits, is_repeatable=runs_once)
-        except ConnectionFailed as error:
+        except trio.Cancelled:
+            if is_in_doubt and not self.task_id:
+                # The lost attempt may have started a task, and only sending its key again tells which.
+                with trio.move_on_after(_GRACE_FOR_ID, shield=True), suppress(A2AError):
+                    await attempt()
+            raise
+        except (ConnectionFailed, Unavailable) as error:
             if runs_once:
                 error.metadata["idempotencyKey"] = sending.idempotency_key
-            if error.may_have_run:
+            if is_in_doubt:
                 error.args = (f"{error} The agent may have got the message.",)
+                if isinstance(error, ConnectionFailed):
+                    error.may_have_run = True  # whatever became of the last attempt
             raise
 
     async def begin_subscribing(self, last_event_id: str | None) -> None:
@@ -157,6 +177,7 @@ class RemoteStream(EventStream):
 
     async def _open(self, operation: Operation, *arguments: Any) -> None:
         """Make a request, and read until the task is known."""
+        self._hang_up()
         self._exchange, self._has_heard = await self._caller.start(operation, *arguments), False
         try:
             await self._read_opening()
@@ -267,7 +288,8 @@ class RemoteStream(EventStream):
 
     async def _confirm(self) -> None:
         snapshot = None
-        with suppress(LimitExceeded):  # a streamed answer may be larger than any one reply
+        # A streamed answer may be larger than any one reply, and an agent need not keep a finished task.
+        with suppress(LimitExceeded, TaskNotFound):
             snapshot = await self._get(self.task_id)
         self._tracker.confirm(snapshot)
 

@@ -18,8 +18,9 @@ _JSON = ("content-type", "application/json")
 
 
 @cache
-def _envelope_of(kind: type[Any]) -> type[Any]:
+def _envelope_of(operation: Operation) -> type[Any]:
     """Typed, so that the envelope and its result are read in one pass."""
+    kind = operation.response_type
     result: Any = Any if kind is Empty else kind | None
     return msgspec.defstruct("Envelope", [("result", result, None), ("error", Any, None)])
 
@@ -28,11 +29,11 @@ class JsonRpcReply(HttpReply):
     def read(self, payload: bytes) -> Any:
         kind, is_ok = self.operation.response_type, self.response.status == 200
         try:
-            envelope = decoded(payload, _envelope_of(kind))
+            envelope = decoded(payload, _envelope_of(self.operation))
         except InvalidAgentResponse:
             if is_ok:
                 raise
-            envelope = _envelope_of(kind)()
+            envelope = _envelope_of(self.operation)()
         if isinstance(error := envelope.error, dict):
             raise refusal(self.response, error.get("message"), error.get("data"), error.get("code"))
         if not is_ok:

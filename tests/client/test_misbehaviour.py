@@ -15,6 +15,7 @@ import a2a_actors as a2a
 from a2a_actors.client import AgentConfig, ClientLimits, ConnectionFailed, TimedOut, connect
 from a2a_actors.client.address import Address
 from a2a_actors.client.dialing import proxy_for
+from a2a_actors.protocol.codec import convert
 from tests.client.mocks import (
     calling_mock,
     card,
@@ -245,6 +246,32 @@ async def test_a_private_authority_and_a_client_certificate(contexts):
         with pytest.raises(ConnectionFailed, match="certificate is not trusted"):
             async with connect(url):
                 pass
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+async def test_a_connection_is_kept_until_its_peer_closes_it(is_encrypted, contexts):
+    accepted, closed = [], trio.Event()
+
+    async def twice(stream):
+        accepted.append(stream)
+        secured = trio.SSLStream(stream, contexts[0], server_side=True) if is_encrypted else stream
+        body = frame(snapshot("completed"))
+        for _ in range(2):
+            request = await read_request(secured)
+            head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncontent-length: %d\r\n\r\n"
+            await request.write(head % len(body) + body)
+        await stream.aclose()
+        closed.set()
+
+    async with listening(twice) as url:
+        url = url.replace("http", "https") if is_encrypted else url
+        async with connect(url, card=convert(card(url), a2a.AgentCard), ssl_context=contexts[1]) as remote:
+            for _ in range(2):
+                await remote.send("x")
+            await closed.wait()
+            await trio.sleep(0.05)
+            await remote.send("x")  # it has no key, so it would fail on the closed connection
+    assert len(accepted) == 2
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

@@ -1,4 +1,4 @@
-"""Breaks of every kind: each piece of text arrives once, a message runs once, and nothing passes for success."""
+"""Breaks of every kind: text arrives once, a message runs once, and no break passes for success."""
 
 import pytest
 import trio
@@ -24,7 +24,7 @@ from tests.client.mocks import (
     task,
     text_of,
 )
-from tests.support import served, server_process
+from tests.support import eventually, served, server_process
 
 FINISHED = error(-32004)
 BEGUN = events(snapshot("working"), chunk("one ", append=False))
@@ -118,7 +118,8 @@ async def test_output_replaced_during_a_break_is_replaced():
 
 async def test_a_task_that_stays_out_of_reach_is_an_error_with_its_id():
     async with calling_mock(BEGUN, hang_up, limits={"reconnect_timeout": 0.1}) as (remote, _):
-        async with remote.stream("x") as stream:
+        opening = remote.stream("x")
+        async with opening as stream:
             assert [(await anext(stream)).text for _ in range(2)] == ["", "one "]
             for _ in range(2):
                 with pytest.raises(ConnectionFailed, match=r"reconnect_timeout=0\.1") as raised:
@@ -258,6 +259,16 @@ async def test_a_send_cancelled_before_its_task_is_named_still_cancels_it():
         with scope:
             await remote.send("x")
     assert (calls[1].method, calls[1].params) == ("CancelTask", {"id": "t"})
+
+
+async def test_a_send_cancelled_between_retries_finds_its_task_by_its_key():
+    async with calling_mock(hang_up, BEGUN, result(task("canceled")), keys=True) as (remote, calls):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(remote.send, "x")
+            await eventually(lambda: calls)
+            await trio.sleep(0.05)
+            nursery.cancel_scope.cancel()
+        assert methods(calls)[-1] == "CancelTask"
 
 
 async def test_max_wait_with_no_task_is_not_still_working():

@@ -132,8 +132,14 @@ async def test_a_subscription_spans_turns_and_resumes(reach):
 
 async def test_a_subscription_to_a_parked_task_ends_when_idle(reach):
     async with reach(limits={"subscribe_max_idle": 0.05}) as agent:
-        async with agent.subscribe((await agent.send("ask")).id) as stream:
+        asked = await agent.send("ask")
+        async with agent.subscribe(asked.id) as stream:
             assert [event.status.state async for event in stream] == [TaskState.INPUT_REQUIRED]
+
+
+async def test_a_long_answer_adds_up(reach):
+    async with reach() as agent:
+        assert chunk_numbers((await agent.send("stream 20000")).text) == list(range(20_000))
 
 
 async def test_list_and_cancel(reach):
