@@ -5,6 +5,7 @@ ProtoJSON; a stream is a `Subscriber`.
 """
 
 import hashlib
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -95,11 +96,10 @@ class Service:
 
     async def is_store_up(self) -> bool:
         store = self.system.store
-        try:
+        with suppress(A2AError), self.supervisor.deadline(self.limits.store_timeout):
             await store.call(store.backend.load, ((new_id(), _NO_ENTRIES),))
-        except A2AError:
-            return False
-        return True
+            return True
+        return False
 
     async def deliver(
         self,

@@ -1,6 +1,7 @@
 """Bindings: they translate bytes to operations and back, and decide nothing."""
 
 from ..protocol.card import SecurityScheme
+from ..protocol.errors import InvalidSignature
 from ..protocol.signatures import CardSigner, verify_card
 from .identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens
 from .jwt import JwtAuthenticator
@@ -12,6 +13,7 @@ __all__ = [
     "ClientCertificates",
     "Credentials",
     "Identity",
+    "InvalidSignature",
     "JwtAuthenticator",
     "SecurityScheme",
     "Tokens",

@@ -27,6 +27,7 @@ _HANDSHAKE = (
 _FULL = 64 * 1024
 # Past this, no more is read from a peer that does not read its answers.
 _OVERFULL = 1024 * 1024
+_FRAMING_ALLOWANCE = 1024 * 1024
 _TEXT_FRAME, _CLOSE_FRAME = 0x81, 0x88
 _GOING_AWAY, _NOT_TEXT, _TOO_BIG = 1001, 1003, 1009
 _UNSENDABLE_CODES = (1005, 1006)
@@ -58,6 +59,7 @@ class WebSocketLine(trio.abc.Stream):
         self._scope = trio.CancelScope()
         self._inbox: list[bytes] = []
         self._outbox: list[bytes] = []
+        self._undelivered = 0  # bytes read since the last whole message
         self._backlog = 0  # bytes in the outbox or on their way out
         self._has_mail: Promise[None] = Promise()
         self._has_drained: Promise[None] = Promise()
@@ -91,11 +93,13 @@ class WebSocketLine(trio.abc.Stream):
                 pass
 
     async def _read(self, connection: WebSocketConnection) -> None:
-        most = self._limits.max_request_size
         try:
             while isinstance(text := await connection.get_message(), str):
-                if len(message := text.encode()) > most:  # the library counts characters
-                    self.close(_TOO_BIG, f"A message is past the limit max_request_size={most}.")
+                self._undelivered = 0
+                if (
+                    len(message := text.encode()) > self._limits.max_request_size
+                ):  # the library counts characters
+                    self._close_as_too_big()
                     return
                 self._inbox.append(message)
                 del text, message
@@ -104,8 +108,11 @@ class WebSocketLine(trio.abc.Stream):
             self.close(_NOT_TEXT, "Send each request as a text frame.")
         except ConnectionClosed as closed:
             # Of a fault in the peer's frames the library tells us, and not the peer.
-            if closed.reason is not None and closed.reason.code not in _UNSENDABLE_CODES:
-                self.close(closed.reason.code, "")
+            code = closed.reason.code if closed.reason else _GOING_AWAY
+            self.close(_GOING_AWAY if code in _UNSENDABLE_CODES else code, "")
+
+    def _close_as_too_big(self) -> None:
+        self.close(_TOO_BIG, f"A message is past the limit max_request_size={self._limits.max_request_size}.")
 
     def _hand_over(self) -> None:
         """Calls that came in one read start together, so that they share a commit and a write."""
@@ -207,6 +214,10 @@ class WebSocketLine(trio.abc.Stream):
         except OSError:
             await self._abandon()
         self._is_reading, self._is_peer_alive = False, True
+        self._undelivered += len(data)
+        # The library keeps every fragment, and its own limit does not see empty ones.
+        if self._undelivered > self._limits.max_request_size + _FRAMING_ALLOWANCE:
+            self._close_as_too_big()
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
