@@ -1,0 +1,184 @@
+"""JWT callers, against an issuer on loopback, and signed cards."""
+
+import json
+import time
+from contextlib import asynccontextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import jwt
+import pytest
+import trio
+from a2a.client.card_resolver import parse_agent_card
+from a2a.utils import signing
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from google.protobuf.json_format import MessageToDict
+from msgspec import structs
+
+from a2a_actors import (
+    AgentCard,
+    CardSigner,
+    ConfigError,
+    Credentials,
+    JwtAuthenticator,
+    Unauthenticated,
+    Unavailable,
+    verify_card,
+)
+from a2a_actors.protocol import codec
+from a2a_actors.protocol.errors import InvalidSignature
+from tests.server.helpers import CARD, TOKENS, bearer, refused, send, text, whoami
+from tests.server.raw import get
+from tests.support import served
+
+KEYS = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("old", "new")}
+PARTIES = {"issuer": "https://issuer.test", "audience": "agent"}
+
+
+def token(key="old", kid=None, **changes):
+    claims = {"iss": PARTIES["issuer"], "aud": "agent", "sub": "alice", "exp": time.time() + 3600, **changes}
+    claims = {name: value for name, value in claims.items() if value is not None}
+    return jwt.encode(claims, KEYS[key], "ES256", {"kid": kid or key})
+
+
+def shown(value):
+    return Credentials({"authorization": f"Bearer {value}"})
+
+
+@asynccontextmanager
+async def issuing():
+    issuer = SimpleNamespace(published=["old"], fetches=0, status=200)
+
+    async def answer(stream):
+        await stream.receive_some()
+        issuer.fetches += 1
+        export = partial(jwt.algorithms.ECAlgorithm.to_jwk, as_dict=True)
+        keys = [export(KEYS[name].public_key()) | {"kid": name} for name in issuer.published]
+        body = json.dumps(
+            {"keys": [*keys, {"kty": "oct", "k": "c2VjcmV0" * 6, "kid": "shared"}, {"kty": "?"}]}
+        )
+        await stream.send_all(
+            f"HTTP/1.1 {issuer.status} X\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+
+    async with trio.open_nursery() as nursery:
+        (listener,) = await nursery.start(partial(trio.serve_tcp, answer, 0, host="127.0.0.1"))
+        issuer.url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}/jwks"
+        yield issuer
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_jwt_names_caller_and_tenant(connect):
+    async with issuing() as issuer:
+        options = {"authenticator": JwtAuthenticator(issuer.url, **PARTIES, tenant_claim="org")}
+        async with served(whoami, serve_options=options) as (_, url):
+            async with connect(url, bearer(token(org="acme"))) as client:
+                assert text(await send(client, "x")) == "acme/alice"
+            with refused("UNAUTHENTICATED.*org"):
+                async with connect(url, bearer(token())) as client:
+                    await send(client, "x")
+
+
+async def test_what_is_no_valid_token():
+    claims = jwt.decode(token(), options={"verify_signature": False})
+    async with issuing() as issuer:
+        authenticator = JwtAuthenticator(issuer.url, **PARTIES)
+        for bad in [
+            "",
+            "a.b.é",
+            token(exp=time.time() - 60),
+            token(exp=None),
+            token(nbf=time.time() + 600),
+            token(aud="other"),
+            token(aud=None),
+            token(iss="https://issuer"),
+            token(sub=""),
+            token("new"),
+            token("new", kid="old"),
+            jwt.encode(claims, None, "none", {"kid": "old"}),
+            jwt.encode(claims, "secret" * 6, "HS256", {"kid": "old"}),
+            jwt.encode(claims, "secret" * 6, "HS256", {"kid": "shared"}),
+        ]:
+            with pytest.raises(Unauthenticated):
+                await authenticator.authenticate(shown(bad))
+        assert (await authenticator.authenticate(shown(token(exp=time.time() + 50)))).valid_for <= 50
+        assert issuer.fetches == 1
+
+
+async def test_keys_rotate_and_outlast_an_outage_for_a_while(mock_clock):
+    async with issuing() as issuer:
+        authenticate = JwtAuthenticator(issuer.url, **PARTIES).authenticate
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(authenticate, shown(token()))
+        assert issuer.fetches == 1
+        issuer.published = ["old", "new"]
+        mock_clock.jump(11)
+        assert (await authenticate(shown(token("new")))).caller == "alice"
+        issuer.published = ["new"]
+        mock_clock.jump(301)
+        with pytest.raises(Unauthenticated):
+            await authenticate(shown(token("old")))
+        issuer.status = 500
+        mock_clock.jump(301)
+        assert (await authenticate(shown(token("new")))).caller == "alice"
+        mock_clock.jump(3600)
+        with pytest.raises(Unavailable):
+            await authenticate(shown(token("new")))
+        issuer.status = 200
+        mock_clock.jump(11)
+        assert (await authenticate(shown(token("new")))).caller == "alice"
+
+
+@pytest.mark.parametrize("url", ["http://issuer.invalid/jwks", "file:///jwks", "issuer.invalid", "https://["])
+def test_keys_are_not_fetched_in_plaintext(url):
+    with pytest.raises(ConfigError, match="https"):
+        JwtAuthenticator(url, **PARTIES)
+
+
+def pem(key):
+    form = (serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return key.private_bytes(*form)
+
+
+@pytest.mark.parametrize(
+    "generate",
+    [lambda: KEYS["old"], ed25519.Ed25519PrivateKey.generate, partial(rsa.generate_private_key, 65537, 2048)],
+)
+async def test_a_signed_card_verifies_here_and_in_the_official_sdk(generate):
+    key = generate()
+    options = {"card_signer": CardSigner(pem(key), key_id="k"), "authenticator": TOKENS}
+    async with served(serve_options=options) as (_, url):
+        reply = await get(url, CARD, {"Host": "attacker.localhost", "A2A-Version": None})
+        assert reply.body == (await get(url, CARD, {"A2A-Version": None})).body
+    card = codec.decode(reply.body, AgentCard)
+    assert card.supported_interfaces[0].url == f"{url}/"
+    assert verify_card(card, {"k": key.public_key()}) == "k"
+    verify = signing.create_signature_verifier(lambda *_: key.public_key(), ["ES256", "EdDSA", "RS256"])
+    verify(parse_agent_card(reply.json))
+    for forged, keys in [
+        (structs.replace(card, description="Other"), {"k": key.public_key()}),
+        (structs.replace(card, signatures=()), {"k": key.public_key()}),
+        (card, {"k": KEYS["new"].public_key()}),
+        (card, {"other": key.public_key()}),
+    ]:
+        with pytest.raises(InvalidSignature):
+            verify_card(forged, keys)
+
+
+async def test_a_card_that_the_official_sdk_signed_verifies():
+    async with served(serve_options={"authenticator": TOKENS}) as (_, url):
+        theirs = parse_agent_card((await get(url, CARD)).json)
+    signing.create_agent_card_signer(KEYS["old"], {"alg": "ES256", "kid": "k"})(theirs)
+    assert (
+        verify_card(codec.convert(MessageToDict(theirs), AgentCard), {"k": KEYS["old"].public_key()}) == "k"
+    )
+
+
+@pytest.mark.parametrize(
+    "key", [b"not a key", pem(ec.generate_private_key(ec.SECP256K1()))], ids=["text", "curve"]
+)
+def test_an_unfit_signing_key_is_refused(key):
+    with pytest.raises(ConfigError):
+        CardSigner(key, key_id="k")
