@@ -6,8 +6,8 @@ import trio
 
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
-from a2a_actors.stores.contract import PushEntry
-from a2a_actors.testing.store_contract_steps import ROOMY, apply, create, listed, move, step
+from a2a_actors.stores.contract import PushEntry, Verdict
+from a2a_actors.testing.store_contract_steps import ROOMY, apply, create, listed, load, move, step
 from tests.postgres_cluster import execute
 from tests.stores.helpers import eventually, opened, replicas
 
@@ -114,6 +114,17 @@ async def test_a_replica_frozen_in_a_write_holds_up_nobody_for_long(postgres_url
             assert await listed(store) == (["unrelated", "a"], 2)
     finally:
         frozen.close()
+
+
+async def test_large_values_go_ahead_of_their_write_and_leave_nothing_behind(postgres_url):
+    notes = {name: name.encode() * 2_000_000 for name in "abc"}
+    async with opened(postgres_url) as store:
+        await apply(store, create("a", note=notes["a"]), create("b", note=notes["b"]))
+        [refused] = await store.commit("another", [create("a", note=notes["c"])])
+        await apply(store, create("c", note=notes["c"]))
+        assert refused.verdict is Verdict.CONFLICT
+        assert {name: (await load(store, name)).note for name in notes} == notes
+        assert execute(postgres_url, "SELECT relname FROM pg_class WHERE relpersistence = 't'") == []
 
 
 async def test_a_foreign_table_is_refused_and_a_schema_keeps_stores_apart(postgres_url):

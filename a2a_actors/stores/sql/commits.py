@@ -111,14 +111,14 @@ def _prepare(commit: Commit) -> _Change:
     )
 
 
-def _size(change: _Change) -> int:
-    commit, row = change.commit, change.log_row
-    size = (
-        len(commit.note or b"")
-        + len(commit.memory or b"")
-        + (len(commit.push[0].config) if commit.push else 0)
-    )
-    return size + len(row.statuses or b"") + len(row.chunks or b"") if row else size
+def _blobs(changes: Sequence[_Change]) -> list[bytes]:
+    blobs: list[bytes | None] = []
+    for change in changes:
+        commit, row = change.commit, change.log_row
+        blobs += commit.note, commit.memory, commit.push[0].config if commit.push else None
+        if row:
+            blobs += row.statuses, row.chunks
+    return [*filter(None, blobs)]
 
 
 def _locks(changes: Sequence[_Change]) -> Iterator[str]:
@@ -289,7 +289,7 @@ class _Batch:
 def commit(link: Link, owner: str, commits: Sequence[Commit]) -> list[Receipt]:
     changes = [*map(_prepare, commits)]
     queries = _queries(changes)
-    results = link.begin(_locks(changes), [*queries.values()], sum(map(_size, changes)))
+    results = link.begin(_locks(changes), [*queries.values()], _blobs(changes))
     batch = _Batch(owner, link.now, changes, dict(zip(queries, results, strict=True)))
     receipts = [*map(batch.apply, changes)]
     link.commit(batch.writes(), batch.changed)

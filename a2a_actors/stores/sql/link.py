@@ -48,8 +48,13 @@ class Link(Protocol):
     def read(self, queries: Sequence[Query]) -> list[list[Row]]:
         """The rows of each query, all as of one instant."""
 
-    def begin(self, locks: Iterable[str], queries: Sequence[Query], size: int = 0) -> list[list[Row]]:
-        """Start a write of about `size` bytes, exclude other writers of the named things, then read."""
+    def begin(
+        self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
+    ) -> list[list[Row]]:
+        """Start a write, exclude other writers of the named things, then read.
+
+        `blobs` are those of the write's values that may be large.
+        """
 
     def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
         """Finish the write durably, and tell other runtimes the ids in `changed` if there is a way to."""

@@ -3,6 +3,7 @@
 Each round trip is one message of the simple protocol. The server counts a session as idle until the whole
 message has come, so a replica that freezes at any point of a write loses its locks within `_IDLE_IN_WRITE`.
 Writers lock the names of what they change, all at once and in one order, so they never deadlock.
+A large value is too slow to spell in SQL, so it goes ahead in binary, before any lock is held.
 """
 
 import math
@@ -10,7 +11,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -31,6 +32,7 @@ from .store import SqlStore, run_store
 
 _IDLE_IN_WRITE = 2  # seconds
 _SLOWEST_UPLOAD = 20_000_000  # bytes a second; a large write may stay idle for that much longer
+_LARGE_VALUE = 1024 * 1024
 _OLDEST_SERVER = 130_000
 
 # Advisory locks have two numbers. Every writer holds _ALL_NAMES, shared; one with too many names for the
@@ -62,6 +64,10 @@ _TABLES = Query(
     """pg_class WHERE relname IN ('a2a_format', 'a2a_tasks')
         AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())""",
 )
+_NEW_STAGE = "CREATE TEMPORARY TABLE a2a_staged (number INTEGER PRIMARY KEY, value BLOB)"
+_STAGE = "INSERT INTO pg_temp.a2a_staged VALUES (%s, %b)"
+_STAGED = b"(SELECT value FROM pg_temp.a2a_staged WHERE number = %d)"
+_DROP_STAGE = "DROP TABLE pg_temp.a2a_staged"
 _RECORD_FORMAT = """CREATE TABLE IF NOT EXISTS a2a_format (version INTEGER NOT NULL);
     DELETE FROM a2a_format; INSERT INTO a2a_format VALUES ({})"""
 
@@ -88,7 +94,10 @@ def _session_settings(timeout: float) -> str:
     }
     return "".join(f"SET {name} = {value};" for name, value in settings.items()) + (
         "SELECT set_config('synchronous_commit', 'on', false) "
-        "WHERE current_setting('synchronous_commit') = 'off'"
+        "WHERE current_setting('synchronous_commit') = 'off';"
+        # The default method, pglz, takes seconds for a large chunk.
+        "SELECT set_config(name, 'lz4', false) FROM pg_settings "
+        "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
     )
 
 
@@ -100,6 +109,7 @@ class PostgresLink:
         self._parameters = parameters
         self._timeout = timeout
         self._sender = sender
+        self._staged: list[bytes] = []  # the large values of the write under way
         # Always a copy of the connection's socket, under a number that stays ours while `interrupt` uses it.
         self._socket = socket.socket()
 
@@ -115,7 +125,9 @@ class PostgresLink:
         """The results of those statements that have any."""
         with (self.connection or self._connect()).cursor() as cursor:
             # psycopg's own quoting, without its search for placeholders, which costs more than all the rest.
-            quote = Transformer(cursor).as_literal
+            quote: Callable[[Any], bytes] = Transformer(cursor).as_literal
+            if self._staged:
+                quote = partial(self._staged_or, quote)
             cursor.execute(
                 b";".join([_translate(sql) % (*map(quote, values),) for sql, values in statements])
             )
@@ -125,6 +137,19 @@ class PostgresLink:
                     results.append(cursor.fetchall())
                 if not cursor.nextset():
                     return results
+
+    def _staged_or(self, quote: Callable[[Any], bytes], value: Any) -> bytes:
+        for number, staged in enumerate(self._staged):
+            if value is staged:
+                return _STAGED % number
+        return quote(value)
+
+    def _stage(self, values: list[bytes]) -> None:
+        self.start([(_NEW_STAGE, ())])
+        assert self.connection is not None
+        for row in enumerate(values):
+            self.connection.execute(_STAGE, row)
+        self._staged = values
 
     def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
         """An exchange that changes nothing, so it is repeated if an idle connection turns out dead."""
@@ -149,7 +174,12 @@ class PostgresLink:
             return self._select([], queries)
         return self._select([("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", ())], queries, "COMMIT")
 
-    def begin(self, locks: Iterable[str], queries: Sequence[Query], size: int = 0) -> list[list[Row]]:
+    def begin(
+        self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
+    ) -> list[list[Row]]:
+        if large := [blob for blob in blobs if len(blob) >= _LARGE_VALUE]:
+            self._stage(large)
+        size = sum(map(len, blobs)) - sum(map(len, large))
         # At this level each query sees what was committed while the locks were awaited.
         before: list[tuple[str, Row]] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
         if size > _SLOWEST_UPLOAD / 10:
@@ -167,11 +197,15 @@ class PostgresLink:
     def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
         statements = [statement for write in writes for statement in write.statements()]
         statements += ((f"NOTIFY {CHANNEL}, ?", [text]) for text in notifications(self._sender, changed))
+        if self._staged:
+            statements.append((_DROP_STAGE, ()))
         if time.monotonic() >= self.deadline:
             raise TimeoutError("The write took longer than store_timeout allows.")
         self._exchange([*statements, ("COMMIT", ())])
+        self._staged = []
 
     def reset(self) -> None:
+        self._staged = []
         if self.connection:
             self.connection.close()
             self.connection = None

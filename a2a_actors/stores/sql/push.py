@@ -80,9 +80,7 @@ def put_push(link: Link, task_id: str, entry: PushEntry, quota: PushQuota) -> Ve
     if tenant is None:
         return Verdict.CONFLICT
     head = Query(f"t.push_configs, {LAST_EVENT}", TASKS, [each([task])])
-    heads, *known = link.begin(
-        [task, tenant], [head, *Puts.queries([(task, tenant, entry)])], len(entry.config)
-    )
+    heads, *known = link.begin([task, tenant], [head, *Puts.queries([(task, tenant, entry)])], [entry.config])
     puts = Puts(*known)
     refusal = puts.put(task, tenant, heads[0][0], heads[0][1], entry, quota) if heads else Verdict.CONFLICT
     link.commit(puts.writes(), () if refusal else [task_id])

@@ -104,9 +104,11 @@ class SqliteLink:
         self.execute("RELEASE snapshot")
         return results
 
-    def begin(self, locks: Iterable[str], queries: Sequence[Query], size: int = 0) -> list[list[Row]]:
+    def begin(
+        self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
+    ) -> list[list[Row]]:
         self.execute("BEGIN IMMEDIATE")  # excludes every other writer
-        self._is_large = size > _LARGE_WRITE
+        self._is_large = sum(map(len, blobs)) > _LARGE_WRITE
         return self.read(queries)
 
     def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
