@@ -7,6 +7,18 @@ from a2a_actors.limits import HandlerLimits
 from a2a_actors.stores.opening import open_store
 
 
+class Webhooks:
+    """A push sender that keeps its requests."""
+
+    def __init__(self, status=200):
+        self.status = status
+        self.requests = []
+
+    async def send(self, request):
+        self.requests.append(request)
+        return self.status
+
+
 def opened(url, retention=None, store_timeout=30):
     return open_store(url, HandlerLimits(store_timeout=store_timeout), retention)
 
