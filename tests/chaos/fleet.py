@@ -60,7 +60,8 @@ class Fleet:
         self.sqlite_path = store.removeprefix("sqlite:///") if store.startswith("sqlite") else None
         self.replicas = []
         self._size = size
-        self._flags = ("--allow-webhook", "127.0.0.1", *flags)
+        # With no heartbeats, a stream that hangs runs into its reader's timeout.
+        self._flags = ("--allow-webhook", "127.0.0.1", "--heartbeat-interval", 3600, *flags)
         self._agent = Path(__file__).with_name(agent)
 
     def __enter__(self):

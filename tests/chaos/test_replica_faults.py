@@ -1,5 +1,7 @@
 """Real replicas on PostgreSQL under faults. `python -m tests.chaos` has the long run."""
 
+import time
+
 import pytest
 
 from tests.chaos.checker import turns_of, violations
@@ -26,9 +28,10 @@ def test_only_the_fence_stops_a_write_that_arrives_after_a_takeover(
     limits = ("--lease-duration", 1, "--store-timeout", 30)
     with Fleet(tmp_path, postgres_url, 2, *limits, agent=agent) as fleet:
         late, other = fleet.replicas
-        task_id, _, events = callers.message(3, 0.5, contextId="c").stream(late)
+        task_id, _, events = callers.message(1, 1, contextId="c").stream(late)
         next(event for _, event in events if "artifactUpdate" in event)
         late.relay.stall()
+        time.sleep(1.5)  # its turn ends, and the commit of that is held up
         assert callers.message(contextId="c").send(other)["status"]["state"] == COMPLETED
         assert callers.get(other, task_id)["status"]["state"] == FAILED
         late.relay.mend()
