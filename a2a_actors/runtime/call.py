@@ -9,5 +9,5 @@ class Call(Struct, frozen=True):
     idempotency_key: str = ""
     last_event_id: str = ""
     version: str = "1.0"
-    tenant: str = ""  # if set, the only one that the caller may use
+    tenant: str | None = None  # unless None, the only one that the caller may use
     is_stranger: bool = False  # anonymous, where others who do not know it are anonymous too

@@ -90,8 +90,8 @@ class Service:
         self.supervisor.count("requests", operation.method)
         self._checks.id("tenant", request.tenant, required=False)
         self._checks.extensions(call.extensions)
-        if call.tenant and request.tenant not in ("", call.tenant):
-            raise PermissionDenied("This caller belongs to another tenant.")
+        if call.tenant is not None and request.tenant not in ("", call.tenant):
+            raise PermissionDenied("This caller does not belong to that tenant.")
         return Scope(call.tenant or request.tenant, call.caller)
 
     async def is_store_up(self) -> bool:
@@ -186,12 +186,11 @@ class Service:
     async def _follow(self, task_id: str, scope: Scope, call: Call, *, until_settled: bool) -> Subscriber:
         after = checks.event_number(call.last_event_id)
         if after and self.limits.subscribe_replay_catchup:
-            log = None
             with self.supervisor.deadline(self.limits.subscribe_replay_catchup):
-                log = await self._ask(task_id, Await(Promise(), scope, event=after))
-            if log is None or len(log.entries) < after:
-                self.supervisor.count("errors", "event_log_catchup")
+                await self._ask(task_id, Await(Promise(), scope, event=after))
         subscriber: Subscriber = await self._ask(task_id, Follow(Promise(), scope, after, until_settled))
+        if after and subscriber.position < after:
+            self.supervisor.count("errors", "event_log_catchup")
         return subscriber
 
     async def _get(self, request: requests.GetTaskRequest, scope: Scope) -> bytes:

@@ -40,13 +40,13 @@ class Credentials(Struct, frozen=True):
 
 @final
 class Identity(Struct, frozen=True):
-    """With a `tenant`, the caller can use no other. An empty `caller` is anonymous.
+    """An empty `caller` is anonymous. It is held to `tenant`, "" included, or may name any if that is None.
 
     For `valid_for` seconds, the same credentials on the same connection are not checked again.
     """
 
     caller: str
-    tenant: str = ""
+    tenant: str | None = None
     valid_for: float = 0
 
 
@@ -64,7 +64,7 @@ class Tokens:
     """Fixed tokens, sent as a bearer token or as `X-API-Key`.
 
     `callers` has each caller's token, or a list of them while one replaces another. `tenants` has such a
-    table for each tenant, whose callers are held to it.
+    table for each tenant, whose callers are held to it and nobody else may name.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Tokens:
     ) -> None:
         # By digest, so that the time of a look-up says nothing about a token.
         self._identities: dict[bytes, Identity] = {}
-        for tenant, table in (("", callers or {}), *(tenants or {}).items()):
+        for tenant, table in (("" if tenants else None, callers or {}), *(tenants or {}).items()):
             for caller, tokens in table.items():
                 for token in tokens if isinstance(tokens, list) else [tokens]:
                     self._add(Identity(caller, tenant, inf), token)
@@ -83,7 +83,7 @@ class Tokens:
             raise ConfigError('There is no token, so nobody could call. Add one: caller = "token"')
 
     def _add(self, identity: Identity, token: object) -> None:
-        if not (identity.caller and identity.caller.isprintable() and identity.tenant.isprintable()):
+        if not (identity.caller and f"{identity.caller}{identity.tenant}".isprintable()):
             raise ConfigError("The name of each caller and tenant must be printable, and not empty.")
         if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
             raise ConfigError(

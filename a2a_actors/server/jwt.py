@@ -75,7 +75,7 @@ class JwtAuthenticator:
             raise Unauthenticated(f"The token is not valid: {str(error)[:100]}") from None
         return Identity(
             _claim(claims, self._caller_claim),
-            self._tenant_claim and _claim(claims, self._tenant_claim),
+            _claim(claims, self._tenant_claim) if self._tenant_claim else None,
             min(float(claims["exp"]) - time.time(), _KEYS_FRESH_FOR),
         )
 
