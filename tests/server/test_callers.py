@@ -168,8 +168,9 @@ OTHERS = {
 async def test_another_caller_or_tenant_learns_nothing(binding, other, is_live):
     connect, (token, tenant) = DRIVERS[binding], OTHERS[other]
     key = {"Idempotency-Key": "shared"}
+    options = {"authenticator": Tokens({"alice": "a-token"})} if tenant else GUARDED
     async with (
-        served(remember, serve_options=GUARDED, push_sender=Inbox()) as (_, url),
+        served(remember, serve_options=options, push_sender=Inbox()) as (_, url),
         connect(url, bearer("a-token")) as owner,
         connect(url, bearer(token)) as intruder,
     ):
@@ -207,6 +208,12 @@ async def test_a_caller_of_one_tenant_cannot_name_another(connect_1_0):
         assert text(await client.call("SendMessage", message("x") | {"tenant": "acme"})) == "acme/alice"
         with refused("PERMISSION_DENIED"):
             await client.call("ListTasks", {"tenant": "other"})
+
+
+async def test_a_caller_of_no_tenant_cannot_pass_for_its_namesake_in_one(connect_1_0):
+    async with served(serve_options=GUARDED) as (_, url), connect_1_0(url, bearer("a-token")) as client:
+        with refused("PERMISSION_DENIED"):
+            await client.call("ListTasks", {"tenant": "acme"})
 
 
 @pytest.mark.parametrize(

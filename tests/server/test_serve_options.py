@@ -34,7 +34,7 @@ agent = Agent(tell, name="Other", description="Tells who calls")
 async def test_the_forms_of_a_tokens_file(tmp_path, content, tenant):
     (file := tmp_path / "tokens.toml").write_bytes(content.encode())
     identity = await read_tokens(file).authenticate(Credentials({"x-api-key": "secret"}))
-    assert (identity.caller, identity.tenant) == ("a.b", tenant)
+    assert (identity.caller, identity.tenant or "") == ("a.b", tenant)
 
 
 @pytest.mark.parametrize(
