@@ -127,6 +127,16 @@ async def test_large_values_go_ahead_of_their_write_and_leave_nothing_behind(pos
         assert execute(postgres_url, "SELECT relname FROM pg_class WHERE relpersistence = 't'") == []
 
 
+async def test_a_role_without_temporary_tables_still_writes_large_values(postgres_url):
+    database = postgres_url.rpartition("/")[2]
+    role = f"plain_{database}"
+    execute(postgres_url, f"CREATE ROLE {role} LOGIN; GRANT CREATE ON SCHEMA public TO {role}")
+    execute(postgres_url, f"REVOKE TEMPORARY ON DATABASE {database} FROM PUBLIC")
+    async with opened(postgres_url.replace("//test@", f"//{role}@")) as store:
+        await apply(store, create("a", note=bytes(2_000_000)))
+        assert (await load(store, "a")).note == bytes(2_000_000)
+
+
 async def test_a_foreign_table_is_refused_and_a_schema_keeps_stores_apart(postgres_url):
     execute(postgres_url, "CREATE TABLE a2a_tasks (id int); CREATE SCHEMA agent")
     with pytest.raises(ConfigError, match="another program's table"):

@@ -64,6 +64,7 @@ _TABLES = Query(
     """pg_class WHERE relname IN ('a2a_format', 'a2a_tasks')
         AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())""",
 )
+_MAY_STAGE = "SELECT has_database_privilege(current_database(), 'TEMPORARY')"
 _NEW_STAGE = "CREATE TEMPORARY TABLE a2a_staged (number INTEGER PRIMARY KEY, value BLOB)"
 _STAGE = "INSERT INTO pg_temp.a2a_staged VALUES (%s, %b)"
 _STAGED = b"(SELECT value FROM pg_temp.a2a_staged WHERE number = %d)"
@@ -177,9 +178,10 @@ class PostgresLink:
     def begin(
         self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
     ) -> list[list[Row]]:
-        if large := [blob for blob in blobs if len(blob) >= _LARGE_VALUE]:
+        large = [blob for blob in blobs if len(blob) >= _LARGE_VALUE]
+        if large and self.start([(_MAY_STAGE, ())]) == [[(True,)]]:
             self._stage(large)
-        size = sum(map(len, blobs)) - sum(map(len, large))
+        size = sum(map(len, blobs)) - sum(map(len, self._staged))
         # At this level each query sees what was committed while the locks were awaited.
         before: list[tuple[str, Row]] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
         if size > _SLOWEST_UPLOAD / 10:
