@@ -96,3 +96,7 @@ def refusal_by_store(system: "System", verdict: Verdict) -> Exception:
         return LimitExceeded.of("One more config", "max_total_push_configs", limits.max_total_push_configs)
     limit = f"max_memory_unfinished_size={limits.max_memory_unfinished_size}"
     return Unavailable(f"The store is full of unfinished tasks, at its limit {limit}.")
+
+
+def store_is_down(**metadata: str) -> Unavailable:
+    return Unavailable("The agent's store is not answering. Try again shortly.", **metadata)

@@ -4,15 +4,15 @@ from typing import Any
 
 import trio
 
-from ..protocol.errors import A2AError
+from ..protocol.errors import A2AError, UnsupportedOperation
 from ..protocol.lifecycle import Phase
 from ..protocol.log import StatusEntry, TaskLog, encode_events, encode_task, state_of
 from ..protocol.types import SETTLED
 from .alarms import Recipient
 from .journal import Journal
 from .mailbox import Promise
-from .messages import Await, Fetch, Signal
-from .subscriber import Batch, Cut, Subscriber
+from .messages import Await, Deliver, Fetch, Follow, Signal, Want
+from .subscriber import Batch, Cut, Flow, Subscriber
 from .supervisor import Supervisor
 
 # A batch stops growing here, which bounds what a full sink holds.
@@ -50,6 +50,28 @@ class Audience:
     def is_empty(self) -> bool:
         return not (self._subscribers or self._waiters)
 
+    def welcome(self, request: Deliver) -> None:
+        """Its message is stored."""
+        promise, at = request.promise, len(self._journal.entries)
+        if promise.abandoned:
+            return
+        if request.want is Want.SETTLED:
+            self._waiters[promise] = Await(promise, None)
+        elif request.want is Want.STREAM:
+            promise.give(self._join(at, until_settled=True, history_length=request.history_length))
+        else:
+            promise.give(self._journal.log())
+
+    def follow(self, request: Follow) -> None:
+        journal = self._journal
+        if journal.phase is Phase.FINISHED and request.after is None and not request.until_settled:
+            raise UnsupportedOperation(
+                f"Task {journal.task_id} is {journal.state}. Get it instead of subscribing."
+            )
+        end = len(journal.entries)
+        at = end if request.after is None else min(max(request.after, 1), end)
+        request.promise.give(self._join(at, until_settled=request.until_settled))
+
     def wait(self, request: Await) -> None:
         if self._is_met(request):
             request.promise.give(self._journal.log())
@@ -59,7 +81,7 @@ class Audience:
     def forget(self, promise: Promise[Any]) -> None:
         self._waiters.pop(promise, None)
 
-    def join(self, at: int, *, until_settled: bool, history_length: int | None = None) -> Subscriber:
+    def _join(self, at: int, *, until_settled: bool, history_length: int | None = None) -> Subscriber:
         """A subscriber whose first event is the task as it stood at event `at`."""
         opening = self._last_snapshot
         if opening is None or opening.last != at or history_length is not None:
@@ -75,19 +97,22 @@ class Audience:
         self._subscribers.pop(subscriber, None)
 
     def serve(self, fetch: Fetch) -> None:
-        """Give a subscriber its next page. The page after it makes it ask again, if it can take more."""
+        """Give a subscriber its next page."""
         if fetch.after < self._published:
             page = self._page(fetch.after, self._published)
             fetch.subscriber.tell(page)
             if page.last < self._published:
-                fetch.subscriber.tell(Batch(self._published + 1, (), None))
+                fetch.subscriber.tell(Flow.BEHIND)
 
     def publish(self) -> None:
         """Show what the journal has stored since the last call."""
-        if self._waiters:
-            for request in [request for request in self._waiters.values() if self._is_met(request)]:
+        if self._waiters and (
+            met := [request for request in self._waiters.values() if self._is_met(request)]
+        ):
+            log = self._journal.log()
+            for request in met:
                 del self._waiters[request.promise]
-                request.promise.give(self._journal.log())
+                request.promise.give(log)
         end = len(self._journal.entries)
         if not self._subscribers:
             self._published = end

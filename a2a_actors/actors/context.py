@@ -4,8 +4,7 @@ The store settles the order of turns, by the ticket that it gives each. This act
 runtime from asking the store again and again, and holds the lock while a cancelled turn cleans up.
 """
 
-from bisect import insort
-from operator import itemgetter
+from bisect import bisect_left, insort
 from typing import TYPE_CHECKING, TypeAlias, assert_never, final
 
 from msgspec import Struct
@@ -48,8 +47,31 @@ class Evict(Struct, frozen=True):
 ContextMessage: TypeAlias = Join | Queue | Leave | Evict
 
 
+class _Line:
+    """Waiting turns, by ticket."""
+
+    def __init__(self) -> None:
+        self._tickets: dict[Recipient, int] = {}
+        self._order: list[Recipient] = []
+
+    def add(self, task: Recipient, ticket: int) -> None:
+        self._tickets[task] = ticket
+        insort(self._order, task, key=self._tickets.__getitem__)
+
+    def remove(self, task: Recipient) -> None:
+        if task in self._tickets:
+            start = bisect_left(self._order, self._tickets[task], key=self._tickets.__getitem__)
+            del self._order[self._order.index(task, start)], self._tickets[task]
+
+    def pop(self) -> Recipient | None:
+        if not self._order:
+            return None
+        del self._tickets[self._order[0]]
+        return self._order.pop(0)
+
+
 class ContextActor(Actor[ContextMessage]):
-    __slots__ = ("_holder", "_queue", "_system", "key", "turns")
+    __slots__ = ("_holder", "_line", "_system", "key", "turns")
 
     kind = "context"
 
@@ -59,7 +81,7 @@ class ContextActor(Actor[ContextMessage]):
         self.key = key
         self.turns = 0  # that have joined and not left
         self._holder: Recipient | None = None
-        self._queue: list[tuple[int, Recipient]] | None = None
+        self._line: _Line | None = None
 
     def _receive(self, message: ContextMessage) -> None:
         if type(message) is Join:
@@ -71,11 +93,12 @@ class ContextActor(Actor[ContextMessage]):
             self._withdraw(message.task)
             self._pass_on()
             if not self.turns:
+                self._line = None
                 self._system.directory.context_is_free(self)
         elif type(message) is Queue:
             self._withdraw(message.task)
-            self._queue = self._queue or []
-            insort(self._queue, (message.ticket, message.task), key=itemgetter(0))
+            self._line = self._line or _Line()
+            self._line.add(message.task, message.ticket)
             self._pass_on()
         elif type(message) is Evict:
             self._stop()
@@ -85,12 +108,12 @@ class ContextActor(Actor[ContextMessage]):
     def _withdraw(self, task: Recipient) -> None:
         if self._holder is task:
             self._holder = None
-        elif self._queue:
-            self._queue = [waiting for waiting in self._queue if waiting[1] is not task]
+        elif self._line is not None:
+            self._line.remove(task)
 
     def _pass_on(self) -> None:
-        if self._holder is None and self._queue:
-            self._grant(self._queue.pop(0)[1])
+        if self._holder is None and self._line is not None and (task := self._line.pop()):
+            self._grant(task)
 
     def _grant(self, task: Recipient) -> None:
         self._holder = task

@@ -1,8 +1,8 @@
 """Keeps one task's push actors in step with its configs, under the task's push lease.
 
-Only the runtime that holds the lease delivers. Positions are saved when the lease is renewed or released,
-so after a crash a webhook hears again of what it had, never less. The lease is released when the task has
-no turn and no delivery is due soon; the store then says when one is.
+Only the runtime that holds the lease delivers. The lease is released, and positions are saved with it, when
+the task has no turn and no delivery is due soon; the store then says when one is. So after a crash a webhook
+may hear again of what it had, and never hears less. The courier holds a trio task only to visit the store.
 """
 
 from enum import Enum, auto
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from .system import System
 
 _RETRY_FOR = 24 * 3600
-_RENEWALS_PER_LEASE = 4
 _AFTER_STORE_FAILURE = 1
 # A longer wait is left to a shared store, so that dead webhooks hold no memory.
 _LONGEST_RESIDENT_WAIT = 30
@@ -44,24 +43,18 @@ class Progress(Struct, frozen=True):
     push_revision: int
 
 
-@final
-class Leased(Struct, frozen=True):
-    is_granted: bool
+class _Standing(Enum):
+    """With the store. As a message, it is the courier's next one."""
+
+    DUE = auto()  # to take or renew the lease
+    VISITING = auto()
+    HOLDING = auto()
+    REFUSED = auto()  # another runtime has the lease, or the task is gone
+    FAILED = auto()
+    RELEASED = auto()
 
 
-@final
-class _Configs(Struct, frozen=True):
-    entries: tuple[PushEntry, ...] | None  # None if the store failed
-    deleted: tuple[str, ...] = ()
-
-
-class _Timer(Enum):
-    RENEW = auto()
-
-
-CourierMessage: TypeAlias = (
-    Progress | Next | Rested | Gone | DropWebhook | Leased | _Configs | _Timer | Signal
-)
+CourierMessage: TypeAlias = Progress | Next | Rested | Gone | DropWebhook | _Standing | Signal
 
 
 class Courier(Actor[CourierMessage]):
@@ -73,17 +66,20 @@ class Courier(Actor[CourierMessage]):
         self._task = task
         self._task_id = earlier.task_id
         self._feed = PushFeed(earlier, system.limits)
-        self._pushers: dict[str, PushActor] = {}
-        self._gone: set[str] = set()  # answered 410, and not yet deleted from the store
-        self._dropped: set[str] = set()  # since the last read of the configs began
+        self._first_known = self._feed.last_event
         self._phase = Phase.QUEUED
-        self._updated_at = 0.0
-        self._revision = 0
+        self._updated_at = -inf
+
+        self._standing = _Standing.DUE
         self._held_until = -inf
-        self._renewal = self.supervisor.alarm(self, _Timer.RENEW)
-        self._wants_lease = self._wants_configs = True
-        self._is_calling_store = self._is_backing_off = self._is_releasing = self._is_leaving = False
-        self._asked_at, self._asked_at_event = 0.0, 0
+        self._next_visit = self.supervisor.alarm(self, _Standing.DUE)
+        self._is_leaving = False
+
+        self._pushers: dict[str, PushActor] = {}
+        self._revision = 0
+        self._has_old_configs = True
+        self._dropped: set[str] = set()  # since the last read of the configs began
+        self._gone: set[PushEntry] = set()  # answered 410, and not yet deleted from the store
 
     @property
     def last_event(self) -> int:
@@ -95,20 +91,18 @@ class Courier(Actor[CourierMessage]):
             return
         if type(message) is Progress:
             self._on_progress(message)
-        elif type(message) is Leased:
-            self._on_leased(message.is_granted)
-        elif type(message) is _Configs:
-            self._gone.difference_update(message.deleted)
-            self._on_configs(message.entries)
+        elif isinstance(message, _Standing):
+            self._standing = message
         elif type(message) is Gone:
-            self._gone.add(message.config_id)
-            self._drop(message.config_id)
+            self._gone.add(PushEntry(message.entry.id, message.entry.config))
+            self._drop(message.entry.id)
         elif type(message) is DropWebhook:
             self._drop(message.config_id)
+        elif message is Signal.HAND_OVER:
+            self._is_leaving = True
         elif isinstance(message, Signal):
-            self._on_signal(message)
-        elif message is _Timer.RENEW:
-            self._wants_lease, self._is_backing_off = True, False
+            self._exit()
+            return
         elif message is not Rested.RESTED:
             assert_never(message)
         self._step()
@@ -121,23 +115,38 @@ class Courier(Actor[CourierMessage]):
         self._receive_late(message)
         self._exit()
 
-    def _on_signal(self, signal: Signal) -> None:
-        if signal is Signal.STORE_FAILED:
-            self._back_off()
-        elif signal is Signal.HAND_OVER:
-            self._is_leaving = True
-        elif signal is Signal.ABORT:
+    def _step(self) -> None:
+        standing = self._standing
+        if standing is _Standing.DUE or (standing is _Standing.HOLDING and self._needs_configs()):
+            self._standing = _Standing.VISITING
+            self.supervisor.spawn(self._visit_store, standing is _Standing.DUE)
+        elif standing is _Standing.RELEASED or (
+            self._is_leaving and standing in (_Standing.REFUSED, _Standing.FAILED)
+        ):
             self._exit()
+        elif standing is _Standing.REFUSED:
+            # The holder may leave without having seen the latest events, and put them off for a long while.
+            has_news = self._phase < Phase.RESTING or self.last_event > self._first_known
+            if not (has_news and self._system.store.shared):
+                self._exit()
+
+    def _exit(self) -> None:
+        self._stop()
+        self._next_visit.close()
+        self._drop_all()
+        self._task.tell(Signal.WEBHOOKS_DONE)
+
+    # Deliveries.
 
     def _on_progress(self, progress: Progress) -> None:
         now = self.supervisor.now()
         if progress.entries:
             self._feed.extend(progress.entries, now)
-        if progress.entries or not self._updated_at:
+        if progress.entries or self._updated_at == -inf:
             self._updated_at = now - max(self._system.wall_clock() - progress.updated, 0) / 1e6
         self._phase = progress.phase
         if progress.push_revision != self._revision:
-            self._revision, self._wants_configs = progress.push_revision, True
+            self._revision, self._has_old_configs = progress.push_revision, True
         self._nudge()
 
     def _nudge(self) -> None:
@@ -148,7 +157,7 @@ class Courier(Actor[CourierMessage]):
 
     @property
     def _holds_lease(self) -> bool:
-        return not self._is_releasing and self.supervisor.now() < self._held_until
+        return self.supervisor.now() < self._held_until
 
     @property
     def _resting_for(self) -> float:
@@ -173,31 +182,25 @@ class Courier(Actor[CourierMessage]):
         return Notification(event, v03.push_payload(body) if is_legacy else body, deadline, self._resting_for)
 
     def _drop(self, config_id: str) -> None:
-        self._wants_configs = True
+        self._has_old_configs = True
         self._dropped.add(config_id)
         if pusher := self._pushers.pop(config_id, None):
             pusher.tell(Nudge.STOP)
 
-    def _step(self) -> None:
-        if self._stopped or self._is_calling_store:
-            return
-        holds_lease = self._holds_lease
-        if self._is_backing_off or not (holds_lease or self._wants_lease):
-            is_another_runtimes = not self._is_backing_off
-            if self._is_leaving or (
-                is_another_runtimes and self._phase >= Phase.RESTING and not self._pushers
-            ):
-                self._exit()
-        elif self._wants_lease or self._may_release():
-            self._is_calling_store = True
-            self._system.store.push_leases.ask(self)
-        elif self._wants_configs:
-            self._is_calling_store, self._wants_configs = True, False
-            self._dropped.clear()
-            self.supervisor.spawn(self._read_configs, tuple(self._gone))
+    def _drop_all(self) -> None:
+        for config_id in tuple(self._pushers):
+            self._drop(config_id)
+
+    # The lease and the configs.
+
+    def _needs_configs(self) -> bool:
+        """To catch up with them, or to check them before a release."""
+        return self._has_old_configs or self._may_release()
 
     def _may_release(self) -> bool:
-        if self._wants_configs or (self._pushers and self._phase < Phase.RESTING and not self._is_leaving):
+        if self._has_old_configs or not self._holds_lease:
+            return False
+        if self._phase < Phase.RESTING and not self._is_leaving:
             return False
         if any(pusher.is_delivering for pusher in self._pushers.values()):
             return False
@@ -207,74 +210,86 @@ class Courier(Actor[CourierMessage]):
         )
 
     def _next_retry_in(self) -> float:
-        return (
-            min((pusher.retry_at for pusher in self._pushers.values()), default=inf) - self.supervisor.now()
-        )
+        soonest = min((pusher.retry_at for pusher in self._pushers.values()), default=inf)
+        return soonest - self.supervisor.now()
 
-    def take_lease(self) -> PushLease:
-        """Asked by the store actor, in its own step."""
-        self._wants_lease = False
-        self._is_releasing = self._holds_lease and self._may_release()
-        self._asked_at, self._asked_at_event = self.supervisor.now(), self._feed.last_event
-        positions = {config_id: pusher.position for config_id, pusher in self._pushers.items()}
-        due_in = self._system.limits.lease_duration
-        if self._is_releasing and self._resting_for > _RETRY_FOR:
-            due_in = _NEVER  # a later turn starts with a snapshot, since the positions stay behind
-            if self._phase is Phase.FINISHED:
-                positions = dict.fromkeys(positions, self._feed.last_event)
-        elif self._is_releasing:
-            wait = self._next_retry_in()
-            due_in = 0 if wait == inf else max(wait, 0)
-        return PushLease(self._task_id, due_in, tuple(positions.items()), self._is_releasing)
-
-    def _on_leased(self, is_granted: bool) -> None:
-        limits, is_shared = self._system.limits, self._system.store.shared
-        was_release, self._is_releasing, self._is_calling_store = self._is_releasing, False, False
-        self._renewal.set(limits.lease_duration / _RENEWALS_PER_LEASE if is_shared else _UNSHARED_RENEWAL)
-        if is_granted and not was_release:
-            self._held_until = self._asked_at + limits.lease_duration if is_shared else inf
-            self._nudge()
-            return
-        has_news = self._wants_configs or self._feed.last_event > self._asked_at_event
-        if is_granted and not has_news:
-            self._exit()
-            return
-        self._held_until, self._wants_lease = -inf, is_granted
-        for config_id in tuple(self._pushers):
-            self._drop(config_id)
-
-    async def _read_configs(self, gone: tuple[str, ...]) -> None:
-        store = self._system.store
+    async def _visit_store(self, wants_lease: bool) -> None:
+        system, now = self._system, self.supervisor.now
+        renew_at = self._next_visit.due
+        if wants_lease:
+            renew_at = now() + (system.renewal_interval if system.store.shared else _UNSHARED_RENEWAL)
+        self._next_visit.clear()
+        standing = _Standing.FAILED
         try:
-            for config_id in gone:
-                await store.call(store.backend.delete_push, self._task_id, config_id)
-            self.tell(_Configs(tuple(await store.call(store.backend.push_configs, self._task_id)), gone))
+            if wants_lease and not await self._take_lease():
+                standing = _Standing.REFUSED
+            else:
+                standing = await self._review() if self._needs_configs() else _Standing.HOLDING
         except Unavailable:
-            self.tell(_Configs(None))
+            renew_at = now() + _AFTER_STORE_FAILURE
+        finally:
+            if standing is not _Standing.DUE:
+                self._next_visit.set(renew_at - now())
+            self.tell(standing)
 
-    def _on_configs(self, entries: tuple[PushEntry, ...] | None) -> None:
-        self._is_calling_store = False
-        if entries is None:
-            self._wants_configs = True
-            self._back_off()
-            return
-        stored = {entry.id: entry for entry in entries}
+    async def _take_lease(self) -> bool:
+        store, duration = self._system.store, self._system.limits.lease_duration
+        self._has_old_configs |= not self._holds_lease
+        until = self.supervisor.now() + duration if store.shared else inf
+        if await store.lease_push(PushLease(self._task_id, duration)):
+            self._held_until = until
+            self._nudge()
+            return True
+        self._held_until = -inf
+        self._drop_all()
+        return False
+
+    async def _review(self) -> _Standing:
+        # The store knows a position by the config's id alone, and a replacement must not inherit it. One
+        # that comes after this read starts past any position that was reached before it.
+        reached = self._advances()
+        await self._read_configs()
+        if self._stopped or not self._may_release() or self._advances() != reached:
+            return _Standing.HOLDING
+        return await self._release({pusher.entry.id: position for pusher, position in reached.items()})
+
+    def _advances(self) -> dict[PushActor, int]:
+        return {p: p.position for p in self._pushers.values() if p.position > p.entry.position}
+
+    async def _read_configs(self) -> None:
+        store = self._system.store
+        self._has_old_configs = False
+        self._dropped.clear()
+        gone, stored = frozenset(self._gone), {}
+        try:
+            for entry in await store.call(store.backend.push_configs, self._task_id):
+                if PushEntry(entry.id, entry.config) in gone:
+                    await store.call(store.backend.delete_push, self._task_id, entry.id)
+                else:
+                    stored[entry.id] = entry
+        except Unavailable:
+            self._has_old_configs = True
+            raise
+        self._gone -= gone
         for config_id, pusher in tuple(self._pushers.items()):
             if config_id not in stored or stored[config_id].config != pusher.entry.config:
                 self._pushers.pop(config_id).tell(Nudge.STOP)
         for config_id, entry in stored.items():
-            if config_id not in self._pushers and config_id not in self._dropped:
-                self._pushers[config_id] = PushActor(self._system, self, self._task_id, entry)
-        self._nudge()
+            if not (config_id in self._pushers or config_id in self._dropped or self._stopped):
+                pusher = self._pushers[config_id] = PushActor(self._system, self, self._task_id, entry)
+                if entry.position < self.last_event:
+                    pusher.tell(Nudge.MORE)
 
-    def _back_off(self) -> None:
-        self._is_calling_store = self._is_releasing = False
-        self._is_backing_off = True
-        self._renewal.set(_AFTER_STORE_FAILURE)
-
-    def _exit(self) -> None:
-        self._stop()
-        self._renewal.close()
-        for config_id in tuple(self._pushers):
-            self._drop(config_id)
-        self._task.tell(Signal.WEBHOOKS_DONE)
+    async def _release(self, positions: dict[str, int]) -> _Standing:
+        known, wait = self.last_event, self._next_retry_in()
+        due_in = 0 if wait == inf else max(wait, 0)
+        if self._resting_for > _RETRY_FOR:
+            due_in = _NEVER  # a later turn starts with a snapshot, since the positions stay behind
+            if self._phase is Phase.FINISHED:
+                positions = dict.fromkeys(self._pushers, known)
+        self._held_until = -inf  # even if the call seems to fail
+        await self._system.store.lease_push(PushLease(self._task_id, due_in, tuple(positions.items()), True))
+        if not (self._has_old_configs or self.last_event > known):
+            return _Standing.RELEASED
+        self._drop_all()
+        return _Standing.DUE

@@ -28,6 +28,7 @@ class Directory:
         self._busy_contexts: dict[ContextKey, ContextActor] = {}
         self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
         self._age_alarm = system.supervisor.alarm(self, Signal.DEADLINE)
+        self._lost_turns: set[str] = set()  # grows only if an actor crashes
         self._is_closed = False
 
     def send(self, task_id: str, message: TaskMessage) -> None:
@@ -61,6 +62,16 @@ class Directory:
 
     def busy_tasks(self) -> tuple[TaskActor, ...]:
         return tuple(self._busy_tasks.values())
+
+    def busy_task(self, task_id: str) -> TaskActor | None:
+        return self._busy_tasks.get(task_id)
+
+    def turn_was_lost(self, task_id: str) -> None:
+        """Its actor has crashed, and the next one must not run that turn again."""
+        self._lost_turns.add(task_id)
+
+    def has_lost_turn(self, task_id: str) -> bool:
+        return task_id in self._lost_turns
 
     def task_is_idle(self, actor: TaskActor) -> None:
         if self._busy_tasks.pop(actor.task_id, None) is None:

@@ -4,8 +4,6 @@ Only `entries` may be shown to anyone. At most one change of phase is unstored a
 it has one, is the last of `pending`. No I/O and no clock here.
 """
 
-from typing import Any
-
 from msgspec import Struct, structs
 
 from ..protocol.codec import decode
@@ -13,10 +11,9 @@ from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase, Stage, Trigger, next_stage
 from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, encode_message, size_of
 from ..protocol.types import Message, TaskState
-from ..stores.contract import Commit, PushEntry, PushQuota, SendKey, Start, StoredTask
+from ..stores.contract import Commit, Mark, PushEntry, PushQuota, SendKey, Start, StoredTask
 
 _NO_SCOPE = Scope()
-_NO_ENTRIES: Any = ()
 
 
 class Change(Struct, frozen=True):
@@ -31,8 +28,8 @@ class Change(Struct, frozen=True):
 
 class Journal:
     __slots__ = (
+        "_offered",
         "_sent",
-        "_sent_change",
         "change",
         "context_id",
         "entries",
@@ -59,7 +56,7 @@ class Journal:
         self.pending: list[Entry] = []
         self.change: Change | None = None
         self._sent: Commit | None = None
-        self._sent_change = False
+        self._offered = 0  # pending entries that a commit has taken, and that may land even if it has failed
 
     def log(self, upto: int | None = None) -> TaskLog:
         return TaskLog(self.task_id, self.context_id, tuple(self.entries[:upto]))
@@ -68,14 +65,13 @@ class Journal:
         entry = next(e for e in reversed(self.entries) if type(e) is StatusEntry and e.received)
         return decode(encode_message(self.log(0), entry), Message)
 
-    def shed(self) -> None:
-        """Let go of the entries while the actor is idle. It must take a new journal before it works again."""
-        self.entries = self.pending = _NO_ENTRIES
-        self.scope, self.note = _NO_SCOPE, b""
-
     @property
-    def is_shed(self) -> bool:
-        return self.entries is _NO_ENTRIES
+    def has_unstored(self) -> bool:
+        return bool(self.pending or self.change)
+
+    def is_behind(self, mark: Mark) -> bool:
+        known = len(self.entries) + len(self.pending)
+        return mark.last_event > known or mark.push_revision > self.push_revision
 
     def size(self) -> int:
         return sum(map(size_of, self.entries))
@@ -83,13 +79,9 @@ class Journal:
     def after(self, trigger: Trigger) -> Stage | None:
         return next_stage(self.phase, self.state, trigger)
 
-    def unsent(self) -> int:
-        """How many pending entries no commit has taken yet."""
-        return len(self.pending) - (len(self._sent.entries) if self._sent else 0)
-
     def close_artifact(self, artifact_id: bytes) -> None:
         """Mark the last chunk as such if it is still here, or else add an empty one that is."""
-        last = self.pending[-1] if self.unsent() else None
+        last = self.pending[-1] if len(self.pending) > self._offered else None
         if isinstance(last, ChunkEntry) and last.artifact_id == artifact_id:
             self.pending[-1] = structs.replace(last, last=True)
         else:
@@ -104,7 +96,7 @@ class Journal:
                 state, updated = entry.state, entry.at
                 break
         change = self.change or Change(self.phase, lease)
-        self._sent_change = self.change is not None
+        self._offered = len(self.pending)
         self._sent = Commit(
             self.task_id,
             self.scope,
@@ -132,7 +124,8 @@ class Journal:
         del self.pending[: len(commit.entries)]
         self.phase = Phase.RUNNING if started else commit.phase
         self.state, self.updated = commit.state, commit.updated
-        if self._sent_change:
+        self._offered = 0
+        if not self.pending:  # or the change came after the commit was taken
             self.change = None
             self.push_revision += commit.push is not None
             if commit.note is not None:
@@ -140,9 +133,9 @@ class Journal:
         return commit
 
     def roll_back(self) -> None:
-        if self.pending:
-            self.pending.clear()
+        self.pending.clear()
         self.change = self._sent = None
+        self._offered = 0
 
     def absorb(self, stored: StoredTask) -> None:
         """Catch up with the store, and drop whatever is pending if someone else has written meanwhile.
@@ -152,8 +145,9 @@ class Journal:
         landed = len(stored.entries)
         if list(stored.entries) == self.pending[:landed]:
             del self.pending[:landed]
+            self._offered -= landed
         else:
-            self.pending.clear()
+            self.roll_back()
         if not self.pending:
             self.change = None
         self._sent = None

@@ -109,7 +109,8 @@ class Signal(Enum):
     GRANTED = auto()  # the context's lock
     DRAINING = auto()  # the behaviour has returned and its children have not
     DEADLINE = auto()
-    RETRY = auto()
+    RETRY = auto()  # a turn that waits behind another runtime's may ask to start again
+    BACKOFF_OVER = auto()
     CHANGED = auto()  # the store may know more than the actor does
     DUE = auto()  # that too, and a lease, a timeout or a webhook may need seeing to
     WEBHOOKS_DONE = auto()

@@ -48,7 +48,7 @@ class Next(Struct, frozen=True):
 
 @final
 class Gone(Struct, frozen=True):
-    config_id: str
+    entry: PushEntry
 
 
 class Nudge(Enum):
@@ -136,7 +136,7 @@ class PushActor(Actor[Nudge]):
         if outcome == "delivered":
             self.position, self._backoff = notification.event, 0
         elif outcome == "gone":
-            self._courier.tell(Gone(self.entry.id))
+            self._courier.tell(Gone(self.entry))
         elif outcome != "skipped":
             # The task's age carries the backoff across restarts, with nothing to store.
             doubled = max(2 * self._backoff, notification.resting_for / 2, _FIRST_BACKOFF)

@@ -8,14 +8,12 @@ import trio
 
 from ..protocol.errors import Unavailable
 from .messages import Signal
-from .task_core import TaskCore
 
 if TYPE_CHECKING:
     from .system import System
 
 _SWEEP_INTERVAL = 1
 _SWEEP_LIMIT = 2000
-_RENEWALS_PER_LEASE = 4
 _RENEWALS_PER_CALL = 256  # each call holds locks that other replicas may be waiting for
 
 
@@ -23,23 +21,28 @@ class Replication:
     def __init__(self, system: "System") -> None:
         self._system = system
         self._store = system.store
-        self._blocked: dict[TaskCore, str] = {}  # turns behind another runtime's, with their context's id
+        self._blocked: dict[str, str] = {}  # the contexts of tasks that wait behind another runtime's turn
         limits, spawn = system.limits, system.supervisor.spawn
         spawn(_repeat, self._poll, limits.subscribe_reattach_interval)
-        spawn(_repeat, self._renew, limits.lease_duration / _RENEWALS_PER_LEASE)
+        spawn(_repeat, self._renew, system.renewal_interval)
         spawn(_repeat, self._sweep, _SWEEP_INTERVAL)
         spawn(self._listen)
 
-    def wake_on_change(self, context_id: str, task: TaskCore) -> None:
-        self._blocked[task] = context_id
+    def wake_on_change(self, task_id: str, context_id: str) -> None:
+        self._blocked[task_id] = context_id
 
     async def _poll(self) -> None:
-        self._blocked = {task: context for task, context in self._blocked.items() if task.is_waiting_to_start}
-        tasks = [task for task in self._system.directory.busy_tasks() if task.is_stored]
-        if tasks:
-            marks = await self._store.call(self._store.backend.marks, [task.task_id for task in tasks])
-            for task, mark in zip(tasks, marks, strict=True):
-                if task.is_behind(mark):
+        directory = self._system.directory
+        self._blocked = {
+            task_id: context
+            for task_id, context in self._blocked.items()
+            if (task := directory.busy_task(task_id)) and task.is_waiting_to_start
+        }
+        watched = [task.task_id for task in directory.busy_tasks() if task.is_stored]
+        if watched:
+            marks = await self._store.call(self._store.backend.marks, watched)
+            for task_id, mark in zip(watched, marks, strict=True):
+                if (task := directory.busy_task(task_id)) and task.is_behind(mark):
                     task.tell(Signal.CHANGED)
 
     async def _renew(self) -> None:
@@ -59,15 +62,15 @@ class Replication:
     async def _listen(self) -> None:
         while True:
             try:
-                changed = frozenset(await self._store.backend.wait_changed())
+                changed = dict.fromkeys(await self._store.backend.wait_changed())
             except Exception as error:
                 self._store.report(error)
                 await trio.sleep(_SWEEP_INTERVAL)
                 continue
             for task_id in changed:
                 self._system.directory.send_if_busy(task_id, Signal.CHANGED)
-            for task in [task for task, context in self._blocked.items() if context in changed]:
-                task.tell(Signal.RETRY)
+            for task_id in [task_id for task_id, context in self._blocked.items() if context in changed]:
+                self._system.directory.send_if_busy(task_id, Signal.RETRY)
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], interval: float) -> None:

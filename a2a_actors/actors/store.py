@@ -16,14 +16,14 @@ from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase
 from ..protocol.log import TaskLog, size_of
 from ..protocol.types import Message
-from ..stores.contract import Commit, Store, TaskQuery
+from ..stores.contract import Commit, PushLease, Store, TaskQuery
 from ..stores.memory import MemoryStore
+from .admission import store_is_down
 from .alarms import Recipient
-from .courier import Courier, Leased
 from .mailbox import Promise
 from .messages import Loaded, Signal
 from .supervisor import Supervisor, logger
-from .task_core import TaskCore, store_is_down
+from .task import TaskActor
 
 if TYPE_CHECKING:
     from .replication import Replication
@@ -43,6 +43,7 @@ class Lane(Generic[A]):
     """Actors waiting for one kind of call. Each is here at most once, which bounds the queue."""
 
     def __init__(self, supervisor: Supervisor, serve: Callable[[list[A]], Awaitable[None]]) -> None:
+        self._supervisor = supervisor
         self._serve = serve
         self._waiting: list[A] = []
         self._asleep: Promise[None] | None = None
@@ -72,11 +73,23 @@ class Lane(Generic[A]):
             del self._waiting[:_BATCH_TASKS]
             try:
                 await self._serve(batch)
-            except Unavailable:
+            except Exception as error:
+                if not isinstance(error, Unavailable):
+                    self._supervisor.report_crash("store", error)
                 # Those behind would only wait out a second timeout.
                 failed, self._waiting = batch + self._waiting, []
                 for task in failed:
                     task.tell(Signal.STORE_FAILED)
+
+
+class _LeaseCall:
+    def __init__(self, lease: PushLease) -> None:
+        self.lease = lease
+        self.is_granted: Promise[bool] = Promise()
+
+    def tell(self, _: Signal) -> None:
+        """The store has failed."""
+        self.is_granted.refuse(store_is_down())
 
 
 class StoreActor:
@@ -85,7 +98,7 @@ class StoreActor:
         self.backend = store  # its methods are for passing to `call`
         self.commits = Lane(supervisor, self._commit)
         self.reads = Lane(supervisor, self._read)
-        self.push_leases = Lane(supervisor, self._lease_push)
+        self._push_leases = Lane(supervisor, self._lease_pushes)
         self.replication: Replication | None = None
         self._supervisor = supervisor
         self._owner = owner
@@ -114,8 +127,8 @@ class StoreActor:
             self._quiet_until = self._supervisor.now() + _QUIET_BETWEEN_LOGS
             logger.error("The store failed.", exc_info=error)
 
-    async def _commit(self, batch: list[TaskCore]) -> None:
-        writers: list[TaskCore] = []
+    async def _commit(self, batch: list[TaskActor]) -> None:
+        writers: list[TaskActor] = []
         commits: list[Commit] = []
         size = 0
         for index, task in enumerate(batch):
@@ -129,24 +142,27 @@ class StoreActor:
                 if self.shared:
                     size += sum(map(size_of, commit.entries))
         receipts = await self.call(self.backend.commit, self._owner, commits)
-        for task, receipt in zip(writers, receipts, strict=True):
+        for task, receipt in list(zip(writers, receipts, strict=True)):
             task.tell(receipt)
 
-    async def _read(self, batch: list[TaskCore]) -> None:
+    async def _read(self, batch: list[TaskActor]) -> None:
         loaded = await self.call(self.backend.load, [task.take_read() for task in batch])
-        for task, stored in zip(batch, loaded, strict=True):
+        for task, stored in list(zip(batch, loaded, strict=True)):
             task.tell(Loaded(stored))
 
-    async def _lease_push(self, batch: list[Courier]) -> None:
-        leases = [courier.take_lease() for courier in batch]
-        for courier, is_granted in zip(
-            batch, await self.call(self.backend.lease_push, self._owner, leases), strict=True
-        ):
-            courier.tell(Leased(is_granted))
+    async def lease_push(self, lease: PushLease) -> bool:
+        call = _LeaseCall(lease)
+        self._push_leases.ask(call)
+        return await call.is_granted.wait()
 
-    def wake_on_change(self, context_id: str, task: TaskCore) -> None:
+    async def _lease_pushes(self, batch: list[_LeaseCall]) -> None:
+        answers = await self.call(self.backend.lease_push, self._owner, [call.lease for call in batch])
+        for call, is_granted in zip(batch, answers, strict=True):
+            call.is_granted.give(is_granted)
+
+    def wake_on_change(self, task_id: str, context_id: str) -> None:
         if self.replication is not None:
-            self.replication.wake_on_change(context_id, task)
+            self.replication.wake_on_change(task_id, context_id)
 
     async def _patiently(self, method: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         """For a running turn, which outlasts an outage as its writes do. Its own timeout bounds this."""

@@ -63,6 +63,7 @@ class Cut(Struct, frozen=True):
 class Flow(Enum):
     DRAINED = auto()
     CLOSE = auto()  # the reader has gone
+    BEHIND = auto()  # the log goes on past the page that was fetched
     IDLE = auto()
 
 
@@ -105,6 +106,8 @@ class Subscriber(Actor[SubscriberMessage]):
             self._end(message.error)
         elif message is Flow.DRAINED:
             self._is_full = False
+            self._fetch()
+        elif message is Flow.BEHIND:
             self._fetch()
         elif message is Flow.IDLE and self._is_full:
             self._watch_for_idleness()  # it may have later events to fetch

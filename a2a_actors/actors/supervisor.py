@@ -37,7 +37,11 @@ class Supervisor:
         self._actors = dict.fromkeys(_ACTOR_KINDS, 0)
         self._counters: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.now = self._alarms.now
-        self.spawn(self._alarms.run)
+        self.spawn(self._keep_time)
+
+    async def _keep_time(self) -> None:
+        while True:  # one recipient that raises must not stop every other deadline
+            await self._guarded(self._alarms.run, ())
 
     def spawn(self, function: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
         """Run a task, with none of the caller's context variables."""

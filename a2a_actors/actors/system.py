@@ -17,6 +17,7 @@ from .store import StoreActor
 from .supervisor import Supervisor
 from .task import TaskActor
 
+_RENEWALS_PER_LEASE = 4
 _SHUTDOWN_POLL = 0.01
 # How long the last replies and stream endings get to reach their peers.
 _FAREWELL = 1
@@ -39,6 +40,7 @@ class System:
         self.push_sender = push_sender
         self.push_slots = PushSlots(self.limits)
         self.owner = new_id()  # this runtime's name in the store
+        self.renewal_interval = self.limits.lease_duration / _RENEWALS_PER_LEASE
         self._wall_clock = wall_clock
         self._last_instant = 0
         self.store = StoreActor(supervisor, store, self.owner)

@@ -19,7 +19,7 @@ from a2a_actors import (
     UnsupportedOperation,
     Wait,
 )
-from a2a_actors.actors.task import TaskActor
+from a2a_actors.actors.turns import Turns
 from tests.actors.helpers import FaultyStore, actors, collect, counted, states_of, text_of
 from tests.support import agent_of, open_runtime, running
 
@@ -240,7 +240,7 @@ async def test_a_crashed_actor_answers_its_callers_and_its_task_is_settled(autoj
         task, other = [await runtime.send("go", wait=False) for _ in range(2)]
         await wait_all_tasks_blocked()
         with monkeypatch.context() as patch:
-            patch.setattr(TaskActor, "_cancel", lambda *_: 1 / 0)
+            patch.setattr(Turns, "cancel", lambda *_: 1 / 0)
             with pytest.raises(InternalError):
                 await runtime.cancel(task.id)
         assert (await runtime.wait(task.id)).state is TaskState.FAILED
