@@ -1,5 +1,6 @@
 """What the routes of all bindings share: the caller's admission, and the headers of their responses."""
 
+from collections.abc import Awaitable
 from math import ceil
 from typing import Any
 
@@ -7,6 +8,7 @@ from msgspec import Struct
 
 from ..actors.subscriber import Subscriber
 from ..protocol import v03
+from ..protocol.card import AgentCard
 from ..protocol.errors import A2AError, MethodNotAllowed, Unauthenticated, Unavailable
 from ..protocol.requests import Operation
 from ..runtime.call import Call
@@ -64,11 +66,12 @@ class Endpoint:
     def refuse(self, error: A2AError) -> Response:
         raise NotImplementedError
 
-    async def perform(self, operation: Operation, request: Any, call: Call) -> bytes | Subscriber:
-        result = await self.service.handle(operation, request, call)
-        if operation is Operation.EXTENDED_CARD:
-            return self.mount.cards.finished(result, self.url, call.version)
-        return result
+    def perform(self, operation: Operation, request: Any, call: Call) -> Awaitable[bytes | Subscriber]:
+        result = self.service.handle(operation, request, call)
+        return self._finish_card(result, call) if operation.response_type is AgentCard else result
+
+    async def _finish_card(self, bare_card: Awaitable[bytes | Subscriber], call: Call) -> bytes:
+        return self.mount.cards.finished(await bare_card, self.url, call.version)
 
     def error_headers(self, error: A2AError) -> Headers:
         if isinstance(error, Unauthenticated):

@@ -6,11 +6,12 @@ Streams that find the line full wait their turn in one queue, so none starves an
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 from msgspec import structs
 
+from ..actors.mailbox import Promise
 from ..actors.subscriber import Attach, Batch, Flow, Subscriber
 from ..protocol import codec
 from ..protocol.card import PROTOCOL_VERSION
@@ -34,6 +35,9 @@ from .parameters import call_of, version_of, wrong_version
 
 _STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
 _POLICY_VIOLATION = 1008
+_MOST_IDLE_WORKERS = 32
+
+_Job: TypeAlias = tuple[Envelope, bytes]
 
 
 class WebSocketRoute(Endpoint):
@@ -66,6 +70,8 @@ class Calls:
         self._supervisor = endpoint.service.supervisor
         self.line = line
         self._in_flight: dict[bytes, trio.CancelScope | Subscriber] = {}
+        self._idle: list[tuple[trio.CancelScope, Promise[_Job | None]]] = []
+        self._is_closed = False
         self.paused: deque[Subscriber] = deque()
 
     def receive(self, message: bytes) -> None:
@@ -86,15 +92,23 @@ class Calls:
         except A2AError as error:
             self.line.send((encode_error(error, call_id),))
             return
-        scope = self._in_flight[call_id] = trio.CancelScope()
+        if self._idle:
+            scope, job = self._idle.pop()
+        else:
+            scope, job = trio.CancelScope(), Promise()
+            self._supervisor.spawn(self._work, scope, [job])
+        self._in_flight[call_id] = scope
         self._supervisor.exchanges += 1
-        self._supervisor.spawn(self._run, envelope, call_id, scope)
+        job.give((envelope, call_id))
 
     def drained(self) -> None:
         while self.paused and self.line.has_room:
             self.paused.popleft().tell(Flow.DRAINED)
 
     def close(self) -> None:
+        self._is_closed = True
+        while self._idle:
+            self._idle.pop()[1].give(None)
         for call_id in tuple(self._in_flight):
             self._stop(call_id)
 
@@ -111,24 +125,36 @@ class Calls:
         elif running is not None:
             running.cancel()
 
+    async def _work(self, scope: trio.CancelScope, first: list[Promise[_Job | None]]) -> None:
+        """Run one call after another, since a task and a scope for each would add a tenth to its cost."""
+        job = first.pop()  # a task's arguments live as long as it does, and a request may be large
+        with scope:
+            while (next_call := await job.wait()) is not None:
+                await self._run(*next_call, scope)
+                del next_call
+                if scope.cancel_called or len(self._idle) >= _MOST_IDLE_WORKERS or self._is_closed:
+                    return
+                job = Promise()
+                self._idle.append((scope, job))
+
     async def _run(self, envelope: Envelope, call_id: bytes, scope: trio.CancelScope) -> None:
         endpoint, subscriber, has_expired = self._endpoint, None, False
         answer = _STREAM_END % call_id
         try:
-            with scope:
-                call = endpoint.visit.standing or await endpoint.admit()
-                method = method_of(envelope)
-                operation = OPERATIONS.get(method)
-                if operation is None:
-                    raise no_such_method(method)
-                if envelope.service_params is not None or call.idempotency_key or call.last_event_id:
-                    call = _with_own_parameters(call, envelope.service_params)
-                request = codec.decode(envelope.params, operation.request_type)
-                result = await endpoint.perform(operation, request, call)
-                if isinstance(result, Subscriber):
-                    subscriber = result
-                else:
-                    answer = RESULT % (call_id, result)
+            call = endpoint.visit.standing or await endpoint.admit()
+            method = method_of(envelope)
+            operation = OPERATIONS.get(method)
+            if operation is None:
+                raise no_such_method(method)
+            if envelope.service_params is not None or call.idempotency_key or call.last_event_id:
+                call = _with_own_parameters(call, envelope.service_params)
+            result = await endpoint.perform(
+                operation, codec.decode(envelope.params, operation.request_type), call
+            )
+            if isinstance(result, Subscriber):
+                subscriber = result
+            else:
+                answer = RESULT % (call_id, result)
         except A2AError as error:
             answer, has_expired = encode_error(error, call_id), isinstance(error, Unauthenticated)
         except Exception as error:
