@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from a2a_actors import serve
+from a2a_actors.server.wire import Wire
 from tests.server.helpers import CARD, chunk_numbers, left_nothing
 from tests.server.raw import dial, echo, fetch, get, message, request, rpc
 from tests.support import eventually, running, served
@@ -216,6 +217,34 @@ async def test_hanging_up_on_a_blocking_send_leaves_only_the_task(leftover, rese
                 client.stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         await left_nothing(runtime)
         assert runtime.statistics().turns == 1
+
+
+async def test_a_stream_that_ends_just_as_its_backlog_is_sent_keeps_the_next_one_whole(monkeypatch):
+    """The write timeout's last try may empty the wire while the task that waits for room still waits."""
+    writable = trio.Event()
+
+    def hold_back_once(wire, data):
+        monkeypatch.setattr(Wire, "write", write)
+        wire.unsent = memoryview(data)
+        return False
+
+    write = Wire.write
+    monkeypatch.setattr(Wire, "wait_writable", lambda _: writable.wait())
+    async with (
+        served(limits={"write_timeout": 0.5, "heartbeat_interval": 0.02}) as (runtime, url),
+        dial(url) as client,
+    ):
+        await client.send(streaming("sleep 9e6"))
+        await client.head()
+        (task,) = (await runtime.list()).tasks
+        monkeypatch.setattr(Wire, "write", hold_back_once)
+        await eventually(lambda: Wire.write is write)
+        await trio.sleep(0.6)
+        await runtime.cancel(task.id)
+        await client.send(streaming("stream 3 50"))
+        assert b"CANCELED" in await client.body()
+        writable.set()
+        assert b"COMPLETED" in (await client.reply()).body
 
 
 async def test_hanging_up_at_any_point_leaves_nothing():

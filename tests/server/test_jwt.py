@@ -30,7 +30,7 @@ from a2a_actors.protocol import codec
 from a2a_actors.protocol.errors import InvalidSignature
 from tests.server.helpers import CARD, TOKENS, bearer, refused, send, text, whoami
 from tests.server.raw import get
-from tests.support import served
+from tests.support import served, server_process
 
 KEYS = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("old", "new")}
 PARTIES = {"issuer": "https://issuer.test", "audience": "agent"}
@@ -182,3 +182,24 @@ async def test_a_card_that_the_official_sdk_signed_verifies():
 def test_an_unfit_signing_key_is_refused(key):
     with pytest.raises(ConfigError):
         CardSigner(key, key_id="k")
+
+
+async def test_jwt_and_signing_from_the_command_line(tmp_path):
+    (tmp_path / "card.pem").write_bytes(pem(KEYS["new"]))
+    flags = [
+        "--store",
+        "memory",
+        "--card-key",
+        "card.pem",
+        "--card-key-id",
+        "k",
+        "--jwt-caller-claim",
+        "client_id",
+    ]
+    flags += ["--jwt-issuer", PARTIES["issuer"], "--jwt-audience", PARTIES["audience"]]
+    async with issuing() as issuer:
+        with server_process(*flags, "--jwks-url", issuer.url, cwd=tmp_path) as (_, url):
+            assert (await get(url, "/tasks", bearer(token(client_id="a")))).status == 200
+            assert (await get(url, "/tasks", bearer(token()))).status == 401
+            card = codec.decode((await get(url, CARD)).body, AgentCard)
+    assert verify_card(card, {"k": KEYS["new"].public_key()}) == "k"

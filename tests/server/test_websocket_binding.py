@@ -85,6 +85,18 @@ async def test_cancel_stream_leaves_the_task_running(at_once):
         await eventually(lambda: not runtime.statistics().actors["subscriber"])
 
 
+async def test_a_closed_connection_leaves_no_trio_task():
+    async with served() as (runtime, url):
+        await runtime.send("quit")
+        tasks = runtime.service.supervisor._nursery
+        before = len(tasks.child_tasks)
+        async with open_socket(url) as socket:
+            for call_id in range(100):
+                await socket.send(rpc("SendMessage", message("sleep 20"), call_id))
+            assert {(await socket.receive())["id"] for _ in range(100)} == set(range(100))
+        await eventually(lambda: len(tasks.child_tasks) <= before)
+
+
 async def test_max_websocket_calls():
     async with served(serve_options={"max_websocket_calls": 2}) as (_, url), open_socket(url) as socket:
         for call_id in (1, 2, 3):
