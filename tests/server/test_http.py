@@ -219,7 +219,7 @@ async def test_hanging_up_on_a_blocking_send_leaves_only_the_task(leftover, rese
         assert runtime.statistics().turns == 1
 
 
-async def test_a_stream_that_ends_just_as_its_backlog_is_sent_keeps_the_next_one_whole(monkeypatch):
+async def test_a_stream_that_ends_just_as_its_backlog_is_sent_spares_the_next_call(monkeypatch):
     """The write timeout's last try may empty the wire while the task that waits for room still waits."""
     writable = trio.Event()
 
@@ -230,20 +230,19 @@ async def test_a_stream_that_ends_just_as_its_backlog_is_sent_keeps_the_next_one
 
     write = Wire.write
     monkeypatch.setattr(Wire, "wait_writable", lambda _: writable.wait())
-    async with (
-        served(limits={"write_timeout": 0.5, "heartbeat_interval": 0.02}) as (runtime, url),
-        dial(url) as client,
-    ):
+    limits = {"write_timeout": 1, "heartbeat_interval": 0.02, "idle_connection_timeout": 0.2}
+    async with served(limits=limits) as (runtime, url), dial(url) as client:
         await client.send(streaming("sleep 9e6"))
         await client.head()
+        await client.send(request(rpc("SendMessage", message("sleep 500"))))
         (task,) = (await runtime.list()).tasks
         monkeypatch.setattr(Wire, "write", hold_back_once)
         await eventually(lambda: Wire.write is write)
-        await trio.sleep(0.6)
+        await trio.sleep(1.05)
         await runtime.cancel(task.id)
-        await client.send(streaming("stream 3 50"))
-        assert b"CANCELED" in await client.body()
+        await trio.sleep(0.05)
         writable.set()
+        assert b"CANCELED" in await client.body()
         assert b"COMPLETED" in (await client.reply()).body
 
 
