@@ -25,6 +25,7 @@ class RateLimit:
         if due - now > self._allowance:
             error = RateLimited(f"This caller is past the limit rate_limit={self._rate:g} calls a second.")
             error.retry_after = due - now - self._allowance
+            error.metadata["retryAfter"] = f"{error.retry_after:.3f}"  # for bindings without headers
             raise error
         self._paid_off_at[caller] = due + self._interval
         if len(self._paid_off_at) > self._sweep_at:

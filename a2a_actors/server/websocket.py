@@ -4,6 +4,7 @@ Each call ends with exactly one of a result, an error and `streamEnd`, after whi
 Streams that find the line full wait their turn in one queue, so none starves another or keeps a backlog.
 """
 
+import re
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -15,7 +16,14 @@ from ..actors.mailbox import Promise
 from ..actors.subscriber import Attach, Batch, Flow, Subscriber
 from ..protocol import codec
 from ..protocol.card import PROTOCOL_VERSION
-from ..protocol.errors import A2AError, InternalError, InvalidRequest, Unauthenticated, Unavailable
+from ..protocol.errors import (
+    A2AError,
+    InternalError,
+    InvalidRequest,
+    LimitExceeded,
+    Unauthenticated,
+    Unavailable,
+)
 from ..runtime.call import Call
 from . import rest
 from .endpoint import Endpoint, Mount
@@ -34,6 +42,7 @@ from .http import Line, RequestHead, Response, Upgrade, text_response
 from .parameters import call_of, version_of, wrong_version
 
 _STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
+_LEADING_ID = re.compile(rb'{\s*(?:"jsonrpc":\s*"2\.0",\s*)?"id":\s*(0|[1-9]\d{0,17}|"[\w-]{1,36}")\s*,')
 _POLICY_VIOLATION = 1008
 _MOST_IDLE_WORKERS = 32
 
@@ -90,6 +99,10 @@ class Calls:
             if len(self._in_flight) >= (most := self._endpoint.mount.max_websocket_calls):
                 raise Unavailable(f"This connection is at its limit max_websocket_calls={most}.")
         except A2AError as error:
+            # A request too deep to parse may still show its id, by which its sender can place the error.
+            found = isinstance(error, LimitExceeded) and _LEADING_ID.match(message)
+            if found and found[1] not in self._in_flight:
+                call_id = found[1]
             self.line.send((encode_error(error, call_id),))
             return
         if self._idle:

@@ -262,8 +262,9 @@ def test_the_rate_refills_and_quiet_callers_are_forgotten():
     for now, allowed in ((1e6, 10), (1e6 + 0.35, 3), (2e6, 10)):
         for _ in range(allowed):
             limit.spend("a", now)
-        with pytest.raises(RateLimited):
+        with pytest.raises(RateLimited) as caught:
             limit.spend("a", now)
+        assert 0 < float(caught.value.metadata["retryAfter"]) <= 0.1
     for caller in range(20_000):
         limit.spend(caller, 3e6 + caller)
     assert len(limit._paid_off_at) < 2000

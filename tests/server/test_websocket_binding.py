@@ -136,6 +136,8 @@ async def test_a_bad_request_does_not_end_the_connection():
         ]:
             await socket.send(frame)
             assert (await socket.receive())["error"]["code"] == code
+        await socket.send('{"jsonrpc": "2.0", "id": 7, "params": ' + "[" * 200)
+        assert (await socket.receive())["id"] == 7
 
 
 @pytest.mark.parametrize(
