@@ -30,6 +30,8 @@ class Journal:
     __slots__ = (
         "_offered",
         "_sent",
+        "_size",
+        "_sized",
         "change",
         "context_id",
         "entries",
@@ -55,6 +57,7 @@ class Journal:
         self.push_revision = 0
         self.pending: list[Entry] = []
         self.change: Change | None = None
+        self._size = self._sized = 0  # the bytes of the first so many entries
         self._sent: Commit | None = None
         self._offered = 0  # pending entries that a commit has taken, and that may land even if it has failed
 
@@ -74,7 +77,10 @@ class Journal:
         return mark.last_event > known or mark.push_revision > self.push_revision
 
     def size(self) -> int:
-        return sum(map(size_of, self.entries))
+        if self._sized < len(self.entries):
+            self._size += sum(map(size_of, self.entries[self._sized :]))
+            self._sized = len(self.entries)
+        return self._size
 
     def after(self, trigger: Trigger) -> Stage | None:
         return next_stage(self.phase, self.state, trigger)

@@ -142,6 +142,7 @@ class StoreActor:
                 if self.shared:
                     size += sum(map(size_of, commit.entries))
         receipts = await self.call(self.backend.commit, self._owner, commits)
+        # As a list, so that a miscount fails the whole batch before any task has an answer.
         for task, receipt in list(zip(writers, receipts, strict=True)):
             task.tell(receipt)
 

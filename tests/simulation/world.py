@@ -1,0 +1,259 @@
+"""One run: runtimes, callers and faults for a while, then calm, in which everything must come to its end.
+
+The seed decides all of it: the setting, the order in which trio runs tasks, ids, delays and faults.
+"""
+
+import logging
+import signal
+import traceback
+from contextlib import contextmanager
+from functools import cached_property
+from random import Random
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import trio
+import trio.testing
+from trio._core import _run as scheduler  # trio has no public way to seed it
+
+from a2a_actors.actors import audience
+from a2a_actors.actors.supervisor import Supervisor, logger
+from a2a_actors.actors.system import System
+from a2a_actors.protocol import ids
+from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.runtime.embedded import Runtime
+from a2a_actors.runtime.service import Service
+from a2a_actors.server.exposure import Exposure
+from a2a_actors.server.routes import Routes
+from tests.simulation.callers import Caller
+from tests.simulation.database import FAULTS, Database, Link
+from tests.simulation.model import Model
+from tests.simulation.scripted import scripted_agent
+from tests.simulation.setting import BUSY_FOR, choose_setting
+
+_AGENTS = {is_serial: scripted_agent(is_serial) for is_serial in (False, True)}
+_EPOCH = 1_800_000_000
+# Several times what any sound run needs.
+_MOST_STEPS = 40_000
+_MOST_SECONDS = 120
+_MOST_CPU_SECONDS = 10
+
+
+def simulate(seed):
+    """Returns the world after its run. Its `violation` is the first broken promise, if any."""
+    world = World(seed)
+    with _seeded(world), _watchdog(world):
+        trio.run(world.run, clock=trio.testing.MockClock(autojump_threshold=0), instruments=[world])
+    return world
+
+
+@contextmanager
+def _seeded(world):
+    with (
+        patch.multiple(scheduler, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(world.seed)),
+        patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
+        patch.object(ids, "time", SimpleNamespace(time_ns=lambda: 0)),
+        patch.object(audience, "_STRIDE", world.random.choice((1, 512))),  # so that two are a crowd
+        patch.multiple(logger, handlers=[CrashWatch(world)], propagate=False),
+    ):
+        yield
+
+
+@contextmanager
+def _watchdog(world):
+    """For actors that keep messaging each other within one step, where no clock or count can see them."""
+
+    def interrupt(*_):
+        world.require(False, "a loop runs hot")
+        raise RuntimeError(f"Seed {world.seed} does not end.")
+
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_SECONDS, 1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+class CrashWatch(logging.Handler):
+    def __init__(self, world):
+        super().__init__()
+        self.world = world
+
+    def emit(self, record):
+        if "crashed" in record.msg:
+            self.world.require(
+                False, "an actor crashes", "".join(traceback.format_exception(*record.exc_info))
+            )
+
+
+class Replica:
+    """A runtime, which can shut down or simply stop."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.link = Link(world.database, self)
+        self.is_stopping = self.has_crashed = False
+        self.skew = world.random.uniform(-1, 1)
+        self.callers = 0
+
+    def __repr__(self):
+        return self.name
+
+    @cached_property
+    def site(self):
+        return Routes({"": Runtime(self.service, ids.Scope())}, Exposure("127.0.0.1", {}), {})
+
+    def wall_clock(self):
+        return int((_EPOCH + self.skew + trio.current_time()) * 1e9)
+
+    async def send(self, request):
+        if self.has_crashed:
+            await trio.sleep_forever()
+        return await self.world.model.hooks.send(request)
+
+    async def run(self, task_status):
+        setting = self.world.setting
+        async with trio.open_nursery() as self.nursery:
+            supervisor = Supervisor(self.nursery, setting.limits, None)
+            self.system = System(
+                supervisor, _AGENTS[setting.is_serial], self.link, self, self, self.wall_clock
+            )
+            self.service = Service(self.system)
+            task_status.started()
+
+    async def serve(self, work, *args):
+        self.callers += 1
+        try:
+            await work(*args)
+        finally:
+            self.callers -= 1
+
+    def crash(self):
+        self.is_stopping = self.has_crashed = True
+        self.nursery.cancel_scope.cancel()
+
+    async def shut_down(self):
+        self.is_stopping = True
+        await self.system.shut_down()
+        left = self.system.statistics()
+        self.world.require(not (left.turns or any(left.actors.values())), "an actor outlives shutdown", left)
+        self.nursery.cancel_scope.cancel()
+
+    def leftovers(self):
+        left = self.system.statistics()
+        counts = {**left.actors, "context": 0, "turns": left.turns, "connections": left.connections}
+        # An idle actor may outlive its task, if another runtime finishes that.
+        counts["task"] = len(self.system.directory.busy_tasks())
+        return {kind: count for kind, count in counts.items() if count}
+
+
+class World(trio.abc.Instrument):
+    def __init__(self, seed):
+        self.seed, self.random = seed, Random(seed)
+        self.setting = choose_setting(self.random)
+        self.model = Model(self)
+        self.database = Database(self)
+        self.replicas, self.keyed, self.trace = [], [], []
+        self.violation = None
+        self.is_busy = True
+        self.steps = 0
+
+    def note(self, *facts):
+        self.trace.append((trio.current_time(), *facts))
+
+    def story(self):
+        return "\n".join(" ".join((f"{at:9.4f}", *map(str, facts))) for at, *facts in self.trace)
+
+    def require(self, condition, promise, *facts):
+        if not condition and self.violation is None:
+            self.violation = promise, *facts
+            self.note("VIOLATION", promise, *facts)
+            self.nursery.cancel_scope.cancel()
+
+    def before_io_wait(self, timeout):
+        self.steps += 1
+        if self.steps == _MOST_STEPS:
+            self.require(False, "a loop runs hot")
+
+    @property
+    def serving(self):
+        return [replica for replica in self.replicas if not replica.is_stopping]
+
+    async def run(self):
+        async with trio.open_nursery() as self.nursery:
+            for _ in range(self.setting.replicas):
+                await self.start_replica()
+            await self.make_trouble()
+            await self.settle()
+            for replica in self.serving:
+                await replica.shut_down()
+
+    async def start_replica(self):
+        replica = Replica(self, f"runtime{len(self.database.links)}")
+        await self.nursery.start(replica.run)
+        self.replicas.append(replica)
+
+    async def make_trouble(self):
+        setting, random = self.setting, self.random
+        events = [self.request] * setting.requests + [self.outage] * setting.outages
+        events += [self.stop] * setting.stops
+        random.shuffle(events)
+        async with trio.open_nursery() as faults:
+            for event in events:
+                faults.start_soon(event)
+                # Bursts make races; gaps let tasks get somewhere.
+                await trio.sleep(
+                    random.choice((0, setting.latency, 6 * BUSY_FOR / len(events))) * random.random()
+                )
+        self.is_busy = False
+
+    async def request(self):
+        if self.serving:
+            replica = self.random.choice(self.serving)
+            replica.nursery.start_soon(replica.serve, Caller(self, replica).act)
+
+    async def outage(self):
+        links = [replica.link for replica in self.replicas]
+        links = self.random.choice((links, [self.random.choice(links)]))
+        for fault, seconds in ((self.random.choice(FAULTS), self.random.choice((0.1, 0.7, 3))), (None, 0)):
+            self.note("fault", fault, [link.replica for link in links])
+            for link in links:
+                link.fault = fault
+            await trio.sleep(seconds)
+
+    async def stop(self):
+        if self.serving:
+            replica, crashes = self.random.choice(self.serving), self.random.random() < 0.5
+            self.note(replica, "crashes" if crashes else "shuts down")
+            if crashes:
+                replica.crash()
+            else:
+                await replica.shut_down()
+            await self.start_replica()
+
+    async def settle(self):
+        model = self.model
+        await trio.sleep(1)  # for late writes to land
+        while True:
+            await self.eventually(model.unsettled, "an accepted turn or a timeout never comes")
+            resting = [task for task in model.tasks.values() if task.phase is Phase.RESTING]
+            for task in resting:
+                caller = Caller(self, self.random.choice(self.serving))
+                await caller.attempt(caller.cancel, task)
+            if not resting:
+                break
+        await self.eventually(lambda: [r for r in self.serving if r.callers], "a caller waits for ever")
+        await self.eventually(model.unsettled, "an accepted turn or a timeout never comes")
+        await self.eventually(model.hooks.behind, "a webhook never hears the final state")
+        await self.eventually(
+            lambda: [r.leftovers() for r in self.serving if r.leftovers()], "an actor is left"
+        )
+
+    async def eventually(self, outstanding, promise):
+        with trio.move_on_after(_MOST_SECONDS):
+            while outstanding():
+                await trio.sleep(0.5)
+        self.require(not outstanding(), promise, outstanding())
+        await trio.lowlevel.checkpoint()
