@@ -2,8 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +16,17 @@ from ..behaviour.agent import Agent
 from ..protocol.card import CARD_PATH, PROTOCOL_VERSION
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
+from ..runtime.opening import _without_lone_groups as without_lone_groups
 from ..runtime.opening import open_runtime
 from ..server import serving
+from ..server.exposure import Exposure
 from ..server.identity import ClientCertificates
+from ..server.options import SiteOptions
 from .limit_options import limit_options, read_limits
 from .loading import load_agent
 from .process import exit_at_the_latest, tune_process
 from .site_options import site_options, take_site_options
+from .workers import Assignment, run_reloading, run_workers, take_assignment
 
 _HELLO = (
     '{"jsonrpc":"2.0","id":1,"method":"SendMessage",'
@@ -58,6 +63,14 @@ class _Served(NamedTuple):
     metavar="HOST_OR_CIDR",
     help="Admit webhooks here, though it is not public. Repeatable.",
 )
+@click.option(
+    "--workers",
+    default=1,
+    type=click.IntRange(1),
+    metavar="N",
+    help="Processes on this port. Needs a SQL store.",
+)
+@click.option("--reload", is_flag=True, help="Restart when a Python file is saved. For development.")
 @site_options
 @click.option("--log-level", default="warning", type=click.Choice(["debug", "info", "warning", "error"]))
 @click.option(
@@ -71,6 +84,8 @@ def serve(
     store: str | None,
     retention: float | None,
     allow_webhooks: tuple[str, ...],
+    workers: int,
+    reload: bool,
     log_level: str,
     limits_file: Path | None,
     **values: Any,
@@ -79,20 +94,62 @@ def serve(
     try:
         options = take_site_options(values) | {"host": host, "port": port}
         limits = read_limits(limits_file, values)
+        assignment = take_assignment()
+        if assignment is None and (reload or workers > 1):
+            with without_lone_groups():
+                _supervise(targets, store, options, workers, reload=reload)
+            return
         agents = _load(targets, store or "sqlite:///{agent}.a2a.db")
         tune_process(log_level)
         opener = partial(open_runtime, limits=limits, retention=retention, allow_webhooks=allow_webhooks)
-        with suppress(KeyboardInterrupt):
-            trio.run(_serve, agents, opener, options)
+        with suppress(KeyboardInterrupt), without_lone_groups():
+            trio.run(_serve, agents, opener, options, assignment)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _supervise(
+    targets: Sequence[str], store: str | None, options: Mapping[str, Any], workers: int, *, reload: bool
+) -> None:
+    if reload and workers > 1:
+        raise ConfigError("Give --reload or --workers, not both.")
+    if workers > 1 and (store or "").strip().lower() == "memory":
+        raise ConfigError(
+            "Workers cannot share the memory store, so each would lose the others' tasks. "
+            "Leave out --store for a SQLite file, or name a PostgreSQL database."
+        )
+    site: Any = {name: options[name] for name in options.keys() & SiteOptions.__optional_keys__}
+    with _naming_listen_errors(options):
+        family, *_, address = socket.getaddrinfo(options["host"], options["port"], type=socket.SOCK_STREAM)[0]
+        Exposure(str(address[0]), site)  # refuses unsafe settings before any socket is open
+        listener = socket.create_server(address, family=family, backlog=serving._BACKLOG)
+    if reload:
+        files = [Path(_split(target)[1].rpartition(".py")[0] or ".") for target in targets]
+        trio.run(run_reloading, listener, [file.parent.resolve() for file in files])
+    else:
+        trio.run(run_workers, listener, workers)
+
+
+@contextmanager
+def _naming_listen_errors(options: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {options['host']}:{options['port']}: {error.strerror}."
+        ) from None
+
+
+def _split(target: str) -> tuple[str, str]:
+    """Its path prefix, and where the agent is."""
+    prefixed = _PREFIXED.fullmatch(target)
+    return (prefixed[1], prefixed[2]) if prefixed and not Path(target).is_file() else ("", target)
 
 
 def _load(targets: Sequence[str], store: str) -> list[_Served]:
     agents = []
     for target in targets:
-        prefixed = _PREFIXED.fullmatch(target)
-        prefix, source = prefixed.groups() if prefixed and not Path(target).is_file() else ("", target)
+        prefix, source = _split(target)
         agent = load_agent(source)
         stem = re.sub(r"\W+", "-", agent.card.name.lower()).strip("-")[:50] or "agent"
         agents.append(_Served(prefix.rstrip("/"), agent, store.replace("{agent}", stem)))
@@ -110,6 +167,7 @@ async def _serve(
     agents: Sequence[_Served],
     opener: Callable[..., AbstractAsyncContextManager[Runtime]],
     options: Mapping[str, Any],
+    assignment: Assignment | None,
 ) -> None:
     async with AsyncExitStack() as stack:
         runtimes = {
@@ -118,11 +176,19 @@ async def _serve(
         }
         limits = runtimes[agents[0].prefix].limits
         try:
-            await serving.serve(runtimes, task_status=_Announcer(agents, options), **options)
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot listen on {options['host']}:{options['port']}: {error.strerror}."
-            ) from None
+            if assignment is None:
+                with _naming_listen_errors(options):
+                    await serving.serve(runtimes, task_status=_Announcer(agents, options), **options)
+                return
+            async with trio.open_nursery() as nursery:
+                url = await nursery.start(
+                    partial(serving.serve, runtimes, listener=assignment.listener, **options)
+                )
+                if assignment.announces:
+                    _Announcer(agents, options).started(url)
+                assignment.report_ready()
+                await assignment.wait_dismissed()
+                nursery.cancel_scope.cancel()
         finally:
             stages = limits.store_timeout + limits.executor_drain_timeout + limits.push_delivery_timeout
             exit_at_the_latest((limits.shutdown_grace + stages) * len(agents) + _CLEAN_UP_TIME)
