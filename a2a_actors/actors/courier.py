@@ -118,8 +118,9 @@ class Courier(Actor[CourierMessage]):
     def _step(self) -> None:
         standing = self._standing
         if standing is _Standing.DUE or (standing is _Standing.HOLDING and self._needs_configs()):
-            self._standing = _Standing.VISITING
-            self.supervisor.spawn(self._visit_store, standing is _Standing.DUE)
+            self._standing, renew_at = _Standing.VISITING, self._next_visit.due
+            self._next_visit.clear()  # one visit at a time
+            self.supervisor.spawn(self._visit_store, standing is _Standing.DUE, renew_at)
         elif standing is _Standing.RELEASED or (
             self._is_leaving and standing in (_Standing.REFUSED, _Standing.FAILED)
         ):
@@ -213,12 +214,10 @@ class Courier(Actor[CourierMessage]):
         soonest = min((pusher.retry_at for pusher in self._pushers.values()), default=inf)
         return soonest - self.supervisor.now()
 
-    async def _visit_store(self, wants_lease: bool) -> None:
+    async def _visit_store(self, wants_lease: bool, renew_at: float) -> None:
         system, now = self._system, self.supervisor.now
-        renew_at = self._next_visit.due
         if wants_lease:
             renew_at = now() + (system.renewal_interval if system.store.shared else _UNSHARED_RENEWAL)
-        self._next_visit.clear()
         standing = _Standing.FAILED
         try:
             if wants_lease and not await self._take_lease():

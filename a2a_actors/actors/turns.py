@@ -184,7 +184,7 @@ class Turns:
         turn, is_overdue = self.current, stored.due_in is not None and stored.due_in <= 0
         if stored.phase >= Phase.RESTING:
             self._come_to_rest(stored.due_in)
-            if is_overdue and stored.phase is Phase.RESTING:
+            if is_overdue:
                 self._time_out()  # not left to the alarm, as an idle actor may be evicted before that rings
         elif turn is None:
             self._set_deadline(None)
@@ -277,7 +277,8 @@ class Turns:
         self._conclude(failure(reason))
 
     def _time_out(self) -> None:
-        self._fail("The task timed out while it waited to go on.", "parked_timeout")
+        if self._journal.phase is Phase.RESTING:
+            self._fail("The task timed out while it waited to go on.", "parked_timeout")
 
     def _come_to_rest(self, timeout: float | None) -> None:
         turn = self.current

@@ -178,9 +178,10 @@ async def test_a_caller_behind_a_turn_is_told_when_the_store_takes_no_writes(aut
     async with running(store=database) as one, running(store=link) as two:
         await one.send("stream 3 1000", context_id="c", wait=False)
         task = await two.send("echo a", context_id="c", wait=False)
-        link.fault = "no writes"
-        with pytest.raises(Unavailable):
-            await two.wait(task.id, max_wait=7)
+        async with two.subscribe(task.id) as events:
+            link.fault = "no writes"
+            with trio.fail_after(7), pytest.raises(Unavailable):
+                [event async for event in events]
         link.fault = None
 
 
