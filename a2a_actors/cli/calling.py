@@ -16,6 +16,7 @@ from msgspec import structs
 
 from ..client import AgentConfig, ClientLimits, ConnectionFailed, RemoteAgent, connect, load_agents
 from ..client.address import Address
+from ..client.bindings import TRANSPORTS
 from ..client.config_file import expanded
 from ..protocol.errors import A2AError, ConfigError, InvalidAgentResponse, Unauthenticated, Unavailable
 from ..protocol.types import Task, TaskState
@@ -67,7 +68,14 @@ _OPTIONS = (
     click.option("--allow-plaintext-credentials", is_flag=True, help="Send headers over http to any host."),
     click.option("--ca-file", type=_FILE, help="Trust these certificates in place of the system's."),
     click.option("--cert-file", type=_FILE, help="A client certificate with its key, as PEM."),
-    click.option("--binding", help="Use this binding of the card, such as JSONRPC."),
+    click.option(
+        "--card-key",
+        "card_keys",
+        multiple=True,
+        metavar="ID=FILE",
+        help="A public key, as PEM. One of these must have signed the card.",
+    ),
+    click.option("--binding", metavar="|".join(TRANSPORTS), help="In place of the card's first."),
     click.option("--tenant", default="", help="In place of the one that the card names."),
     click.option("--extension", "extensions", multiple=True, metavar="URI", help="Ask for an extension."),
     click.option(
@@ -146,6 +154,7 @@ async def _run(
     limits: tuple[str, ...],
     ca_file: Path | None,
     cert_file: Path | None,
+    card_keys: tuple[str, ...],
     **options: Any,
 ) -> Exit:
     config = _config_of(agent, config_file).with_limits(_limits_of(limits))
@@ -159,7 +168,9 @@ async def _run(
     async with AsyncExitStack() as stack:
         screen.spin("Connecting")
         ssl_context = _ssl_context(ca_file, cert_file)
-        remote = await stack.enter_async_context(connect(config, ssl_context=ssl_context, **options))
+        remote = await stack.enter_async_context(
+            connect(config, ssl_context=ssl_context, card_keys=_keys_of(card_keys), **options)
+        )
         screen.spin("Waiting")
         return await work(Session(remote, screen, "AGENT" if "?" in agent else agent))
 
@@ -192,6 +203,16 @@ def _limits_of(settings: tuple[str, ...]) -> ClientLimits:
         except (KeyError, ValueError):
             raise ConfigError(f"--limit takes NAME=NUMBER, with a name from {', '.join(kinds)}.") from None
     return ClientLimits(**values)
+
+
+def _keys_of(settings: tuple[str, ...]) -> dict[str, bytes] | None:
+    try:
+        pairs = [setting.rsplit("=", 1) for setting in settings]
+        return {key_id: Path(file).expanduser().read_bytes() for key_id, file in pairs} or None
+    except ValueError:
+        raise ConfigError("--card-key takes ID=FILE.") from None
+    except OSError as error:
+        raise ConfigError(f"--card-key cannot be read: {error}") from None
 
 
 def _ssl_context(ca_file: Path | None, cert_file: Path | None) -> ssl.SSLContext | None:

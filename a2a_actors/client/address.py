@@ -2,6 +2,8 @@
 
 import ipaddress
 import re
+import socket
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Self, final
 from urllib.parse import quote, urlsplit
@@ -53,6 +55,19 @@ class Address(Struct, frozen=True):
         except ValueError:
             return self.host == "localhost"
         return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+
+    @property
+    def may_be_this_machine(self) -> bool:
+        """Also the spellings of loopback that `is_loopback` does not vouch for, such as 127.1 and 0.0.0.0."""
+        host = self.host.removesuffix(".")
+        with suppress(OSError):
+            host = socket.inet_ntoa(socket.inet_aton(host))
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return host.rpartition(".")[2] == "localhost"
+        address = getattr(address, "ipv4_mapped", None) or address
+        return address.is_loopback or address.is_unspecified
 
     @property
     def host_and_port(self) -> str:

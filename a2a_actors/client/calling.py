@@ -9,12 +9,12 @@ import trio
 from msgspec import structs
 
 from ..protocol.card import AgentInterface
-from ..protocol.errors import A2AError, RateLimited, Unavailable
+from ..protocol.errors import A2AError, InvalidParams, RateLimited, Unavailable
 from ..protocol.requests import Operation
-from .config import AgentConfig, ClientLimits
+from .config import AgentConfig, ClientLimits, complaint_about, is_header_value
 from .errors import ConnectionFailed, TimedOut, invalid_response
 from .http import Headers
-from .transport import Item, Reply, Transport
+from .transport import EXTENSIONS_HEADER, Item, Reply, Transport
 
 T = TypeVar("T")
 
@@ -69,27 +69,46 @@ class Caller:
         header_hook: HeaderHook | None,
     ) -> None:
         self.limits = config.limits
-        self.extensions = tuple(extensions)
+        configured = [v.reveal() for name, v in config.headers.items() if name.lower() == EXTENSIONS_HEADER]
+        self._extensions = (*configured, *([extensions] if isinstance(extensions, str) else extensions))
         self._config = config
         self._tenant = interface.tenant
         self._transport = transport
         self._header_hook = header_hook
-        self._headers = standing_headers(config, interface.protocol_version)
 
     async def start(
-        self, operation: Operation, request: Any, headers: Headers = (), extensions: tuple[str, ...] = ()
+        self,
+        operation: Operation,
+        request: Any,
+        headers: Iterable[tuple[str, str]] = (),
+        extensions: tuple[str, ...] = (),
     ) -> Exchange:
         if self._tenant:
             request = structs.replace(request, tenant=self._tenant)
-        headers = [*self._headers, *headers]
-        if extensions := self.extensions + extensions:
-            headers.append(("a2a-extensions", ",".join(dict.fromkeys(extensions))))
-        if self._header_hook is not None:
-            headers += self._header_hook(operation).items()
+        headers = self._own_headers(operation, list(headers), self._extensions + extensions)
         with trio.move_on_after(self.limits.request_timeout) as scope:
-            reply = await self._transport.start(operation, request, headers)
+            try:
+                reply = await self._transport.start(operation, request, headers)
+            except A2AError as error:
+                hide_secrets(error, self._config)
+                raise
             return Exchange(self._config, operation, reply, scope.deadline)
         raise no_answer(self.limits)
+
+    def _own_headers(
+        self, operation: Operation, headers: list[tuple[str, str]], extensions: tuple[str, ...]
+    ) -> list[tuple[str, str]]:
+        if extensions:
+            headers.append((EXTENSIONS_HEADER, ",".join(dict.fromkeys(extensions))))
+        for name, value in headers:
+            if not is_header_value(value):
+                raise InvalidParams(f"The header {name} can carry only one line of printable ASCII.")
+        if self._header_hook is not None:
+            added = self._header_hook(operation)
+            if complaint := complaint_about(added):
+                raise InvalidParams(f"From header_hook, {complaint}.")
+            headers += added.items()
+        return headers
 
     async def call(self, operation: Operation, request: Any) -> Any:
         """Any operation with one response but a send, which `following` makes."""
@@ -146,9 +165,9 @@ def no_answer(limits: ClientLimits) -> TimedOut:
 def standing_headers(config: AgentConfig, version: str) -> Headers:
     is_named = any(name.lower() == "user-agent" for name in config.headers)
     return (
-        ("a2a-version", ".".join(version.split(".")[:2])),
+        ("a2a-version", version),
         *(() if is_named else (("user-agent", "a2a-actors"),)),
-        *config.headers.items(),
+        *(header for header in config.headers.items() if header[0].lower() != EXTENSIONS_HEADER),
     )
 
 

@@ -15,6 +15,7 @@ from ..limits import KiB, Limits, MiB
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import ConfigError
 from .address import Address, redacted
+from .bindings import TRANSPORTS, bindings_called
 
 TOOL_PREFIX = "a2a__"
 
@@ -28,6 +29,7 @@ _OUR_HEADERS = frozenset(
         *("a2a-version", "idempotency-key", "last-event-id"),
         *("accept", "accept-encoding", "content-type", "content-length", "transfer-encoding"),
         *("connection", "host", "upgrade"),
+        *("sec-websocket-key", "sec-websocket-version", "sec-websocket-protocol", "sec-websocket-extensions"),
     }
 )
 
@@ -54,6 +56,27 @@ class Secret:
         return hash(self._value)
 
 
+def is_header_value(value: object) -> bool:
+    return isinstance(value, str) and bool(_HEADER_VALUE.fullmatch(value.strip()))
+
+
+def complaint_about(headers: Mapping[str, str | Secret]) -> str:
+    """What is wrong with headers that a user gave, if anything. It quotes no value."""
+    seen = set()
+    for position, (name, value) in enumerate(headers.items(), 1):
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            # Not quoted: the usual mistake is a whole header, value included, given as the name.
+            return f"headers: the name of header {position} is not a legal header name"
+        if name.lower() in _OUR_HEADERS:
+            return f"headers.{name} is set by the client"
+        if name.lower() in seen:
+            return f"headers.{name} is given twice"
+        seen.add(name.lower())
+        if not is_header_value(Secret(value).reveal()):
+            return f"headers.{name} must be one line of printable ASCII, and not empty"
+    return ""
+
+
 @final
 class ClientLimits(Limits, frozen=True, kw_only=True):
     """See docs/client.md for what each field means."""
@@ -70,6 +93,7 @@ class ClientLimits(Limits, frozen=True, kw_only=True):
     max_response_bytes: int = 8 * MiB
     max_event_bytes: int = 8 * MiB
     max_task_bytes: int = 256 * MiB
+    max_unread_bytes: int = 32 * MiB
     max_output_bytes: int = 256 * KiB
 
 
@@ -79,12 +103,16 @@ _DEFAULT_LIMITS = ClientLimits()
 @final
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class AgentConfig:
-    """Its methods may be chained in any order, so it is checked by `validate` and `connect`, not before."""
+    """Checked when it is built, but for the rule on plaintext, which a later call in a chain may lift.
+
+    `validate` and `connect` check that.
+    """
 
     name: str
     url: str
     headers: Mapping[str, Secret] = dataclasses.field(hash=False)
     allow_plaintext_credentials: bool
+    binding: str | None
     limits: ClientLimits
 
     def __init__(
@@ -94,20 +122,26 @@ class AgentConfig:
         *,
         headers: Mapping[str, str | Secret] = MappingProxyType({}),
         allow_plaintext_credentials: bool = False,
+        binding: str | None = None,
         limits: ClientLimits = _DEFAULT_LIMITS,
     ) -> None:
+        if isinstance(headers, Mapping):
+            headers = MappingProxyType({key: Secret(value) for key, value in headers.items()})
         vars(self).update(
             name=name,
             url=url,
-            headers=MappingProxyType({key: Secret(value) for key, value in headers.items()}),
+            headers=headers,
             allow_plaintext_credentials=allow_plaintext_credentials,
+            binding=binding,
             limits=limits,
         )
+        del url, headers  # so that a traceback with local variables does not show them
+        self._check_fields()
 
     def __repr__(self) -> str:
         return (
             f"AgentConfig({self.name!r}, {redacted(str(self.url))!r}, headers={dict(self.headers)}, "
-            f"allow_plaintext_credentials={self.allow_plaintext_credentials})"
+            f"allow_plaintext_credentials={self.allow_plaintext_credentials}, binding={self.binding!r})"
         )
 
     def replace(self, **changes: Any) -> "AgentConfig":
@@ -115,6 +149,7 @@ class AgentConfig:
 
     def with_header(self, name: str, value: str | Secret) -> "AgentConfig":
         """It takes the place of any header of that name."""
+        value = Secret(value)
         others = {key: secret for key, secret in self.headers.items() if key.lower() != name.lower()}
         return self.replace(headers={**others, name: value})
 
@@ -122,7 +157,7 @@ class AgentConfig:
         token = Secret(token)
         if not (isinstance(token.reveal(), str) and token.reveal().strip()):
             raise self._mistake("the bearer token is missing or empty")
-        return self.with_header("Authorization", f"Bearer {token.reveal().strip()}")
+        return self.with_header("Authorization", Secret(f"Bearer {token.reveal().strip()}"))
 
     def with_limits(self, limits: ClientLimits) -> "AgentConfig":
         return self.replace(limits=limits)
@@ -148,16 +183,23 @@ class AgentConfig:
 
     def validate(self) -> str:
         """Check everything without connecting, and return the card's URL. Raises ConfigError."""
+        self.check_route(self.card_address(), "url")
+        return self.card_url()
+
+    def _check_fields(self) -> None:
         if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
             raise self._mistake(f"name must be 1 to {_LONGEST_NAME} ASCII letters, digits, - and _")
         if not isinstance(self.allow_plaintext_credentials, bool):
             raise self._mistake("allow_plaintext_credentials must be true or false, without quotes")
         if not isinstance(self.limits, ClientLimits):
             raise self._mistake("limits must be a ClientLimits")
-        if complaint := self._complaint_about_headers():
+        if not (isinstance(self.binding, str | None) and bindings_called(self.binding)):
+            raise self._mistake(f"binding must be one of {', '.join(TRANSPORTS)}")
+        if not isinstance(self.headers, Mapping):
+            raise self._mistake("headers must be a table of names and values")
+        if complaint := complaint_about(self.headers):
             raise self._mistake(complaint)
-        self.check_route(self.card_address(), "url")
-        return self.card_url()
+        self.card_address()
 
     def check_route(self, address: Address, subject: str) -> None:
         """Raise ConfigError if the headers must not travel to this address."""
@@ -166,23 +208,8 @@ class AgentConfig:
         ):
             raise self._mistake(
                 f"{subject} leads to {address.origin}, where headers would travel in plaintext; "
-                "use https, or set allow_plaintext_credentials"
+                "use TLS, or set allow_plaintext_credentials"
             )
-
-    def _complaint_about_headers(self) -> str:
-        seen = set()
-        for position, (name, secret) in enumerate(self.headers.items(), 1):
-            if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
-                # Not quoted: the usual mistake is a whole header, value included, given as the name.
-                return f"headers: the name of header {position} is not a legal header name"
-            if name.lower() in _OUR_HEADERS:
-                return f"headers.{name} is set by the client"
-            if name.lower() in seen:
-                return f"headers.{name} is given twice"
-            seen.add(name.lower())
-            if not (isinstance(secret.reveal(), str) and _HEADER_VALUE.fullmatch(secret.reveal().strip())):
-                return f"headers.{name} must be one line of printable ASCII, and not empty"
-        return ""
 
     def _mistake(self, complaint: str) -> ConfigError:
         return ConfigError(f"Agent {redacted(str(self.name))!r}: {complaint}.")

@@ -12,7 +12,7 @@ from typing import Any
 from ..protocol.errors import ConfigError
 from .config import AgentConfig, Secret
 
-_FIELDS = ("url", "headers", "allow_plaintext_credentials")
+_FIELDS = ("url", "headers", "allow_plaintext_credentials", "binding")
 _PLACEHOLDER = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 
 
@@ -86,10 +86,8 @@ def _agent(name: str, table: object) -> AgentConfig:
     if "url" not in fields:
         raise ConfigError(f"{subject} url is missing.")
     headers = fields.pop("headers", {})
-    if not isinstance(headers, dict):
-        raise ConfigError(f"{subject} headers must be a table of names and values.")
     # Once as written, so that a header's name is known to be fit to quote.
-    AgentConfig(name, headers=headers, **fields).validate()
+    AgentConfig(name, headers=headers, **fields)
     secrets = {key: expanded(value, f"{subject} headers.{key}") for key, value in headers.items()}
     config = AgentConfig(name, headers=secrets, **fields)
     config.validate()

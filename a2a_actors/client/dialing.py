@@ -15,6 +15,8 @@ from .address import Address
 from .config import Secret
 from .errors import ConnectionFailed, TimedOut
 
+BREAKS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+
 
 class Proxy(NamedTuple):
     address: Address
@@ -46,13 +48,11 @@ def proxy_for(address: Address) -> Proxy | None:
 class Dialer:
     def __init__(self, connect_timeout: float, ssl_context: ssl.SSLContext | None) -> None:
         self._connect_timeout = connect_timeout
-        self.custom_ssl_context = ssl_context
+        self._custom_ssl_context = ssl_context
 
     @cached_property
     def _system_ssl_context(self) -> ssl.SSLContext:
-        import httpcore2  # knows where each system keeps its certificates; slow to import
-
-        return httpcore2.default_ssl_context()
+        return ssl.create_default_context()
 
     async def open(self, address: Address, proxy: Proxy | None, *, tunnel: bool = True) -> trio.abc.Stream:
         """Raises ConnectionFailed. Without `tunnel`, the stream ends at the proxy."""
@@ -64,9 +64,9 @@ class Dialer:
                 f"There was no connection to {place}", "connect_timeout", self._connect_timeout
             )
         except (OSError, trio.BrokenResourceError, h11.RemoteProtocolError) as error:
-            cause = _first_cause(error)
+            cause = first_cause(error)
             failure = ConnectionFailed(f"Cannot connect to {place}: {_explained(cause)}.")
-            failure.is_lasting = isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
+            failure.is_lasting = _is_refusal_by_tls(cause)
         failure.may_have_run = False
         raise failure
 
@@ -80,7 +80,7 @@ class Dialer:
                 if not tunnel:
                     return stream
                 await _open_tunnel(stream, address, proxy)
-            return await self._secured(stream, address, self.custom_ssl_context)
+            return await self._secured(stream, address, self._custom_ssl_context)
         except BaseException:
             tcp.socket.close()
             raise
@@ -110,7 +110,20 @@ async def _open_tunnel(stream: trio.abc.Stream, address: Address, proxy: Proxy) 
         raise ConnectionError(f"the proxy answered with HTTP status {event.status_code}")
 
 
-def _first_cause(error: BaseException) -> BaseException:
+def broken(address: Address, error: BaseException | None = None) -> ConnectionFailed:
+    if error is not None and _is_refusal_by_tls(cause := first_cause(error)):
+        # In TLS 1.3, a client hears that its certificate was refused only at its first read.
+        failure = ConnectionFailed(f"The connection to {address.origin} broke: {_explained(cause)}.")
+        failure.is_lasting = True
+        return failure
+    return ConnectionFailed(f"The connection to {address.origin} broke before the reply was complete.")
+
+
+def _is_refusal_by_tls(cause: BaseException) -> bool:
+    return isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
+
+
+def first_cause(error: BaseException) -> BaseException:
     while cause := error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__:
         error = cause
     return error

@@ -2,25 +2,22 @@
 
 from codecs import BOM_UTF8
 from contextlib import closing
-from importlib import import_module
-from types import MappingProxyType
 from typing import NamedTuple
 
 import trio
 
 from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface
-from ..protocol.errors import A2AError, ConfigError, UnsupportedOperation, VersionNotSupported
+from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedOperation, VersionNotSupported
+from ..protocol.v03_card import card_up
 from .address import Address, redacted
+from .bindings import Binding, bindings_called, version_of
 from .calling import hide_secrets, no_answer, standing_headers, with_retries
-from .config import AgentConfig
+from .config import AgentConfig, is_header_value
 from .dialing import Dialer
-from .errors import invalid_response
+from .errors import invalid_response, not_a2a
 from .http import HttpClient
 from .http_reply import CALL_HEADERS, refusal
 from .transport import Transport, decoded
-
-# By binding and version: the module and the class, which are imported when they are first picked.
-TRANSPORTS = MappingProxyType({("JSONRPC", PROTOCOL_VERSION): ("jsonrpc", "JsonRpcTransport")})
 
 
 class FetchedCard(NamedTuple):
@@ -38,7 +35,7 @@ async def fetch_card(config: AgentConfig, dialer: Dialer, known: FetchedCard | N
     address, limits = config.card_address(), config.limits
     subject = f"The card at {redacted(config.card_url())}"
     headers = [*CALL_HEADERS, *standing_headers(config, PROTOCOL_VERSION)]
-    if known and known.etag.isascii() and known.etag:
+    if known and is_header_value(known.etag):
         headers.append(("if-none-match", known.etag))
 
     async def attempt() -> FetchedCard:
@@ -54,8 +51,11 @@ async def fetch_card(config: AgentConfig, dialer: Dialer, known: FetchedCard | N
                 raise invalid_response(f"{subject} is not there (HTTP status {response.status}).{hint}")
             body = await response.read_all(limits.max_response_bytes)
             if response.status != 200:
-                raise refusal(response, body.decode(errors="replace"))
-            card = decoded(body.removeprefix(BOM_UTF8), AgentCard, subject)
+                raise refusal(response.status, response.headers, body.decode(errors="replace"))
+            try:
+                card = card_up(decoded(body.removeprefix(BOM_UTF8), object, subject))
+            except InvalidParams as error:
+                raise not_a2a(subject, error) from None
             return FetchedCard(card, response.header(b"etag"))
         raise no_answer(limits)
 
@@ -66,22 +66,18 @@ async def fetch_card(config: AgentConfig, dialer: Dialer, known: FetchedCard | N
         raise
 
 
-def choose_interface(config: AgentConfig, card: AgentCard, binding: str | None = None) -> Choice:
+def choose_interface(config: AgentConfig, card: AgentCard) -> Choice:
     """The card's first interface that can be used, of the newest version (A2A section 8.3.2)."""
-    offered = [each for each in card.supported_interfaces if binding in (None, each.protocol_binding)]
+    wanted = bindings_called(config.binding)
     objection: Exception | None = None
-    for interface in sorted(offered, key=lambda each: _version(each) != PROTOCOL_VERSION):
-        if place := TRANSPORTS.get((interface.protocol_binding, _version(interface))):
-            transport = getattr(import_module(f".{place[0]}", __package__), place[1])
+    for interface in sorted(card.supported_interfaces, key=lambda each: version_of(each) != PROTOCOL_VERSION):
+        if binding := next((each for each in wanted.values() if each.is_of(interface)), None):
             try:
+                transport = binding.load()
                 return Choice(interface, _checked_address(config, interface, transport), transport)
             except (ConfigError, A2AError) as error:
                 objection = objection or error
-    raise objection or _nothing_in_common(card, offered, binding)
-
-
-def _version(interface: AgentInterface) -> str:
-    return ".".join(interface.protocol_version.split(".")[:2])
+    raise objection or _nothing_in_common(card, wanted)
 
 
 def _checked_address(config: AgentConfig, interface: AgentInterface, transport: type[Transport]) -> Address:
@@ -89,7 +85,7 @@ def _checked_address(config: AgentConfig, interface: AgentInterface, transport: 
         address = transport.address_of(interface.url)
     except ValueError as error:
         raise invalid_response(f"The URL that the card names {error}.", redacted(interface.url)) from None
-    if address.is_loopback and not config.card_address().is_loopback:
+    if address.may_be_this_machine and not config.card_address().may_be_this_machine:
         raise invalid_response(
             f"The card of an agent on another machine names {address.origin}, which is this machine. "
             "The agent has to be told its public URL."
@@ -98,12 +94,11 @@ def _checked_address(config: AgentConfig, interface: AgentInterface, transport: 
     return address
 
 
-def _nothing_in_common(card: AgentCard, offered: list[AgentInterface], binding: str | None) -> A2AError:
-    spoken = ", ".join(" ".join(key) for key in TRANSPORTS if binding in (None, key[0]))
-    known = {name for name, _ in TRANSPORTS}
-    is_version = not card.supported_interfaces or any(each.protocol_binding in known for each in offered)
+def _nothing_in_common(card: AgentCard, wanted: dict[str, Binding]) -> A2AError:
+    offered = {each.protocol_binding for each in card.supported_interfaces}
+    is_version = any(each.protocol_binding in offered for each in wanted.values())
     error = (VersionNotSupported if is_version else UnsupportedOperation)(
-        f"The card offers no interface that the client can use ({spoken or f'it has no {binding}'})."
+        f"The card offers no interface that the client can use ({', '.join(wanted)}). See remote_message."
     )
     error.remote_message = ", ".join(
         f"{each.protocol_binding} {each.protocol_version}" for each in card.supported_interfaces

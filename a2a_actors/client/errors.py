@@ -7,6 +7,8 @@ import time
 from email.utils import mktime_tz, parsedate_tz
 from types import MappingProxyType
 
+import trio
+
 from ..protocol import errors
 from ..protocol.errors import CODES, ERROR_INFO, A2AError, InternalError, InvalidAgentResponse, Unavailable
 
@@ -38,6 +40,18 @@ class TimedOut(ConnectionFailed):
     @classmethod
     def of(cls, what_happened: str, limit: str, value: float) -> "TimedOut":
         return cls(f"{what_happened} within {limit}={value:g} s.", limit=limit, value=str(value))
+
+
+class FellBehind(ConnectionFailed):
+    """A transport dropped a stream whose reader lagged. It is resumed, so no caller sees this."""
+
+
+def used_after_close() -> Exception:
+    return trio.ClosedResourceError("The agent was called after its `connect` block had ended.")
+
+
+def not_a2a(subject: str, complaint: object) -> InvalidAgentResponse:
+    return invalid_response(f"{subject} does not follow A2A. See remote_message.", complaint)
 
 
 def invalid_response(complaint: str, remote_text: object = "") -> InvalidAgentResponse:

@@ -23,7 +23,7 @@ from ..protocol.requests import GetTaskRequest, Operation, SubscribeToTaskReques
 from ..protocol.types import Event, Task, TaskState, TaskStatus
 from ..runtime.handle import EventStream, Outgoing, Sighting
 from .calling import Caller, Exchange, jittered, pause_asked_for, with_retries
-from .errors import ConnectionFailed, TimedOut
+from .errors import ConnectionFailed, FellBehind, TimedOut
 from .tracking import Tracker
 
 _NO_TASK = Task(id="", status=TaskStatus(state=TaskState.UNSPECIFIED))
@@ -46,6 +46,7 @@ class RemoteStream(EventStream):
         begin: Callable[["RemoteStream"], Awaitable[None]],
         *,
         can_stream: bool,
+        can_subscribe: bool,
         until_settled: bool,
     ) -> None:
         self._caller = caller
@@ -53,6 +54,7 @@ class RemoteStream(EventStream):
         self._begin = begin
         self._can_stream = can_stream
         self._tracker = Tracker(sighting, caller.limits.max_task_bytes, until_settled=until_settled)
+        self._tracker.can_join = can_subscribe
         self._ready = self._tracker.ready
         self._exchange: Exchange | None = None
         self._has_heard = False  # on this exchange
@@ -166,7 +168,7 @@ class RemoteStream(EventStream):
         try:
             await self.begin_subscribing(None)
         except A2AError as error:
-            if (isinstance(error, ConnectionFailed) and not error.may_have_run) or not self._can_stream:
+            if (isinstance(error, ConnectionFailed) and not error.may_have_run) or self._will_poll:
                 raise
             self._tracker.take_poll(await self._get(self.task_id))  # a finished task has no stream
 
@@ -250,26 +252,29 @@ class RemoteStream(EventStream):
     def _survives(self, error: A2AError, was_polling: bool) -> bool:
         if isinstance(error, LimitExceeded | InvalidAgentResponse):
             return False
+        if isinstance(error, FellBehind):
+            return True
         if not isinstance(error, _PASSING):
             # Whatever the reason for refusing a stream, such as a finished task, a poll will tell.
             self._must_poll = True
             return not was_polling
         now, asked = trio.current_time(), pause_asked_for(error)
         self._lost_at = now if self._lost_at is None else self._lost_at
-        if now + asked - self._lost_at >= self._limits.reconnect_timeout:
-            limit = f"reconnect_timeout={self._limits.reconnect_timeout:g} s"
-            error.args = (f"{error} The task could not be followed within {limit}; it may be going on.",)
-            return False
-        # A proxy may hold streams back, or an agent fail at them, while plain calls work.
+        # A proxy may hold streams back, or an agent fail at them, while plain calls work. So a poll gets its
+        # chance, even if waiting on a silent stream has used up the time.
         self._must_poll = (
             not was_polling and not self._has_heard and isinstance(error, TimedOut | InternalError)
         )
+        if not self._must_poll and now + asked - self._lost_at >= self._limits.reconnect_timeout:
+            limit = f"reconnect_timeout={self._limits.reconnect_timeout:g} s"
+            error.args = (f"{error} The task could not be followed within {limit}; it may be going on.",)
+            return False
         self._plan_return(asked)
         return True
 
     def _plan_return(self, at_least: float = 0) -> None:
         """Soon after a stream that brought news. Otherwise ever later, up to `poll_interval`."""
-        if self._tracker.has_news and self._can_stream and not self._must_poll:
+        if self._tracker.has_news and not self._will_poll:
             self._pause = 0
         self._tracker.has_news = False
         self._pause = min(self._pause * 2 or _FIRST_PAUSE, self._limits.poll_interval)
@@ -277,7 +282,7 @@ class RemoteStream(EventStream):
 
     @property
     def _will_poll(self) -> bool:
-        return self._must_poll or not self._can_stream
+        return self._must_poll or not self._tracker.can_join
 
     def _way_back(self) -> tuple[Operation, Any, list[tuple[str, str]]]:
         if self._will_poll:

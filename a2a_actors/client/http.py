@@ -14,19 +14,23 @@ from typing import TypeAlias, final
 import h11
 import trio
 
-from ..protocol.errors import InvalidParams, LimitExceeded
+from ..protocol.errors import LimitExceeded
 from .address import Address
 from .config import Secret
-from .dialing import Dialer, proxy_for
-from .errors import ConnectionFailed, invalid_response
+from .dialing import BREAKS, Dialer, broken, proxy_for
+from .errors import invalid_response, used_after_close
 
 Headers: TypeAlias = Iterable[tuple[str, str | Secret]]
 
-_READ_SIZE = 64 * 1024
+READ_SIZE = 64 * 1024
 # Under the 5 s after which uvicorn and Node close an idle connection, so that no request races that.
 _KEEP_ALIVE = 4
 _MOST_IDLE = 256
-_BREAKS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+def revealed(headers: Headers) -> list[tuple[str, str]]:
+    """Keep the result out of local variables that a traceback could show."""
+    return [(name, (value if isinstance(value, str) else value.reveal()).strip()) for name, value in headers]
 
 
 @final
@@ -60,12 +64,12 @@ class _Connection:
 
     async def receive(self) -> bytes | bytearray:
         if self._tls is not None:
-            return await self._tls.receive_some(_READ_SIZE)
+            return await self._tls.receive_some(READ_SIZE)
         assert isinstance(self._socket, socket.socket)
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                return self._socket.recv(_READ_SIZE)
+                return self._socket.recv(READ_SIZE)
             except BlockingIOError:
                 continue
 
@@ -109,11 +113,9 @@ class HttpClient:
         self._busy.add(connection)
         try:
             if self._is_closed:
-                raise trio.ClosedResourceError("The agent was called after its `connect` block had ended.")
+                raise used_after_close()
             request = self._encoded(connection.parser, method, address, headers, body)
-            if request is None:
-                raise InvalidParams("An extension, key or event id holds characters that no header can.")
-            with suppress(*_BREAKS):  # a server may refuse a request, and say why, before it has all of it
+            with suppress(*BREAKS):  # a server may refuse a request, and say why, before it has all of it
                 await connection.send(request)
         except BaseException:
             self.release(connection)
@@ -122,18 +124,12 @@ class HttpClient:
 
     def _encoded(
         self, parser: h11.Connection, method: str, address: Address, headers: Headers, body: bytes
-    ) -> memoryview | None:
-        """A view, and no exception, so that a traceback with local variables shows no credentials."""
-        fields = [
-            (name, value if isinstance(value, str) else value.reveal().strip())
-            for name, value in (*self._headers, *headers)
-        ]
+    ) -> memoryview:
+        """A view, so that a traceback with local variables shows no credentials."""
+        fields = revealed((*self._headers, *headers))
         if body or method == "POST":
             fields.append(("content-length", str(len(body))))
-        try:
-            head = h11.Request(method=method, target=self._target_prefix + address.target, headers=fields)
-        except (h11.LocalProtocolError, UnicodeError):
-            return None
+        head = h11.Request(method=method, target=self._target_prefix + address.target, headers=fields)
         return memoryview(parser.send(head) + parser.send(h11.Data(body)) + parser.send(h11.EndOfMessage()))
 
     def _take_idle(self) -> _Connection | None:
@@ -205,7 +201,7 @@ class Response:
             return data
         await trio.lowlevel.checkpoint()
         try:
-            data = self._inflater.decompress(self._unread, _READ_SIZE)
+            data = self._inflater.decompress(self._unread, READ_SIZE)
         except zlib.error:
             raise invalid_response("The agent's reply is not the gzip that it claims to be.") from None
         self._unread = b"" if self._inflater.eof else self._inflater.unconsumed_tail
@@ -232,12 +228,12 @@ class Response:
     async def _receive(self) -> None:
         """One read, and all that it completes."""
         if self._connection is None:
-            raise self._broken()
+            raise broken(self._client.address)
         parser = self._connection.parser
         try:
             received = await self._connection.receive()
-        except _BREAKS:
-            raise self._broken() from None
+        except BREAKS as error:
+            raise broken(self._client.address, error) from None
         parser.receive_data(received)  # type: ignore[arg-type]  # it takes a bytearray too
         pieces = []
         try:
@@ -252,7 +248,7 @@ class Response:
                     break
         except h11.RemoteProtocolError as error:
             if not received:
-                raise self._broken() from None
+                raise broken(self._client.address) from None
             raise invalid_response("The agent's reply is not valid HTTP.", error) from None
         self._unread = b"".join(pieces)
 
@@ -264,7 +260,3 @@ class Response:
             self._inflater = zlib.decompressobj(wbits=31)
         elif encoding != b"identity":
             raise invalid_response("The agent's reply has an encoding that was not asked for.", encoding)
-
-    def _broken(self) -> ConnectionFailed:
-        origin = self._client.address.origin
-        return ConnectionFailed(f"The connection to {origin} broke before the reply was complete.")

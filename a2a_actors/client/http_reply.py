@@ -1,20 +1,42 @@
-"""An HTTP response as a `Reply`: one JSON body, or a stream of them. Every binding on HTTP shares it."""
+"""What the bindings on HTTP share: their connections, and a response as one JSON body or a stream of them."""
 
 from abc import abstractmethod
 from codecs import BOM_UTF8
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, closing
+from typing import Any, Self
 
 from ..protocol.errors import A2AError
 from ..protocol.requests import Operation
+from .address import Address
 from .config import ClientLimits
 from .errors import remote_error
-from .http import Response
+from .http import Headers, HttpClient, Response
 from .sse import EventParser
-from .transport import Item, Reply
+from .transport import Endpoint, Item, Reply, Transport
 
 CALL_HEADERS = (("accept", "application/json"), ("accept-encoding", "gzip"))
 # A server that compresses a stream tends to hold its events back.
 STREAM_HEADERS = (("accept", "text/event-stream"), ("accept-encoding", "identity"))
+_JSON = ("content-type", "application/json")
+
+
+class HttpTransport(Transport):
+    def __init__(self, endpoint: Endpoint, http: HttpClient) -> None:
+        self.endpoint = endpoint
+        self._http = http
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
+        with closing(HttpClient(endpoint.address, endpoint.dialer)) as http:
+            yield cls(endpoint, http)
+
+    async def request(
+        self, operation: Operation, method: str, address: Address, headers: Headers, body: bytes
+    ) -> Response:
+        headers = [*(STREAM_HEADERS if operation.streams else CALL_HEADERS), *self.endpoint.headers, *headers]
+        return await self._http.start(method, address, [_JSON, *headers] if body else headers, body)
 
 
 class HttpReply(Reply):
@@ -58,7 +80,9 @@ class HttpReply(Reply):
         self.response.close()
 
 
-def refusal(response: Response, message: object, details: object = None, code: object = None) -> A2AError:
-    retry_after = response.header(b"retry-after")
-    message = response.header(b"location") if 300 <= response.status < 400 else message
-    return remote_error(message, details, code=code, status=response.status, retry_after=retry_after)
+def refusal(
+    status: int, headers: Mapping[bytes, bytes], message: object, details: object = None, code: object = None
+) -> A2AError:
+    retry_after = headers.get(b"retry-after", b"").decode("latin-1")
+    message = headers.get(b"location", b"").decode("latin-1") if 300 <= status < 400 else message
+    return remote_error(message, details, code=code, status=status, retry_after=retry_after)

@@ -1,65 +1,75 @@
-"""The JSON-RPC binding (A2A section 9)."""
+"""The JSON-RPC binding (A2A section 9), in version 1.0 and, by translation, in 0.3."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
-from ..protocol.errors import InvalidAgentResponse
+from ..protocol import codec, v03
+from ..protocol.errors import InvalidAgentResponse, InvalidParams, UnsupportedOperation
 from ..protocol.requests import Empty, Operation
-from .errors import invalid_response
-from .http import Headers, HttpClient
-from .http_reply import CALL_HEADERS, STREAM_HEADERS, HttpReply, refusal
-from .transport import Endpoint, Reply, Transport, decoded, encoded
+from ..protocol.v03_card import card_up
+from .errors import invalid_response, not_a2a
+from .http import Headers
+from .http_reply import HttpReply, HttpTransport, refusal
+from .transport import EXTENSIONS_HEADER, Reply, decoded, encoded
 
-_JSON = ("content-type", "application/json")
+# HTTP pairs a reply with its request, so the id has nothing to tell apart.
+_REQUEST = b'{"jsonrpc":"2.0","id":1,"method":"%b","params":%b}'
 
 
 @cache
-def _envelope_of(operation: Operation) -> type[Any]:
+def _envelope_of(kind: Any) -> type[Any]:
     """Typed, so that the envelope and its result are read in one pass."""
-    kind = operation.response_type
-    result: Any = Any if kind is Empty else kind | None
+    result: Any = Any if kind in (Empty, object) else kind | None
     return msgspec.defstruct("Envelope", [("result", result, None), ("error", Any, None)])
 
 
 class JsonRpcReply(HttpReply):
     def read(self, payload: bytes) -> Any:
-        kind, is_ok = self.operation.response_type, self.response.status == 200
+        return self._result_in(payload, self.operation.response_type)
+
+    def _result_in(self, payload: bytes, kind: type) -> Any:
+        status, headers = self.response.status, self.response.headers
         try:
-            envelope = decoded(payload, _envelope_of(self.operation))
+            envelope = decoded(payload, _envelope_of(kind))
         except InvalidAgentResponse:
-            if is_ok:
+            if status == 200:
                 raise
-            envelope = _envelope_of(self.operation)()
+            envelope = _envelope_of(kind)()
         if isinstance(error := envelope.error, dict):
-            raise refusal(self.response, error.get("message"), error.get("data"), error.get("code"))
-        if not is_ok:
-            raise refusal(self.response, payload.decode(errors="replace"))
-        if error or (envelope.result is None and kind is not Empty):
+            raise refusal(status, headers, error.get("message"), error.get("data"), error.get("code"))
+        if status != 200:
+            raise refusal(status, headers, payload.decode(errors="replace"))
+        if error or (envelope.result is None and self.operation.response_type is not Empty):
             raise invalid_response("The agent's reply is not JSON-RPC: it has no result.", error or "")
         return Empty() if kind is Empty else envelope.result
 
 
-class JsonRpcTransport(Transport):
-    def __init__(self, endpoint: Endpoint, http: HttpClient) -> None:
-        self._endpoint = endpoint
-        self._http = http
-
-    @classmethod
-    @asynccontextmanager
-    async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
-        with closing(HttpClient(endpoint.address, endpoint.dialer)) as http:
-            yield cls(endpoint, http)
-
+class JsonRpcTransport(HttpTransport):
     async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
-        # HTTP pairs a reply with its request, so the id has nothing to tell apart.
-        body = b'{"jsonrpc":"2.0","id":1,"method":"%b","params":%b}' % (
-            operation.method.encode(),
-            encoded(request),
-        )
-        headers = (_JSON, *(STREAM_HEADERS if operation.streams else CALL_HEADERS), *headers)
-        response = await self._http.start("POST", self._endpoint.address, headers, body)
-        return JsonRpcReply(operation, response, self._endpoint.limits)
+        body = _REQUEST % (operation.method.encode(), encoded(request))
+        response = await self.request(operation, "POST", self.endpoint.address, headers, body)
+        return JsonRpcReply(operation, response, self.endpoint.limits)
+
+
+class OldJsonRpcReply(JsonRpcReply):
+    def read(self, payload: bytes) -> Any:
+        operation, result = self.operation, self._result_in(payload, object)
+        try:
+            if operation is Operation.EXTENDED_CARD:
+                return card_up(result)
+            return codec.convert(v03.result_up(operation, result), operation.response_type)
+        except InvalidParams as error:
+            raise not_a2a("The agent's reply", error) from None
+
+
+class OldJsonRpcTransport(HttpTransport):
+    async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
+        if operation not in v03.METHODS:
+            raise UnsupportedOperation(f"Protocol {v03.VERSION} has no {operation.method}.")
+        params = v03.params_down(operation, msgspec.json.decode(encoded(request)))
+        body = _REQUEST % (v03.METHODS[operation].encode(), codec.encode(params))
+        headers = [(v03.EXTENSIONS_HEADER if n == EXTENSIONS_HEADER else n, value) for n, value in headers]
+        response = await self.request(operation, "POST", self.endpoint.address, headers, body)
+        return OldJsonRpcReply(operation, response, self.endpoint.limits)

@@ -1,20 +1,23 @@
 """An agent in another process, with the methods of an embedded one."""
 
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Unpack, final
 
 from msgspec import structs
 
+from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
 from ..protocol.content import Content
 from ..protocol.errors import ConfigError, PushNotificationNotSupported, StillWorking, UnsupportedOperation
 from ..protocol.ids import new_id
 from ..protocol.requests import Operation
+from ..protocol.signatures import verify_card
 from ..protocol.types import Message, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, Sighting, outgoing
-from .calling import Caller, HeaderHook
+from .bindings import version_of
+from .calling import Caller, HeaderHook, standing_headers
 from .config import AgentConfig
 from .dialing import Dialer
 from .discovery import FetchedCard, choose_interface, fetch_card
@@ -31,6 +34,7 @@ async def connect(
     config: AgentConfig | str,
     *,
     card: AgentCard | None = None,
+    card_keys: Mapping[str, Any] | None = None,
     binding: str | None = None,
     tenant: str = "",
     extensions: Iterable[str] = (),
@@ -39,21 +43,30 @@ async def connect(
 ) -> AsyncIterator["RemoteAgent"]:
     """Reach an agent, by its config or its bare URL, for the length of the block.
 
-    `card` saves fetching it. `binding`, such as "JSONRPC", overrides the card's order, and `tenant` the
-    interface's tenant. `extensions` are asked for in every call. `header_hook(operation)` is called in the
-    calling task for each request, and returns more headers, such as a trace's. It is not for credentials.
+    `card` saves fetching it. With `card_keys`, public keys by id, one of them must have signed each card.
+    `binding` overrides the config's, and `tenant` the interface's. `extensions` are asked for in every call.
+    `header_hook(operation)` is called in the calling task for each request, and returns more headers, such as
+    a trace's. It is not for credentials.
     """
     config = AgentConfig("agent", config) if isinstance(config, str) else config
     if not isinstance(config, AgentConfig):
         raise ConfigError("connect takes an AgentConfig or a URL.")
+    config = config if binding is None else config.replace(binding=binding)
     config.validate()
     dialer = Dialer(config.limits.connect_timeout, ssl_context)
     fetched = FetchedCard(card) if card else await fetch_card(config, dialer)
-    interface, address, kind = choose_interface(config, fetched.card, binding)
+    interface, address, kind = choose_interface(config, _trusted(fetched.card, card_keys))
     interface = structs.replace(interface, tenant=tenant or interface.tenant)
-    async with kind.open(Endpoint(address, dialer, config.limits)) as transport:
+    headers = standing_headers(config, version_of(interface))
+    async with kind.open(Endpoint(address, dialer, config.limits, headers)) as transport:
         caller = Caller(config, interface, transport, extensions, header_hook)
-        yield RemoteAgent(config, dialer, fetched, interface, caller)
+        yield RemoteAgent(config, dialer, fetched, card_keys, interface, caller)
+
+
+def _trusted(card: AgentCard, keys: Mapping[str, Any] | None) -> AgentCard:
+    if keys is not None:
+        verify_card(card, keys)
+    return card
 
 
 @final
@@ -65,6 +78,7 @@ class RemoteAgent(AgentHandle):
         config: AgentConfig,
         dialer: Dialer,
         fetched: FetchedCard,
+        card_keys: Mapping[str, Any] | None,
         interface: AgentInterface,
         caller: Caller,
     ) -> None:
@@ -72,6 +86,7 @@ class RemoteAgent(AgentHandle):
         self.interface = interface
         self._dialer = dialer
         self._fetched = fetched
+        self._card_keys = card_keys
         self._caller = caller
 
     def __repr__(self) -> str:
@@ -83,8 +98,15 @@ class RemoteAgent(AgentHandle):
 
     async def refresh_card(self) -> AgentCard:
         """Fetch the card again, if it has changed. The interface in use stays."""
-        self._fetched = await fetch_card(self.config, self._dialer, self._fetched)
+        fetched = await fetch_card(self.config, self._dialer, self._fetched)
+        _trusted(fetched.card, self._card_keys)
+        self._fetched = fetched
         return self.card
+
+    async def extended_card(self) -> AgentCard:
+        if not self.card.capabilities.extended_agent_card:
+            raise UnsupportedOperation("The agent's card announces no extended card.")
+        return _trusted(await super().extended_card(), self._card_keys)
 
     def as_tool(self) -> AgentTool:
         """This agent as a tool for a language model."""
@@ -117,8 +139,6 @@ class RemoteAgent(AgentHandle):
     async def _call(self, operation: Operation, request: Any) -> Any:
         if operation in _PUSH:
             self._check_push()
-        elif operation is Operation.EXTENDED_CARD and not self.card.capabilities.extended_agent_card:
-            raise UnsupportedOperation("The agent's card announces no extended card.")
         return await self._caller.call(operation, request)
 
     async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
@@ -139,7 +159,7 @@ class RemoteAgent(AgentHandle):
     def _sending(self, sending: Outgoing, sighting: Sighting, *, shows_events: bool) -> RemoteStream:
         if sending.request.configuration.task_push_notification_config is not None:
             self._check_push()
-        runs_once = any(each.uri == IDEMPOTENCY_EXTENSION for each in self.card.capabilities.extensions)
+        runs_once = self._honours_keys
         if sending.idempotency_key and not runs_once:
             raise UnsupportedOperation(
                 "The agent's card does not announce idempotency keys, so a repeated send would run again."
@@ -156,7 +176,20 @@ class RemoteAgent(AgentHandle):
         self, sighting: Sighting, begin: Callable[[RemoteStream], Awaitable[None]], *, until_settled: bool
     ) -> RemoteStream:
         can_stream = bool(self.card.capabilities.streaming)
-        return RemoteStream(self._caller, sighting, begin, can_stream=can_stream, until_settled=until_settled)
+        # In 0.3 a subscription need not open with a snapshot. It does where a2a_actors serves it.
+        can_subscribe = can_stream and (version_of(self.interface) != v03.VERSION or self._honours_keys)
+        return RemoteStream(
+            self._caller,
+            sighting,
+            begin,
+            can_stream=can_stream,
+            can_subscribe=can_subscribe,
+            until_settled=until_settled,
+        )
+
+    @property
+    def _honours_keys(self) -> bool:
+        return any(each.uri == IDEMPOTENCY_EXTENSION for each in self.card.capabilities.extensions)
 
     def _check_push(self) -> None:
         if not self.card.capabilities.push_notifications:

@@ -38,6 +38,7 @@ class Tracker:
         self.assembly: Assembly | None = None
         self.has_ended = False
         self.has_news = False
+        self.can_join = True  # until a subscription opens with no snapshot
         # The task before our message. What the first snapshot has beyond it is shown as chunks.
         self.before: Task | None = None
         # The question being answered. Other servers go on showing it until the next turn reports.
@@ -62,6 +63,9 @@ class Tracker:
         for item in items:
             event_id, event = item
             is_joining, self._is_joining = self._is_joining, False
+            if is_joining and event.task is None:
+                self.can_join = False  # nothing tells what came between the last event and this one
+                return False
             if (chunk := event.artifact_update) is not None:
                 assembly = self._assembly_of(chunk.task_id, chunk.context_id)
                 assembly.add_chunk(chunk.artifact, append=chunk.append, is_last=chunk.last_chunk)

@@ -1,7 +1,7 @@
 """The seam under which each binding stands: a typed request goes in, typed responses come out.
 
 A transport only translates. Time limits, retries, resuming, and the rules on credentials are all above it.
-A new binding is a module with a `Transport` subclass, and a row in `discovery.TRANSPORTS`.
+A new binding is a module with a `Transport` subclass, and a row in `bindings.TRANSPORTS`.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from ..protocol.requests import Operation
 from .address import Address
 from .config import ClientLimits
 from .dialing import Dialer
-from .errors import invalid_response
+from .errors import invalid_response, not_a2a
 from .http import Headers
 
 T = TypeVar("T")
@@ -24,12 +24,14 @@ Item: TypeAlias = tuple[str | None, Any]
 
 # Past what an agent of ours can be set to take, and well inside what the parser can recurse to.
 MAX_JSON_DEPTH = 450
+EXTENSIONS_HEADER = "a2a-extensions"
 
 
 class Endpoint(NamedTuple):
     address: Address
     dialer: Dialer
     limits: ClientLimits
+    headers: Headers  # for every request, or once for a connection; the credentials are among them
 
 
 class Reply(ABC):
@@ -59,7 +61,7 @@ class Transport(ABC):
 
     @abstractmethod
     async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
-        """Send a request, and return without waiting for the agent. `headers` are all that it is to carry.
+        """Send a request, and return without waiting for the agent. `headers` are this call's own.
 
         If nothing has left, a ConnectionFailed says so in `may_have_run`.
         """
@@ -83,4 +85,4 @@ def decoded(payload: bytes, kind: type[T], subject: str = "The agent's reply") -
     except LimitExceeded:
         raise invalid_response(f"{subject} is nested more than {MAX_JSON_DEPTH} levels deep.") from None
     except InvalidParams as error:
-        raise invalid_response(f"{subject} does not follow A2A. See remote_message.", error) from None
+        raise not_a2a(subject, error) from None

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from a2a_actors import Part
 from a2a_actors.cli import main
 from a2a_actors.cli.attachments import save
+from a2a_actors.client.bindings import TRANSPORTS
 from tests.client.mocks import card, chunk, error, events, mock_agent, reply, said, snapshot, status
 from tests.support import server_process
 
@@ -50,6 +51,23 @@ def test_send_prints_the_answer_alone(url):
         assert (sent.exit_code, sent.stdout, sent.stderr) == (0, "hello\n", "")
     assert run("send", url, "mirror", "--data", '{"a": 1}').stdout == 'mirror\n{"a":1}\n'
     assert as_json("send", url, "stream 1", "--key", "k") == as_json("send", url, "stream 1", "--key", "k")
+
+
+@pytest.mark.parametrize("binding", TRANSPORTS)
+def test_each_binding(url, binding):
+    assert run("send", url, "echo hello", "--binding", binding).stdout == "hello\n"
+    assert run("get", url, "none", "--binding", binding).exit_code == 4
+
+
+def test_an_unknown_binding_and_an_unsigned_card(url, tmp_path):
+    (key := tmp_path / "key.pem").touch()
+    for option, value, code, words in [
+        ("--binding", "soap", 2, "binding must be one of"),
+        ("--card-key", key, 2, "ID=FILE"),
+        ("--card-key", f"k={key}", 3, "unsigned"),
+    ]:
+        refused = run("card", url, option, value)
+        assert refused.exit_code == code and words in refused.stderr
 
 
 def test_a_question_and_its_answer(url):

@@ -1,17 +1,23 @@
-"""Agents that misbehave to order, and a proxy that cuts connections. All listen on loopback."""
+"""Agents that misbehave to order, and a proxy that cuts connections. They listen on loopback, or nowhere."""
 
+import errno
 import json
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 
 import h11
 import trio
+import trio.testing
 from msgspec import structs
 
 from a2a_actors.client import AgentConfig, ClientLimits, connect
 from a2a_actors.protocol.card import IDEMPOTENCY_EXTENSION
 
 BREAKS = (trio.BrokenResourceError, trio.ClosedResourceError, h11.RemoteProtocolError)
+
+# What accepts a connection at each port of the virtual network.
+_ACCEPTORS = ContextVar("acceptors", default=())
 
 
 def card(url, *, streaming=True, keys=False, **interface):
@@ -111,19 +117,39 @@ async def hang_up(_request):
     pass
 
 
+def ignoring_breaks(handle):
+    async def guarded(stream):
+        try:
+            async with stream:
+                await handle(stream)
+        except* BREAKS:
+            pass
+
+    return guarded
+
+
+async def open_virtual_stream(_host, port):
+    """What is written to a socket pair is readable at once, so the virtual clock never jumps past it."""
+    if port > len(_ACCEPTORS.get()):
+        raise ConnectionRefusedError(errno.ECONNREFUSED, "refused")
+    near, far = map(trio.SocketStream, trio.socket.socketpair())
+    _ACCEPTORS.get()[port - 1](far)
+    return near
+
+
 @asynccontextmanager
 async def listening(handle):
     """Yields the URL. An exception from the block comes out as it is, not in a group."""
-
-    async def guarded(stream):
-        with suppress(*BREAKS):
-            await handle(stream)
-
-    failure = None
+    guarded, failure = ignoring_breaks(handle), None
     async with trio.open_nursery() as nursery:
-        (listener,) = await nursery.start(partial(trio.serve_tcp, guarded, 0, host="127.0.0.1"))
+        if isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
+            _ACCEPTORS.set((*_ACCEPTORS.get(), partial(nursery.start_soon, guarded)))
+            port = len(_ACCEPTORS.get())
+        else:
+            (listener,) = await nursery.start(partial(trio.serve_tcp, guarded, 0, host="127.0.0.1"))
+            port = listener.socket.getsockname()[1]
         try:
-            yield f"http://127.0.0.1:{listener.socket.getsockname()[1]}"
+            yield f"http://127.0.0.1:{port}"
         except Exception as raised:
             failure = raised
         nursery.cancel_scope.cancel()
@@ -166,7 +192,7 @@ async def mock_agent(*script, serve_card=None, tls=None, **card_options):
 @asynccontextmanager
 async def calling_mock(*script, limits=None, **options):
     """Yields (remote, calls)."""
-    limits = ClientLimits(**{"poll_interval": 0.02} | (limits or {}))
+    limits = ClientLimits(**limits or {})
     async with (
         mock_agent(*script, **options) as (url, calls),
         connect(AgentConfig("mock", url, limits=limits)) as remote,
@@ -199,7 +225,7 @@ async def behind_cuts(url, *cuts, **options):
             nursery.cancel_scope.cancel()
 
     async with connect(url, **options) as direct, listening(relay) as near:
-        target = direct.interface.url.replace(url, near)
+        target = direct.interface.url.replace(url.removeprefix("http"), near.removeprefix("http"))
         interfaces = (structs.replace(direct.interface, url=target),)
         async with connect(
             near, card=structs.replace(direct.card, supported_interfaces=interfaces)

@@ -5,7 +5,7 @@ import pytest
 from a2a_actors import AgentCard, ConfigError, InvalidAgentResponse
 from a2a_actors.client import AgentConfig, ClientLimits, Secret, load_agents
 from a2a_actors.client.discovery import choose_interface
-from a2a_actors.protocol import codec
+from a2a_actors.protocol import codec, websocket
 from tests.client.mocks import card
 
 WELL_KNOWN = "/.well-known/agent-card.json"
@@ -42,16 +42,15 @@ def test_the_cards_url(url, card_url):
     ],
 )
 def test_a_bad_url_is_refused_and_never_shown_whole(url):
-    config = AgentConfig("a", url)
     with pytest.raises(ConfigError, match="url") as raised:
-        config.validate()
-    assert "hunter2" not in f"{config!r} {raised.value}"
+        AgentConfig("a", url)
+    assert "hunter2" not in str(raised.value)
 
 
 @pytest.mark.parametrize("name", ["", "a b", "a.b", "é", "a\n", "a" * 60, None])
 def test_the_name_must_suit_a_tool(name):
     with pytest.raises(ConfigError, match="name must be"):
-        AgentConfig(name, "https://a.test").validate()
+        AgentConfig(name, "https://a.test")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_the_name_must_suit_a_tool(name):
 )
 def test_bad_headers(headers):
     with pytest.raises(ConfigError, match="headers") as raised:
-        AgentConfig("a", "https://a.test", headers=headers).validate()
+        AgentConfig("a", "https://a.test", headers=headers)
     assert "hunter2" not in str(raised.value)
 
 
@@ -100,6 +99,31 @@ def test_which_interface_is_picked():
         choose("http://localhost:8000")
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "127.1", "2130706433", "localhost.", "a.localhost"])
+def test_a_distant_card_may_name_this_machine_in_no_spelling(host):
+    with pytest.raises(InvalidAgentResponse, match="this machine"):
+        choose_interface(AgentConfig("a", "https://a.test"), codec.convert(card(f"http://{host}"), AgentCard))
+
+
+@pytest.mark.parametrize(
+    ("binding", "host"), [(None, "rest"), ("JSONRPC", "new"), ("jsonrpc-0.3", "old"), ("WebSocket", "wss")]
+)
+def test_which_binding_is_picked(binding, host):
+    interfaces = [
+        {"url": url, "protocolBinding": name, "protocolVersion": version}
+        for url, name, version in [
+            ("https://old", "JSONRPC", "0.3.0"),
+            ("ws://plaintext", websocket.BINDING, "1.0"),
+            ("https://rest", "HTTP+JSON", "1.0"),
+            ("wss://wss", websocket.BINDING, "1.0"),
+            ("https://new", "JSONRPC", "1.0"),
+        ]
+    ]
+    offered = codec.convert(card("") | {"supportedInterfaces": interfaces}, AgentCard)
+    config = AgentConfig("a", "https://a.test", binding=binding).with_bearer_token("t")
+    assert choose_interface(config, offered).address.host == host
+
+
 def test_configs_are_values():
     config = AgentConfig("a", "https://a.test", headers={"authorization": "old"})
     assert config.with_bearer_token("new\n").headers == {"Authorization": Secret("Bearer new")}
@@ -128,6 +152,7 @@ def test_toml_and_json_say_the_same(tmp_path, monkeypatch):
         ("", "Agent 'a': url is missing"),
         ("url = 1", "Agent 'a': url must be a string"),
         ('uri = "x"', "Agent 'a': there is no field 'uri'. Did you mean 'url'"),
+        ('url = "https://a.test"\nbinding = "soap"', "Agent 'a': binding must be one of jsonrpc, rest"),
         ("limits.max_wait = 1", "Agent 'a': limits are set by the program"),
         ('url = "http://a.test"\nheaders.X = "hunter2"', "Agent 'a': url .* plaintext"),
         (

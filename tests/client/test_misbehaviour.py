@@ -3,7 +3,6 @@
 import gzip
 import json
 import logging
-import socket
 import ssl
 import traceback
 
@@ -54,7 +53,7 @@ async def drip(request):
     await request.head()
     for _ in range(1000):
         await request.write(b" ")
-        await trio.sleep(0.01)
+        await trio.sleep(1)
 
 
 def endless_stream(piece):
@@ -64,8 +63,8 @@ def endless_stream(piece):
 @pytest.mark.parametrize(
     ("respond", "kind", "words"),
     [
-        (silence, TimedOut, "request_timeout=0.3"),
-        (drip, TimedOut, "request_timeout=0.3"),
+        (silence, TimedOut, "request_timeout=30"),
+        (drip, TimedOut, "request_timeout=30"),
         (endless(b" " * 9999), a2a.LimitExceeded, "max_response_bytes=50000"),
         (
             reply(gzip.compress(b" " * 10**7), content_encoding="gzip"),
@@ -81,18 +80,21 @@ def endless_stream(piece):
     ],
 )
 @pytest.mark.parametrize("of_card", [False, True])
-async def test_a_bad_reply_or_card(respond, kind, words, of_card):
-    options = {"limits": SMALL | {"request_timeout": 0.3 if kind is TimedOut else 30}}
+async def test_a_bad_reply_or_card(virtual_network, respond, kind, words, of_card):
     with pytest.raises(kind, match=words) as raised:
-        async with calling_mock(respond, serve_card=respond if of_card else None, **options) as (remote, _):
+        async with calling_mock(respond, serve_card=respond if of_card else None, limits=SMALL) as (
+            remote,
+            _,
+        ):
             await remote.get("t")
     assert "forged" not in str(raised.value)
+    assert trio.current_time() == (30 if kind is TimedOut else 0)
 
 
 @pytest.mark.parametrize(
     ("respond", "kind", "words"),
     [
-        (silence, TimedOut, "stream_idle_timeout=0.3"),
+        (silence, TimedOut, "stream_idle_timeout=60"),
         (endless_stream(b"x" * 9999), a2a.LimitExceeded, "max_event_bytes=50000"),
         (endless_stream(b"data:\n" * 999), a2a.LimitExceeded, "max_event_bytes=50000"),
         (endless_stream(frame(chunk("")) * 99), a2a.LimitExceeded, "max_task_bytes=500000"),
@@ -105,9 +107,8 @@ async def test_a_bad_reply_or_card(respond, kind, words, of_card):
         (events(snapshot(FORGED)), a2a.InvalidAgentResponse, "does not follow A2A"),
     ],
 )
-async def test_a_bad_stream(respond, kind, words):
-    limits = SMALL | {"stream_idle_timeout": 0.3 if kind is TimedOut else 30}
-    async with calling_mock(respond, limits=limits) as (remote, calls):
+async def test_a_bad_stream(virtual_network, respond, kind, words):
+    async with calling_mock(respond, limits=SMALL) as (remote, calls):
         with pytest.raises(kind, match=words) as raised:
             await remote.send("x")
     assert "forged" not in str(raised.value).lower() and len(calls) == 1
@@ -124,7 +125,7 @@ async def test_a_bad_stream(respond, kind, words):
         (reply(FORGED.encode(), 500), a2a.InternalError),
     ],
 )
-async def test_the_agents_words_are_kept_apart(respond, kind):
+async def test_the_agents_words_are_kept_apart(virtual_network, respond, kind):
     async with calling_mock(respond) as (remote, _):
         with pytest.raises(a2a.A2AError) as raised:
             await remote.get("t")
@@ -132,7 +133,36 @@ async def test_the_agents_words_are_kept_apart(respond, kind):
     assert "forged" not in repr(raised.value)
 
 
-async def test_other_spellings_large_events_and_gzip_are_read():
+@pytest.mark.parametrize(
+    ("respond", "kind"),
+    [
+        (reply({"error": {"code": 400, "message": FORGED}}, 400), a2a.InvalidParams),
+        (reply(FORGED.encode(), 404), a2a.InvalidAgentResponse),
+        (
+            endless(
+                b"event: error\ndata: %b\n\n" % json.dumps({"error": {"message": FORGED}}).encode(),
+                "text/event-stream",
+            ),
+            a2a.InternalError,
+        ),
+    ],
+)
+async def test_rest_errors_without_a_reason(virtual_network, respond, kind):
+    requests = []
+
+    async def handle(stream):
+        requests.append(await read_request(stream))
+        await respond(requests[-1])
+
+    async with listening(handle) as url:
+        offered = convert(card(f"{url}/v1/?k=1", protocolBinding="HTTP+JSON"), a2a.AgentCard)
+        async with connect(url, card=offered) as remote:
+            with pytest.raises(kind) as raised:
+                await remote.send("x")
+    assert (raised.value.remote_message, requests[0].target) == (FORGED, "/v1/message:stream?k=1")
+
+
+async def test_other_spellings_large_events_and_gzip_are_read(virtual_network):
     large = "é" * 2**20
     loose = {"id": "t", "context_id": "c", "status": {"state": 3, "message": None}, "kind": "task"}
     zipped = reply(gzip.compress(json.dumps({"result": loose}).encode()), content_encoding="gzip")
@@ -144,9 +174,9 @@ async def test_other_spellings_large_events_and_gzip_are_read():
         assert (await remote.get("t")).state is a2a.TaskState.COMPLETED
 
 
-async def test_what_a_request_carries():
+async def test_what_a_request_carries(virtual_network):
     async with mock_agent(events(snapshot("completed")), tenant="acme") as (url, calls):
-        config = AgentConfig("mock", url).with_bearer_token(SECRET)
+        config = AgentConfig("mock", url).with_bearer_token(SECRET).with_header("A2A-Extensions", "urn:c")
         options = {"extensions": ["urn:a"], "header_hook": lambda operation: {"traceparent": operation.name}}
         async with connect(config, **options) as remote:
             await remote.send("x", extensions=["urn:b"])
@@ -157,12 +187,12 @@ async def test_what_a_request_carries():
         with pytest.raises(trio.ClosedResourceError):
             await remote.get("t")
     (call,) = calls
-    wanted = {"a2a-version": "1.0", "a2a-extensions": "urn:a,urn:b", "traceparent": "STREAM"}
+    wanted = {"a2a-version": "1.0", "a2a-extensions": "urn:c,urn:a,urn:b", "traceparent": "STREAM"}
     assert call.headers.items() >= (wanted | {"authorization": f"Bearer {SECRET}"}).items()
     assert call.params["tenant"] == "acme"
 
 
-async def test_an_unchanged_card_is_not_sent_again():
+async def test_an_unchanged_card_is_not_sent_again(virtual_network):
     async def serve_card(request):
         is_known = request.headers.get("if-none-match") == '"1"'
         await (request.head(304) if is_known else request.reply(card(url), etag='"1"'))
@@ -181,7 +211,7 @@ async def test_an_unchanged_card_is_not_sent_again():
         ({"protocolBinding": "PIGEON"}, a2a.UnsupportedOperation, "no interface"),
     ],
 )
-async def test_an_interface_that_cannot_be_used(interface, kind, words):
+async def test_an_interface_that_cannot_be_used(virtual_network, interface, kind, words):
     async with mock_agent(**interface) as (url, _):
         with pytest.raises(kind, match=words):
             async with connect(AgentConfig("mock", url).with_header("X-Key", SECRET)):
@@ -194,9 +224,9 @@ async def echo_credentials(request):
 
 @pytest.mark.parametrize("respond", [hang_up, silence, echo_credentials, reply(b"?"), reply(b"", 302)])
 @pytest.mark.parametrize("of_card", [False, True])
-async def test_a_planted_secret_shows_nowhere(respond, of_card, caplog):
+async def test_a_planted_secret_shows_nowhere(virtual_network, respond, of_card, caplog):
     caplog.set_level(logging.DEBUG)
-    limits = ClientLimits(request_timeout=0.2, max_retries=0)
+    limits = ClientLimits(max_retries=0)
     async with mock_agent(respond, serve_card=respond if of_card else None) as (url, _):
         config = AgentConfig("mock", f"{url}/card?key={SECRET}", limits=limits).with_bearer_token(SECRET)
         shown = [repr(config), str(config), repr(config.headers)]
@@ -210,22 +240,20 @@ async def test_a_planted_secret_shows_nowhere(respond, of_card, caplog):
     assert SECRET not in "".join([*shown, repr(vars(raised.value)), caplog.text])
 
 
-async def test_a_refused_connection_is_known_not_to_have_run():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        async with calling_mock(url=url, limits={"max_retries": 1}) as (remote, _):
-            with pytest.raises(ConnectionFailed, match="refused") as raised:
-                await remote.send("x")
+async def test_a_refused_connection_is_known_not_to_have_run(virtual_network):
+    async with calling_mock(url="http://127.0.0.1:99") as (remote, _):
+        with pytest.raises(ConnectionFailed, match="refused") as raised:
+            await remote.send("x")
     assert not raised.value.may_have_run
 
 
-async def test_connect_timeout():
+async def test_connect_timeout(virtual_network):
     async with listening(silence) as url:
-        config = AgentConfig("mock", url.replace("http", "https"), limits=ClientLimits(connect_timeout=0.1))
-        with pytest.raises(TimedOut, match=r"connect_timeout=0\.1"):
+        config = AgentConfig("mock", url.replace("http", "https"), limits=ClientLimits(connect_timeout=7))
+        with pytest.raises(TimedOut, match="connect_timeout=7"):
             async with connect(config):
                 pass
+    assert trio.current_time() == 7
 
 
 @pytest.fixture
@@ -239,7 +267,7 @@ def contexts():
     return server, client
 
 
-async def test_a_private_authority_and_a_client_certificate(contexts):
+async def test_a_private_authority_and_a_client_certificate(virtual_network, contexts):
     async with mock_agent(events(snapshot("completed", "ok")), tls=contexts[0]) as (url, _):
         async with connect(url, ssl_context=contexts[1]) as remote:
             assert (await remote.send("x")).text == "ok"
@@ -249,7 +277,7 @@ async def test_a_private_authority_and_a_client_certificate(contexts):
 
 
 @pytest.mark.parametrize("is_encrypted", [False, True])
-async def test_a_connection_is_kept_until_its_peer_closes_it(is_encrypted, contexts):
+async def test_a_connection_is_kept_until_its_peer_closes_it(virtual_network, is_encrypted, contexts):
     accepted, closed = [], trio.Event()
 
     async def twice(stream):
@@ -275,7 +303,7 @@ async def test_a_connection_is_kept_until_its_peer_closes_it(is_encrypted, conte
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
-async def test_a_proxy_from_the_environment(scheme, contexts, monkeypatch):
+async def test_a_proxy_from_the_environment(virtual_network, scheme, contexts, monkeypatch):
     """The proxy plays the agent too, whose name is therefore never looked up."""
     seen = []
 

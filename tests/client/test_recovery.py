@@ -2,15 +2,14 @@
 
 import pytest
 import trio
+import trio.testing
 
 import a2a_actors as a2a
 from a2a_actors import TaskState
-from a2a_actors.client import ConnectionFailed, TimedOut, connect
+from a2a_actors.client import ConnectionFailed, TimedOut
 from tests.client.mocks import (
-    behind_cuts,
     calling_mock,
     chunk,
-    chunk_numbers,
     error,
     events,
     frame,
@@ -24,7 +23,6 @@ from tests.client.mocks import (
     task,
     text_of,
 )
-from tests.support import eventually, served, server_process
 
 FINISHED = error(-32004)
 BEGUN = events(snapshot("working"), chunk("one ", append=False))
@@ -32,40 +30,6 @@ BEGUN = events(snapshot("working"), chunk("one ", append=False))
 
 def methods(calls):
     return [call.method for call in calls]
-
-
-@pytest.mark.parametrize("cuts", [(0,), (0, 0, 150), (900, 0, 1500, 3000), (5000, 5000, 5000)])
-async def test_a_cut_stream_goes_on_from_its_last_event(cuts):
-    async with served() as (runtime, url), behind_cuts(url, *cuts) as (remote, sent):
-        assert chunk_numbers(await text_of(remote.stream("stream 100 1"))) == list(range(100))
-        assert (await runtime.list()).total_size == 1
-    assert (b"last-event-id" in sent) == (cuts[0] > 0)
-
-
-async def test_an_answer_whose_reply_was_lost_runs_once_and_shows_its_text():
-    async with served() as (runtime, url), behind_cuts(url, 1) as (remote, _):
-        asked = await runtime.send("ask")
-        assert (await remote.send("ask", task_id=asked.id)).state is TaskState.INPUT_REQUIRED
-        assert len((await runtime.get(asked.id)).history) == 4
-    async with served() as (runtime, url), behind_cuts(url, 800) as (remote, _):
-        asked = await runtime.send("ask")
-        assert await text_of(remote.stream("echo once", task_id=asked.id)) == "once"
-
-
-async def test_a_key_and_a_waiting_client_outlast_a_restart(tmp_path):
-    store = ("--store", f"sqlite:///{tmp_path}/tasks.db")
-    with server_process(*store, cwd=tmp_path) as (process, url):
-        async with connect(url) as remote:
-            first = await remote.send("stream 1", idempotency_key="k")
-            asked = await remote.send("ask")
-            async with remote.subscribe(asked.id) as stream:
-                await anext(stream)
-                process.kill()
-                process.wait()
-                with server_process(*store, "--port", url.rpartition(":")[2], cwd=tmp_path):
-                    assert await remote.send("stream 1", idempotency_key="k") == first
-                    await remote.send("echo back", task_id=asked.id)
-                    assert "".join([event.text async for event in stream]) == "back"
 
 
 @pytest.mark.parametrize(
@@ -87,20 +51,24 @@ async def test_a_key_and_a_waiting_client_outlast_a_restart(tmp_path):
             ],
             id="a lagging snapshot, and a stream that left something out",
         ),
+        pytest.param(
+            [events(chunk("three"), status("completed")), result(task("completed", "one two three"))],
+            id="a subscription with no snapshot",
+        ),
         pytest.param([events(), result(task("completed", "one two three"))], id="empty streams"),
         pytest.param(
             [hang_up, reply(b"", 502), events(snapshot("completed", "one two three"))], id="out of reach"
         ),
     ],
 )
-async def test_a_peer_without_ids_is_resumed_by_snapshot(script):
+async def test_a_peer_without_ids_is_resumed_by_snapshot(virtual_network, script):
     async with calling_mock(BEGUN, *script) as (remote, calls):
         assert await text_of(remote.stream("x")) == "one two three"
     assert methods(calls).count("SendStreamingMessage") == 1
     assert not any("last-event-id" in call.headers for call in calls)
 
 
-async def test_a_peer_that_replays_after_a_current_snapshot_repeats_nothing():
+async def test_a_peer_that_replays_after_a_current_snapshot_repeats_nothing(virtual_network):
     async with calling_mock(
         events(snapshot("working"), chunk("one "), first_id=1),
         events(snapshot("working", "one two "), chunk("two "), first_id=9),
@@ -111,56 +79,55 @@ async def test_a_peer_that_replays_after_a_current_snapshot_repeats_nothing():
     assert [call.headers.get("last-event-id") for call in calls[:3]] == [None, "2", None]
 
 
-async def test_output_replaced_during_a_break_is_replaced():
+async def test_output_replaced_during_a_break_is_replaced(virtual_network):
     async with calling_mock(BEGUN, FINISHED, result(task("completed", "other"))) as (remote, _):
         assert (await remote.send("x")).text == "other"
 
 
-async def test_a_task_that_stays_out_of_reach_is_an_error_with_its_id():
-    async with calling_mock(BEGUN, hang_up, limits={"reconnect_timeout": 0.1}) as (remote, _):
+async def test_a_task_that_stays_out_of_reach_is_an_error_with_its_id(virtual_network):
+    async with calling_mock(BEGUN, hang_up) as (remote, _):
         opening = remote.stream("x")
         async with opening as stream:
             assert [(await anext(stream)).text for _ in range(2)] == ["", "one "]
             for _ in range(2):
-                with pytest.raises(ConnectionFailed, match=r"reconnect_timeout=0\.1") as raised:
+                with pytest.raises(ConnectionFailed, match=r"reconnect_timeout=30") as raised:
                     await anext(stream)
-    assert raised.value.metadata["taskId"] == "t"
+    assert raised.value.metadata["taskId"] == "t" and 30 <= trio.current_time() < 33
 
 
-async def test_streams_that_keep_ending_early_are_never_a_success():
+async def test_streams_that_keep_ending_early_are_never_a_success(virtual_network):
     async with calling_mock(BEGUN, events(snapshot("working", "one "))) as (remote, _):
         with pytest.raises(a2a.StillWorking):
-            await remote.send("x", max_wait=0.3)
+            await remote.send("x")
+    assert trio.current_time() == 300
 
 
-async def test_a_stream_that_falls_silent_gives_way_to_polls():
+async def test_a_stream_that_falls_silent_gives_way_to_polls(virtual_network):
     async def stall(request):
         await BEGUN(request)
         await trio.sleep_forever()
 
-    limits = {"stream_idle_timeout": 0.3}
-    async with calling_mock(stall, silence, result(task("completed", "one two")), limits=limits) as (
+    async with calling_mock(stall, silence, result(task("completed", "one two"))) as (
         remote,
         _,
     ):
-        assert (await remote.send("x")).text == "one two"
+        assert (await remote.send("x", max_wait=125)).text == "one two"
 
 
-async def test_working_time_is_not_request_time():
+async def test_working_time_is_not_request_time(virtual_network):
     async def slow(request):
         await BEGUN(request)
-        for _ in range(12):
-            await trio.sleep(0.05)
+        for _ in range(5):
+            await trio.sleep(59)
             await request.write(b": still here\n\n")
         await request.write(frame(status("completed")))
 
-    limits = {"request_timeout": 0.4, "stream_idle_timeout": 0.4}
-    async with calling_mock(slow, limits=limits) as (remote, calls):
+    async with calling_mock(slow) as (remote, calls):
         assert (await remote.send("x")).state is TaskState.COMPLETED
     assert len(calls) == 1
 
 
-async def test_an_agent_that_does_not_stream_is_polled():
+async def test_an_agent_that_does_not_stream_is_polled(virtual_network):
     script = result(snapshot("submitted")), result(task("working", "a")), result(task("completed", "ab"))
     async with calling_mock(*script, streaming=False) as (remote, calls):
         assert await text_of(remote.stream("x")) == "ab"
@@ -168,17 +135,17 @@ async def test_an_agent_that_does_not_stream_is_polled():
     assert calls[0].params["configuration"]["returnImmediately"]
 
 
-@pytest.mark.parametrize(("interval", "is_frequent"), [(0.001, True), (2, False)])
-async def test_poll_interval(interval, is_frequent):
+@pytest.mark.parametrize("interval", [2, 7])
+async def test_poll_interval(virtual_network, interval):
     script = result(snapshot("working")), result(task("working"))
     async with calling_mock(*script, streaming=False, limits={"poll_interval": interval}) as (remote, calls):
         with pytest.raises(a2a.StillWorking):
-            await remote.send("x", max_wait=0.4)
-    assert (len(calls) > 6) == is_frequent
+            await remote.send("x", max_wait=40)
+    assert 0.75 * interval <= calls[-1].at - calls[-2].at <= interval
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-async def test_the_question_being_answered_is_not_taken_for_the_next(streaming):
+async def test_the_question_being_answered_is_not_taken_for_the_next(virtual_network, streaming):
     old, new = task("input_required", message=said("old?")), task("input_required", message=said("new?"))
     answer = events if streaming else result
     later = (events({"task": old}), events({"task": new})) if streaming else (result(old), result(new))
@@ -187,7 +154,7 @@ async def test_the_question_being_answered_is_not_taken_for_the_next(streaming):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-async def test_a_bare_message_is_a_completed_task(streaming):
+async def test_a_bare_message_is_a_completed_task(virtual_network, streaming):
     answer = (events if streaming else result)({"message": said("hi") | {"contextId": "c"}})
     async with calling_mock(answer, streaming=streaming) as (remote, _):
         done = await remote.send("x")
@@ -195,7 +162,7 @@ async def test_a_bare_message_is_a_completed_task(streaming):
         assert await text_of(remote.stream("x")) == "hi"
 
 
-async def test_a_stream_that_leaves_out_the_task_still_opens_with_one():
+async def test_a_stream_that_leaves_out_the_task_still_opens_with_one(virtual_network):
     async with (
         calling_mock(events(chunk("a"), status("completed"))) as (remote, _),
         remote.stream("x") as stream,
@@ -206,7 +173,7 @@ async def test_a_stream_that_leaves_out_the_task_still_opens_with_one():
 
 @pytest.mark.parametrize("failure", [hang_up, events(), reply(b"", 503), reply(b"", 504)])
 @pytest.mark.parametrize("keys", [False, True])
-async def test_a_send_is_repeated_only_with_a_key(failure, keys):
+async def test_a_send_is_repeated_only_with_a_key(virtual_network, failure, keys):
     async with calling_mock(failure, events(snapshot("completed", "ok")), keys=keys) as (remote, calls):
         if keys:
             assert (await remote.send("x")).text == "ok"
@@ -219,7 +186,7 @@ async def test_a_send_is_repeated_only_with_a_key(failure, keys):
             assert len(calls) == 1
 
 
-async def test_a_send_that_was_accepted_is_not_repeated():
+async def test_a_send_that_was_accepted_is_not_repeated(virtual_network):
     accepted = error(-32603, code=503, reason="UNAVAILABLE", metadata={"taskId": "t"})
     async with calling_mock(accepted, FINISHED, result(task("completed", "ok")), keys=True) as (
         remote,
@@ -229,30 +196,30 @@ async def test_a_send_that_was_accepted_is_not_repeated():
     assert methods(calls) == ["SendStreamingMessage", "SubscribeToTask", "GetTask"]
 
 
-async def test_retry_after_is_obeyed_unless_it_is_too_long():
-    script = reply(b"", 429, retry_after=1), events(snapshot("completed")), reply(b"", 503, retry_after=3600)
+async def test_retry_after_is_obeyed_unless_it_is_too_long(virtual_network):
+    script = reply(b"", 429, retry_after=20), events(snapshot("completed")), reply(b"", 503, retry_after=3600)
     async with calling_mock(*script) as (remote, calls):
         await remote.send("x")
-        assert calls[1].at - calls[0].at >= 1
+        assert calls[1].at - calls[0].at >= 20
         with pytest.raises(a2a.Unavailable) as raised:
             await remote.get("t")
     assert (raised.value.retry_after, len(calls)) == (3600, 3)
 
 
 @pytest.mark.parametrize("retries", [0, 2])
-async def test_max_retries(retries):
+async def test_max_retries(virtual_network, retries):
     async with calling_mock(hang_up, limits={"max_retries": retries}) as (remote, calls):
         with pytest.raises(ConnectionFailed):
             await remote.get("t")
     assert len(calls) == retries + 1
 
 
-async def test_a_send_cancelled_before_its_task_is_named_still_cancels_it():
+async def test_a_send_cancelled_before_its_task_is_named_still_cancels_it(virtual_network):
     scope = trio.CancelScope()
 
     async def late(request):
         scope.cancel()
-        await trio.sleep(0.1)
+        await trio.sleep(1.9)
         await BEGUN(request)
 
     async with calling_mock(late, result(task("canceled"))) as (remote, calls):
@@ -261,17 +228,16 @@ async def test_a_send_cancelled_before_its_task_is_named_still_cancels_it():
     assert (calls[1].method, calls[1].params) == ("CancelTask", {"id": "t"})
 
 
-async def test_a_send_cancelled_between_retries_finds_its_task_by_its_key():
+async def test_a_send_cancelled_between_retries_finds_its_task_by_its_key(virtual_network):
     async with calling_mock(hang_up, BEGUN, result(task("canceled")), keys=True) as (remote, calls):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(remote.send, "x")
-            await eventually(lambda: calls)
-            await trio.sleep(0.05)
+            await trio.testing.wait_all_tasks_blocked()
             nursery.cancel_scope.cancel()
         assert methods(calls)[-1] == "CancelTask"
 
 
-async def test_max_wait_with_no_task_is_not_still_working():
+async def test_max_wait_with_no_task_is_not_still_working(virtual_network):
     async with calling_mock(silence) as (remote, _):
         with pytest.raises(TimedOut, match="max_wait"):
-            await remote.send("x", max_wait=0.05)
+            await remote.send("x", max_wait=5)

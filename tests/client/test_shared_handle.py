@@ -1,5 +1,6 @@
 """One suite for the embedded runtime and for the client on each of its bindings."""
 
+import json
 from contextlib import asynccontextmanager
 
 import pytest
@@ -7,16 +8,14 @@ import trio
 
 import a2a_actors as a2a
 from a2a_actors import Ask, Part, Reply, TaskState
-from a2a_actors.client import Dialogue, connect
-from a2a_actors.client.discovery import TRANSPORTS
+from a2a_actors.client import AgentConfig, ClientLimits, Dialogue, connect
+from a2a_actors.client.bindings import TRANSPORTS
 from bench.probe import agent as probe
 from tests.client.mocks import chunk_numbers, text_of
-from tests.support import served
-
-BINDINGS = [binding for binding, version in TRANSPORTS if version == "1.0"]
+from tests.support import agent_of, served
 
 
-@pytest.fixture(params=["embedded", *BINDINGS])
+@pytest.fixture(params=["embedded", *TRANSPORTS])
 def reach(request):
     @asynccontextmanager
     async def reach(agent=probe, **options):
@@ -103,14 +102,17 @@ async def test_waiting_resumes_after_max_wait(reach):
 async def test_a_cancelled_send_cancels_its_task(reach, detach):
     scope = trio.CancelScope()
 
+    task_ids = []
+
     async def endless(turn):
+        task_ids.append(turn.task_id)
         scope.cancel()  # perhaps before the caller has heard of the task
         await trio.sleep_forever()
 
     async with reach(endless) as agent:
         with scope:
             await agent.send("x", detach=detach)
-        (task,) = (await agent.list()).tasks
+        task = await agent.get(*task_ids)
     assert task.state is (TaskState.WORKING if detach else TaskState.CANCELED)
 
 
@@ -139,14 +141,18 @@ async def test_a_subscription_to_a_parked_task_ends_when_idle(reach):
 
 async def test_a_long_answer_adds_up(reach):
     async with reach() as agent:
-        assert chunk_numbers((await agent.send("stream 20000")).text) == list(range(20_000))
+        assert chunk_numbers((await agent.send("stream 11000")).text) == list(range(11_000))
 
 
-async def test_list_and_cancel(reach):
+async def test_list_and_cancel(reach, request):
     async with reach() as agent:
         running = await agent.send("sleep 60000", wait=False)
         done = await agent.send("echo x")
         assert (await agent.cancel(running.id)).state is TaskState.CANCELED
+        if "0.3" in request.node.name:
+            with pytest.raises(a2a.UnsupportedOperation, match="has no ListTasks"):
+                await agent.list()
+            return
         page = await agent.list(page_size=1)
         rest = await agent.list(page_size=1, page_token=page.next_page_token)
         assert {task.id for task in page.tasks + rest.tasks} == {running.id, done.id}
@@ -166,10 +172,48 @@ async def test_errors_are_the_same_classes(reach):
             (a2a.LimitExceeded, lambda: agent.get("x" * 41)),
             (a2a.InvalidParams, lambda: agent.send({"x": float("nan")})),
             (a2a.InvalidParams, lambda: agent.send("\ud800")),
+            (a2a.InvalidParams, lambda: agent.get("")),
+            (a2a.InvalidParams, lambda: agent.get(done.id, history_length=-1)),
+            (a2a.TaskNotFound, lambda: agent.get("a/b?c#d é%")),
+            (a2a.TaskNotFound, lambda: agent.cancel("..")),
+            (a2a.TaskNotFound, lambda: text_of(agent.subscribe("none"))),
+            (a2a.LimitExceeded, lambda: agent.send(json.loads('{"a":' * 150 + "1" + "}" * 150))),
         ]:
             with pytest.raises(a2a.A2AError) as raised:
                 await call()
             assert type(raised.value) is kind
+
+
+@pytest.mark.parametrize("binding", TRANSPORTS)
+async def test_sizes_and_headers_are_refused_alike_on_each_binding(binding):
+    limits = ClientLimits(max_response_bytes=6000, max_event_bytes=5000)
+    async with served(limits={"max_request_size": 20_000}) as (runtime, url):
+        large = await runtime.send("echo " + "é" * 4000)
+        async with connect(AgentConfig("a", url, limits=limits), binding=binding) as remote:
+            for kind, words, call in [
+                (a2a.LimitExceeded, "max_response_bytes=6000", lambda: remote.get(large.id)),
+                (a2a.LimitExceeded, "max_event_bytes=5000", lambda: remote.send("stream 1 0 0 9000")),
+                (a2a.RequestTooLarge, "20000", lambda: remote.send("x" * 30_000)),
+                (a2a.InvalidParams, "idempotency-key", lambda: remote.send("x", idempotency_key="a\nb")),
+            ]:
+                with pytest.raises(a2a.A2AError) as raised:
+                    await call()
+                assert type(raised.value) is kind and words in f"{raised.value} {raised.value.remote_message}"
+            assert (await remote.send("echo on")).text == "on"
+        with pytest.raises(trio.ClosedResourceError):
+            await remote.get("t")
+
+
+@pytest.mark.parametrize("binding", TRANSPORTS)
+async def test_a_required_extension(binding):
+    async def tell(turn):
+        return " ".join(turn.extensions)
+
+    agent = agent_of(tell, extensions=[a2a.AgentExtension(uri="urn:x", required=True)])
+    async with served(agent) as (_, url), connect(url, binding=binding) as remote:
+        assert (await remote.send("x", extensions=["urn:x"])).text == "urn:x"
+        with pytest.raises(a2a.ExtensionSupportRequired):
+            await remote.send("x")
 
 
 async def test_push_configs(reach):

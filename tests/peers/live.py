@@ -16,8 +16,6 @@ import pytest
 
 from tests.support import ROOT
 
-PEERS = ("python-sdk", "js-sdk")
-
 
 def _command(peer):
     if peer == "python-sdk":
@@ -28,6 +26,10 @@ def _command(peer):
             [sys.executable, "-m", "bench.peers.python_sdk"],
             "pip install -r bench/requirements.txt",
         )
+    elif peer == "python-sdk-0.3":
+        is_there = os.environ.get("A2A_SDK_0_3_PYTHON")
+        command = [is_there, "tests/peers/sdk_0_3_server.py"]
+        remedy = "A2A_SDK_0_3_PYTHON, the python of a virtualenv with 'a2a-sdk[http-server]<0.4' and uvicorn"
     else:
         is_there = shutil.which("node") and (ROOT / "bench/peers/node_modules/@a2a-js/sdk").is_dir()
         command, remedy = ["node", "bench/peers/js_sdk.mjs"], "npm install --prefix bench/peers"
