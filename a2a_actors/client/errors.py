@@ -80,12 +80,12 @@ def remote_error(
     if isinstance(metadata := info.get("metadata"), dict):
         error.metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
     if isinstance(error, Unavailable):
-        error.retry_after = _seconds(retry_after)
+        error.retry_after = _seconds(retry_after or error.metadata.get("retryAfter", ""))
     return error
 
 
 def _seconds(retry_after: str) -> float:
-    if retry_after.isascii() and retry_after.isdigit():
+    if retry_after.isascii() and retry_after.replace(".", "", 1).isdigit():
         return float(retry_after)
     try:
         return max(0, mktime_tz(date) - time.time()) if (date := parsedate_tz(retry_after)) else 0

@@ -93,7 +93,8 @@ class _Calls:
         self.is_ready.set()
         culprit = None
         if isinstance(failure, RequestTooLarge):
-            culprit = max(self._unanswered(), key=lambda call: call.request_size, default=None)
+            sent = [c for c in self._in_flight.values() if not (c.is_answered or c.id in self._outbox)]
+            culprit = max(sent, key=lambda call: call.request_size, default=None)
             failure = broken(self._endpoint.address)
         for call in tuple(self._in_flight.values()):
             # A copy for each, since those who catch it add to it.
@@ -129,9 +130,6 @@ class _Calls:
         self._outbox[call_id] = message
         self._has_mail.set()
 
-    def _unanswered(self) -> list[_Call]:
-        return [c for c in self._in_flight.values() if not (c.is_answered or c.id in self._outbox)]
-
     # As the user of a line.
 
     async def next_to_send(self) -> str:
@@ -148,8 +146,6 @@ class _Calls:
     def on_message(self, message: bytes) -> None:
         frame, limits = decoded(message, _Frame), self._endpoint.limits
         call = self._in_flight.get(frame.id) if type(frame.id) is int else None
-        if frame.id is None and frame.error and len(unanswered := self._unanswered()) == 1:
-            (call,) = unanswered  # the agent could not read a request as far as its id
         if call is None:
             return  # it was on its way when the call was abandoned
         is_first, call.is_answered, streams = not call.is_answered, True, call.operation.streams

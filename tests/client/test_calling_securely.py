@@ -76,9 +76,10 @@ async def test_a_rate_limit(binding):
     async with served(serve_options={"rate_limit": 0.001, "rate_burst": 2}) as (_, url):
         config = AgentConfig("a", url, binding=binding, limits=a2a.ClientLimits(max_retries=0))
         async with connect(config) as remote:
-            with pytest.raises(a2a.RateLimited):
+            with pytest.raises(a2a.RateLimited) as raised:
                 for _ in range(3):
                     await remote.send("echo x")
+    assert raised.value.retry_after > 500
 
 
 @each_binding
