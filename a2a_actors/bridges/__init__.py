@@ -2,6 +2,7 @@
 
 from ..behaviour.blocking import BlockingArtifactWriter, BlockingTurn
 from ..crossing import ThreadCancelled
+from .asgi import AsgiApp
 from .handles import (
     AsyncioHandle,
     AsyncioRemote,
@@ -14,6 +15,7 @@ from .opening import connect_asyncio, connect_blocking, open_asyncio_runtime, op
 from .sdk import agent_from_executor
 
 __all__ = [
+    "AsgiApp",
     "AsyncioHandle",
     "AsyncioRemote",
     "AsyncioRuntime",

@@ -35,6 +35,13 @@ def site_options(command: F) -> F:
     option = click.option
     for decorate in reversed(
         (
+            option(
+                "--grpc-port",
+                type=click.IntRange(0, 65535),
+                metavar="PORT",
+                help="Serve gRPC too. 0 picks one.",
+            ),
+            option("--grpc-public-address", metavar="HOST:PORT", help="What the card names for gRPC."),
             option("--tokens", **file, help='Authenticate by a TOML table of caller = "token".'),
             option("--jwks-url", metavar="URL", help="Authenticate by JWT, with the keys published here."),
             option("--jwt-issuer", help="The `iss` that a JWT must have."),
@@ -86,6 +93,7 @@ def take_site_options(values: dict[str, Any]) -> dict[str, Any]:
         if own[name] is not None and not own[needed]:
             raise ConfigError(f"--{name} needs --{needed}.".replace("_", "-"))
     options = {name: values.pop(name) for name in values.keys() & SiteOptions.__optional_keys__}
+    options |= {name: values.pop(name) for name in ("grpc_port", "grpc_public_address")}
     options["authenticator"] = _authenticator(own)
     if own["tls_cert"]:
         options["tls"] = tls_context(own["tls_cert"], own["tls_key"], client_ca=own["tls_client_ca"])

@@ -3,6 +3,7 @@
 A `Side` is an event loop as other threads see it. Get one with:
 
     async with open_asyncio_side() as side: ...   # on trio; from .asyncio_side, which imports asyncio
+    side = await lasting_asyncio_side()           # on trio; likewise, but shared, and open until trio ends
     async with open_trio_side() as side: ...      # on asyncio; a plain `with` in blocking code
     side = trio_side()                            # on trio, or in anything that trio started through here
 

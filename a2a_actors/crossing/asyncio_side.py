@@ -15,13 +15,14 @@ from .handoff import Handoff, Inbox, logger
 from .job import Held, Job
 from .side import HOST, Side
 from .threads import start_thread
-from .waiting import asyncio_inbox, this_thread
+from .waiting import asyncio_inbox, this_thread, wait
 
 T = TypeVar("T")
 
 # How long tasks that are still there get to clean up when their loop closes.
 _LAST_CHANCE = 2
 _EXECUTOR_THREADS = 256
+_LASTING = trio.lowlevel.RunVar["Handoff[Side | Exception] | None"]("lasting", default=None)
 
 
 @final
@@ -63,6 +64,27 @@ def open_asyncio_side() -> AbstractAsyncContextManager[Side]:
     if host := HOST.get():
         return nullcontext(host)
     return Held(lambda *signals: start_thread(_run_loop, *signals), 2 * _LAST_CHANCE + 1)
+
+
+async def lasting_asyncio_side() -> Side:
+    """On trio: like `open_asyncio_side`, but one loop for all who ask, which stays until trio ends."""
+    if (opened := _LASTING.get()) is None:
+        _LASTING.set(opened := Handoff())
+        trio.lowlevel.spawn_system_task(_keep_open, opened)
+    await wait(opened)
+    if isinstance(opened.value, Exception):
+        raise opened.value
+    return opened.value
+
+
+async def _keep_open(opened: Handoff[Side | Exception]) -> None:
+    try:
+        async with open_asyncio_side() as side:
+            opened.give(side)
+            await trio.sleep_forever()
+    except Exception as error:  # out of a system task, it would crash trio
+        _LASTING.set(None)
+        opened.give(error)
 
 
 def _run_loop(opened: Handoff[Side], leave: Handoff[None]) -> None:

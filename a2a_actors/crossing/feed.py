@@ -45,6 +45,14 @@ class Feed(Generic[T]):
             await wait(filled)
         return self._take(StopAsyncIteration)
 
+    async def take_all(self) -> list[T]:
+        """Wait for an item, and take all that are there. Empty at the end."""
+        try:
+            first = await self.__anext__()
+        except StopAsyncIteration:
+            return []
+        return [first, *[self._take(StopIteration) for _ in range(len(self._items))]]
+
     def __iter__(self) -> Self:
         return self
 

@@ -1,5 +1,6 @@
 """Bindings: they translate bytes to operations and back, and decide nothing."""
 
+from ..pem import PemContext
 from ..protocol.card import SecurityScheme
 from ..protocol.errors import InvalidSignature
 from ..protocol.signatures import CardSigner, verify_card
@@ -15,6 +16,7 @@ __all__ = [
     "Identity",
     "InvalidSignature",
     "JwtAuthenticator",
+    "PemContext",
     "SecurityScheme",
     "Tokens",
     "tls_context",

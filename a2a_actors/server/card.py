@@ -4,15 +4,16 @@ import hashlib
 import time
 from email.utils import formatdate, mktime_tz, parsedate_tz
 from functools import lru_cache
+from urllib.parse import urlsplit
 
 from msgspec import structs
 
-from ..protocol import codec, rest, v03, websocket
+from ..protocol import codec, grpc, rest, v03, websocket
 from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface, SecurityRequirement, StringList
 from ..protocol.signatures import CardSigner
 from ..protocol.v03_card import card_for_both
 from .gate import Gate
-from .http import JSON, RequestHead, Response
+from .http import JSON, RequestHead, Response, host_and_port
 
 _MAX_AGE = 300
 
@@ -24,16 +25,21 @@ class Cards:
         self._signer = signer
         self._speaks_0_3 = speaks_0_3
         self._modified = int(time.time())
+        # Whoever carries the site sets these before its first request.
+        self.has_websocket = True
+        self.grpc_host, self.grpc_port = "", 0  # without a host, that of the card's own URL
         # Some signatures differ each time, and a card should keep its ETag.
         self.finished = lru_cache(maxsize=32)(self._finish)
 
     def _finish(self, bare_card: bytes, url: str, version: str) -> bytes:
         """The card of an agent at `url`. A reader that has not said it is of 1.0 may be of 0.3."""
         socket_url = f"ws{url.removeprefix('http')}{websocket.PATH}"
+        grpc_address = host_and_port(self.grpc_host or urlsplit(url).hostname or "", self.grpc_port)
         interfaces = [
             (f"{url}/", "JSONRPC", PROTOCOL_VERSION),
             (url, rest.BINDING, PROTOCOL_VERSION),
-            (socket_url, websocket.BINDING, PROTOCOL_VERSION),
+            *([(socket_url, websocket.BINDING, PROTOCOL_VERSION)] if self.has_websocket else []),
+            *([(grpc_address, grpc.BINDING, PROTOCOL_VERSION)] if self.grpc_port else []),
             *([(f"{url}/", "JSONRPC", v03.VERSION)] if self._speaks_0_3 else []),
         ]
         card = structs.replace(

@@ -15,7 +15,7 @@ from ..actors.subscriber import Attach, Batch, Flow
 from ..actors.supervisor import Supervisor
 from ..protocol.errors import A2AError, InternalError
 from .heads import CONTINUE, LAST_CHUNK, response_bytes, stream_head
-from .http import EventResponse, RequestHead, Response, Route, Site, Upgrade, text_response
+from .http import HEARTBEAT, EventResponse, RequestHead, Response, Route, Site, Upgrade, text_response
 from .parsing import MalformedHttp, RequestParser
 from .wire import Wire
 
@@ -23,7 +23,6 @@ from .wire import Wire
 _PEER_CHECK_INTERVAL = 1
 # How long a refused body is read and dropped. Closing on unread bytes would reset the refusal away.
 _LINGER = 5
-_HEARTBEAT = b": heartbeat\n\n"
 
 
 class _Awaiting(Enum):
@@ -218,7 +217,7 @@ class Connection:
         awaiting, limits = self._awaiting, self._supervisor.limits
         with suppress(OSError):
             if awaiting is _Awaiting.EVENTS:
-                self._send(_HEARTBEAT)
+                self._send(HEARTBEAT)
                 return
             if awaiting is _Awaiting.ANSWER and not self._wire.has_hung_up():
                 self._alarm.set(_PEER_CHECK_INTERVAL)

@@ -84,6 +84,13 @@ class Exposure:
         own_origins.append("/".join(base_url.split("/")[:3]))
         return Arrival(base_url, address, self._cors_headers(head.headers.get("origin"), own_origins))
 
+    def fixed_url(self, head: RequestHead, own_url: str) -> str:
+        """The site's address, whatever name the request has for it."""
+        return self.public_url or own_url
+
+    def client_address(self, head: RequestHead) -> str:
+        return self._client_behind(head) if self._is_proxy(head.peer) else head.peer
+
     def _cors_headers(self, origin: str | None, own_origins: list[str]) -> Headers:
         vary: Headers = (("vary", "origin"),) if self._origins else ()
         if origin is None or origin.lower() in own_origins:
@@ -94,7 +101,7 @@ class Exposure:
         return (*vary, ("access-control-allow-origin", allowed), ("access-control-expose-headers", _READABLE))
 
     def _is_proxy(self, address: str) -> bool:
-        if not self._proxies or (ip := _ip(address)) is None:
+        if not self._proxies or (ip := ip_of(address)) is None:
             return False
         return any(ip in network for network in self._proxies)
 
@@ -103,7 +110,7 @@ class Exposure:
         address = head.peer
         for hop in reversed(head.headers.get("x-forwarded-for", "").split(",")):
             with_port = _AUTHORITY.fullmatch(hop.strip())
-            ip = _ip(_host(with_port) if with_port else hop.strip())
+            ip = ip_of(_host(with_port) if with_port else hop.strip())
             if ip is None:
                 break
             address = str(ip)
@@ -125,11 +132,11 @@ def is_loopback(host: str) -> bool:
     """Of an address or a name. No name is resolved."""
     if host in ("127.0.0.1", "localhost") or host.endswith(".localhost"):
         return True
-    ip = _ip(host)
+    ip = ip_of(host)
     return ip is not None and ip.is_loopback
 
 
-def _ip(text: str) -> IPv4Address | IPv6Address | None:
+def ip_of(text: str) -> IPv4Address | IPv6Address | None:
     try:
         ip = ip_address(text)
     except ValueError:

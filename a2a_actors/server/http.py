@@ -17,6 +17,7 @@ EVENT_STREAM: Headers = (
     ("cache-control", "no-store"),
     ("x-accel-buffering", "no"),  # or nginx holds events back
 )
+HEARTBEAT = b": heartbeat\n\n"
 
 
 class RequestHead(Struct, frozen=True):
@@ -98,6 +99,18 @@ class Site(Protocol):
 
     def refuse(self, error: A2AError) -> Response:
         """The response to a request of which not even the head was read."""
+
+
+def joined_headers(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """As `RequestHead` has them, from lower-case names."""
+    headers: dict[str, str] = {}
+    for name, value in fields:
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def text_response(status: int, text: str, headers: Headers = ()) -> Response:

@@ -7,7 +7,7 @@ still get the runtime's grace period.
 import socket
 import ssl
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_address
 from typing import Unpack
 
@@ -15,10 +15,11 @@ import trio
 
 from ..actors.supervisor import Supervisor, logger
 from ..protocol.errors import ConfigError, Unavailable
+from ..protocol.grpc import check_installed
 from ..runtime.embedded import Runtime
 from .connection import Connection
 from .exposure import Exposure
-from .http import Site
+from .http import Site, host_and_port
 from .options import SiteOptions, check_options
 from .routes import Routes
 from .tls import TlsWire
@@ -38,6 +39,8 @@ async def serve(
     port: int = 8000,
     listener: socket.socket | None = None,
     tls: ssl.SSLContext | None = None,
+    grpc_port: int | None = None,
+    grpc_public_address: str | None = None,
     task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
     **options: Unpack[SiteOptions],
 ) -> None:
@@ -45,10 +48,11 @@ async def serve(
 
     A mapping serves several agents, each under its path prefix. The first one owns the connections and sets
     their limits, so open it first. `listener` is a TCP socket that listens already, in place of `host` and
-    `port`; it is closed in the end. docs/security.md describes the other options.
+    `port`; it is closed in the end. `grpc_port` serves gRPC too, on the same address, as docs/grpc.md
+    describes. docs/security.md has the other options.
     """
     runtimes = {"": runtime} if isinstance(runtime, Runtime) else runtime
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         if listener is None:
             family, *_, address = (await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
         else:
@@ -56,26 +60,35 @@ async def serve(
                 raise ConfigError("The listener must be a TCP socket.")
             address = listener.getsockname()
             host = address[0]
-        site = _site(runtimes, str(address[0]), options)
+        exposure = _exposure(str(address[0]), options)
+        site = Routes(runtimes, exposure, options)
         if listener is None:
             listener = stack.enter_context(socket.create_server(address, family=family, backlog=_BACKLOG))
         listener.setblocking(False)
         stack.callback(trio.lowlevel.notify_closing, listener)
         scheme = "http" if tls is None else "https"
-        site.own_url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        site.own_url = f"{scheme}://{host_and_port(host, listener.getsockname()[1])}"
+        if grpc_port is not None:
+            check_installed()
+            from .grpc_serving import GrpcPorts, serving_grpc
+
+            ports = GrpcPorts(str(address[0]), grpc_port, grpc_public_address, tls)
+            await stack.enter_async_context(serving_grpc(site, runtimes, exposure, ports))
+        elif grpc_public_address:
+            raise ConfigError("grpc_public_address needs a grpc_port.")
         for each in runtimes.values():
             each.service.supervisor.has_served = True
         task_status.started(site.own_url)
         await _accept_forever(listener, site.gate.supervisor, site, tls)
 
 
-def _site(runtimes: Mapping[str, Runtime], address: str, options: SiteOptions) -> Routes:
+def _exposure(address: str, options: SiteOptions) -> Exposure:
     """Raises ConfigError, so it comes before any socket is opened."""
     check_options(options)
     exposure = Exposure(address, options)
     if options.get("card_signer") and not exposure.public_url and ip_address(address).is_unspecified:
         raise ConfigError("A signed card names one address. Give it as --public-url, or public_url=.")
-    return Routes(runtimes, exposure, options)
+    return exposure
 
 
 @trio.lowlevel.enable_ki_protection

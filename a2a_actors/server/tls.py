@@ -6,6 +6,7 @@ from contextlib import suppress
 from os import PathLike, fspath
 from typing import NoReturn
 
+from ..pem import PemContext
 from ..protocol.errors import ConfigError
 from .wire import READ_SIZE, Wire
 
@@ -17,7 +18,8 @@ def tls_context(
     client_ca: str | PathLike[str] | None = None,
 ) -> ssl.SSLContext:
     """From PEM files. With `client_ca`, only clients with a certificate that it has signed can connect."""
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context = PemContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_flags = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).verify_flags
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols(["http/1.1"])
     try:

@@ -41,12 +41,23 @@ from .exposure import Arrival
 from .http import Line, RequestHead, Response, Upgrade, text_response
 from .parameters import call_of, version_of, wrong_version
 
+# For whatever carries a line: the unsent bytes at which it has no room, and at which no more is read from a
+# peer that does not read its answers; and what it closes with.
+FULL = 64 * 1024
+OVERFULL = 1024 * 1024
+GOING_AWAY = 1001
+NOT_TEXT = (1003, "Send each request as a text frame.")
+
 _STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
 _LEADING_ID = re.compile(rb'{\s*(?:"jsonrpc":\s*"2\.0",\s*)?"id":\s*(0|[1-9]\d{0,17}|"[\w-]{1,36}")\s*,')
 _POLICY_VIOLATION = 1008
 _MOST_IDLE_WORKERS = 32
 
 _Job: TypeAlias = tuple[Envelope, bytes]
+
+
+def too_big(max_request_size: int) -> tuple[int, str]:
+    return 1009, f"A message is past the limit max_request_size={max_request_size}."
 
 
 class WebSocketRoute(Endpoint):
@@ -221,4 +232,5 @@ def _with_own_parameters(call: Call, parameters: Any) -> Call:
         extensions=own.extensions or call.extensions,
         idempotency_key=own.idempotency_key,
         last_event_id=own.last_event_id,
+        trace=own.trace or call.trace,
     )

@@ -17,6 +17,7 @@ from ..actors.mailbox import Promise
 from ..actors.supervisor import Supervisor
 from ..protocol.websocket import SUBPROTOCOL
 from .http import LineUser, RequestHead, Response, Upgrade, text_response
+from .websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
 from .wire import Wire
 
 _KEY = re.compile(r"[A-Za-z0-9+/]{22}==")
@@ -24,12 +25,8 @@ _HANDSHAKE = (
     b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %b\r\n%b\r\n"
 )
-_FULL = 64 * 1024
-# Past this, no more is read from a peer that does not read its answers.
-_OVERFULL = 1024 * 1024
 _FRAMING_ALLOWANCE = 1024 * 1024
 _TEXT_FRAME, _CLOSE_FRAME = 0x81, 0x88
-_GOING_AWAY, _NOT_TEXT, _TOO_BIG = 1001, 1003, 1009
 _UNSENDABLE_CODES = (1005, 1006)
 _FAREWELL = 1
 
@@ -72,14 +69,14 @@ class WebSocketLine(trio.abc.Stream):
             with self._scope:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._write_forever)
-                    request = await wrap_server_stream(nursery, self, _FULL, self._limits.max_request_size)
+                    request = await wrap_server_stream(nursery, self, FULL, self._limits.max_request_size)
                     headers = [(name.encode(), value.encode()) for name, value in upgrade.headers]
                     connection = await request.accept(subprotocol=self._subprotocol, extra_headers=headers)
                     self._accepted.set()
                     nursery.start_soon(self._ping_forever, connection)
                     await self._read(connection)
         finally:
-            self.close(_GOING_AWAY, "")
+            self.close(GOING_AWAY, "")
             self._user.close()
             with suppress(OSError):
                 self._wire.write(b"".join(self._outbox))
@@ -105,14 +102,14 @@ class WebSocketLine(trio.abc.Stream):
                 del text, message
                 if self._is_reading:
                     self._hand_over()
-            self.close(_NOT_TEXT, "Send each request as a text frame.")
+            self.close(*NOT_TEXT)
         except ConnectionClosed as closed:
             # Of a fault in the peer's frames the library tells us, and not the peer.
-            code = closed.reason.code if closed.reason else _GOING_AWAY
-            self.close(_GOING_AWAY if code in _UNSENDABLE_CODES else code, "")
+            code = closed.reason.code if closed.reason else GOING_AWAY
+            self.close(GOING_AWAY if code in _UNSENDABLE_CODES else code, "")
 
     def _close_as_too_big(self) -> None:
-        self.close(_TOO_BIG, f"A message is past the limit max_request_size={self._limits.max_request_size}.")
+        self.close(*too_big(self._limits.max_request_size))
 
     def _hand_over(self) -> None:
         """Calls that came in one read start together, so that they share a commit and a write."""
@@ -169,13 +166,13 @@ class WebSocketLine(trio.abc.Stream):
                 with self._supervisor.deadline(self._limits.read_timeout):
                     await connection.ping()
                 if not self._is_peer_alive:
-                    self.close(_GOING_AWAY, "No answer to a ping within read_timeout.")
+                    self.close(GOING_AWAY, "No answer to a ping within read_timeout.")
 
     # As a line.
 
     @property
     def has_room(self) -> bool:
-        return self._backlog < _FULL and not self._is_closed
+        return self._backlog < FULL and not self._is_closed
 
     def send(self, messages: Iterable[bytes]) -> None:
         self._post(b"".join([_frame(_TEXT_FRAME, message) for message in messages]))
@@ -207,7 +204,7 @@ class WebSocketLine(trio.abc.Stream):
         self._hand_over()
         self._is_reading = True
         try:
-            if self._backlog > _OVERFULL:
+            if self._backlog > OVERFULL:
                 self._has_drained = Promise()
                 await self._has_drained.wait()
             data = await self._wire.receive()
