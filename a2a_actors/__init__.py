@@ -3,12 +3,14 @@
 from importlib import import_module
 from importlib.util import find_spec
 
+from .actors.logs import add_task_ids
 from .behaviour.agent import Agent
 from .behaviour.artifact import ArtifactWriter
 from .behaviour.outcomes import Ask, Done, Fail, NeedAuth, Reject, Reply, Wait
 from .behaviour.turn import Turn
 from .limits import HandlerLimits
 from .metrics import Metrics, Statistics
+from .observability.prometheus import PrometheusMetrics
 from .protocol.card import AgentCard, AgentExtension, AgentProvider, AgentSkill
 from .protocol.content import Content
 from .protocol.conversation import Conversation
@@ -99,6 +101,7 @@ __all__ = [
     "ParseError",
     "Part",
     "PermissionDenied",
+    "PrometheusMetrics",
     "PushNotificationNotSupported",
     "PushRequest",
     "PushSender",
@@ -124,6 +127,7 @@ __all__ = [
     "UnsupportedOperation",
     "VersionNotSupported",
     "Wait",
+    "add_task_ids",
     "open_runtime",
     "serve",
 ]

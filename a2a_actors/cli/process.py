@@ -9,9 +9,11 @@ import threading
 from contextlib import suppress
 from types import FrameType
 
+from .seeing_options import log_handler
+
 
 def tune_process(log_level: str) -> None:
-    logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(level=log_level.upper(), handlers=[log_handler()])
     # A request makes many short-lived objects and almost no cycles, so the collector can look far less often.
     gc.collect()
     gc.freeze()

@@ -25,6 +25,7 @@ from ..server.options import SiteOptions
 from .limit_options import limit_options, read_limits
 from .loading import load_agent
 from .process import exit_at_the_latest, tune_process
+from .seeing_options import Seeing, seeing_options
 from .site_options import site_options, take_site_options
 from .workers import Assignment, run_reloading, run_workers, take_assignment
 
@@ -72,6 +73,7 @@ class _Served(NamedTuple):
 )
 @click.option("--reload", is_flag=True, help="Restart when a Python file is saved. For development.")
 @site_options
+@seeing_options
 @click.option("--log-level", default="warning", type=click.Choice(["debug", "info", "warning", "error"]))
 @click.option(
     "--limits", "limits_file", type=click.Path(path_type=Path), help="A TOML file of the limits below."
@@ -93,17 +95,24 @@ def serve(
     """Serve an Agent, or several under path prefixes, until Ctrl-C or SIGTERM."""
     try:
         options = take_site_options(values) | {"host": host, "port": port}
+        seeing = Seeing.take(values)
         limits = read_limits(limits_file, values)
         assignment = take_assignment()
         if assignment is None and (reload or workers > 1):
-            with without_lone_groups():
+            with seeing.over_workers(workers), without_lone_groups():
                 _supervise(targets, store, options, workers, reload=reload)
             return
         agents = _load(targets, store or "sqlite:///{agent}.a2a.db")
         tune_process(log_level)
         opener = partial(open_runtime, limits=limits, retention=retention, allow_webhooks=allow_webhooks)
-        with suppress(KeyboardInterrupt), without_lone_groups():
-            trio.run(_serve, agents, opener, options, assignment)
+        announce = partial(_announce, agents, options, seeing)
+        with (
+            seeing.opened(agents[0].agent.card.name, assignment.number if assignment else 0) as extra,
+            suppress(KeyboardInterrupt),
+            without_lone_groups(),
+        ):
+            opener = partial(opener, **extra.of_runtime)
+            trio.run(_serve, agents, opener, options | extra.of_site, announce, assignment)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 
@@ -167,6 +176,7 @@ async def _serve(
     agents: Sequence[_Served],
     opener: Callable[..., AbstractAsyncContextManager[Runtime]],
     options: Mapping[str, Any],
+    announce: Callable[[str], None],
     assignment: Assignment | None,
 ) -> None:
     async with AsyncExitStack() as stack:
@@ -176,39 +186,33 @@ async def _serve(
         }
         limits = runtimes[agents[0].prefix].limits
         try:
-            if assignment is None:
-                with _naming_listen_errors(options):
-                    await serving.serve(runtimes, task_status=_Announcer(agents, options), **options)
-                return
+            listener = assignment.listener if assignment else None
             async with trio.open_nursery() as nursery:
-                url = await nursery.start(
-                    partial(serving.serve, runtimes, listener=assignment.listener, **options)
-                )
-                if assignment.announces:
-                    _Announcer(agents, options).started(url)
-                assignment.report_ready()
-                await assignment.wait_dismissed()
-                nursery.cancel_scope.cancel()
+                with _naming_listen_errors(options):
+                    url = await nursery.start(partial(serving.serve, runtimes, listener=listener, **options))
+                if assignment is None or assignment.announces:
+                    announce(url)
+                if assignment is not None:
+                    assignment.report_ready()
+                    await assignment.wait_dismissed()
+                    nursery.cancel_scope.cancel()
         finally:
             stages = limits.store_timeout + limits.executor_drain_timeout + limits.push_delivery_timeout
             exit_at_the_latest((limits.shutdown_grace + stages) * len(agents) + _CLEAN_UP_TIME)
 
 
-class _Announcer(trio.TaskStatus[str]):
-    def __init__(self, agents: Sequence[_Served], options: Mapping[str, Any]) -> None:
-        self._agents = agents
-        self._credentials = ""
-        if isinstance(options["authenticator"], ClientCertificates):
-            self._credentials = ' --cert "$CERT" --key "$KEY"'
-        elif options["authenticator"] is not None:
-            self._credentials = ' -H "Authorization: Bearer $TOKEN"'
-
-    def started(self, url: Any = None) -> None:
-        headers = ("-H", "Content-Type: application/json", "-H", f"A2A-Version: {PROTOCOL_VERSION}")
-        for prefix, agent, store in self._agents:
-            is_postgres = store.lower().startswith("postgres")  # its URL may hold a password
-            click.echo(f"{agent.card.name} is serving at {url}{prefix}")
-            click.echo(f"Card:   {url}{prefix}{CARD_PATH}")
-            click.echo(f"Store:  {'PostgreSQL' if is_postgres else store}")
-            curl = shlex.join(("curl", url + prefix, *headers, "-d", _HELLO))
-            click.echo(f"Try:    {curl}{self._credentials}")
+def _announce(agents: Sequence[_Served], options: Mapping[str, Any], seeing: Seeing, url: str) -> None:
+    credentials = ""
+    if isinstance(options["authenticator"], ClientCertificates):
+        credentials = ' --cert "$CERT" --key "$KEY"'
+    elif options["authenticator"] is not None:
+        credentials = ' -H "Authorization: Bearer $TOKEN"'
+    headers = ("-H", "Content-Type: application/json", "-H", f"A2A-Version: {PROTOCOL_VERSION}")
+    for prefix, agent, store in agents:
+        is_postgres = store.lower().startswith("postgres")  # its URL may hold a password
+        click.echo(f"{agent.card.name} is serving at {url}{prefix}")
+        click.echo(f"Card:   {url}{prefix}{CARD_PATH}")
+        click.echo(f"Store:  {'PostgreSQL' if is_postgres else store}")
+        click.echo(f"Try:    {shlex.join(('curl', url + prefix, *headers, '-d', _HELLO))}{credentials}")
+    for line in seeing.announcements(url):
+        click.echo(line)
