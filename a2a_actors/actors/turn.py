@@ -4,8 +4,8 @@ The task actor owns this object and ends it. Once it is ended no output passes, 
 still doing; a behaviour that shields itself is left to the supervisor.
 """
 
+import logging
 import secrets
-from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import trio
@@ -17,20 +17,20 @@ from ..behaviour.port import EVENT_WEIGHT, check_artifact_count, task_is_full, t
 from ..behaviour.turn import Turn
 from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded, TurnEnded
+from ..protocol.lifecycle import Phase
 from ..protocol.log import ENTRY_OVERHEAD, ChunkEntry, Entry, StatusEntry, TaskLog, size_of
-from ..protocol.types import Message, TaskState
+from ..protocol.types import STATE_NAMES, Message, TaskState
 from .alarms import Recipient
 from .context import ContextActor
 from .journal import Journal
+from .logs import CALLING_TURNS, ids
 from .mailbox import Promise
 from .messages import CloseArtifact, Deliver, Signal, TurnExited
 from .supervisor import logger
 
 if TYPE_CHECKING:
+    from ..observability.otel import TurnSpan
     from .system import System
-
-# The running turn, after those that are waiting for it. Waiting on any of their contexts would never end.
-CALLING_TURNS: ContextVar[tuple["TurnRun", ...]] = ContextVar("calling_turns", default=())
 
 # How far a behaviour may run ahead of the store: a mebibyte, or a thousand small events.
 _RUN_AHEAD = 1024 * 1024
@@ -63,6 +63,7 @@ class TurnRun:
         self._now = system.supervisor.now
         self._cancel_scope: trio.CancelScope | None = None
         self._turn: Turn | None = None
+        self._span: TurnSpan | None = None
         self._ending: Ending | None = None
         self._last_status: bytes | None = None
         self.artifact_ids: set[bytes] = set()
@@ -75,6 +76,23 @@ class TurnRun:
         if self._cancel_scope is not None:
             self._cancel_scope.cancel()
         self.wake_writers()
+
+    def report(self) -> None:
+        """The task actor has let go of this turn. Unless its outcome is stored, it is left to another."""
+        if self.request is None and (self._span is not None or logger.isEnabledFor(logging.INFO)):
+            journal, took = self._journal, self._now() - self.accepted_at
+            outcome = STATE_NAMES[journal.state] if journal.phase >= Phase.RESTING else "abandoned"
+            own = ids(journal.task_id, journal.context_id)
+            logger.info(
+                "A turn of %r for caller %r ended as %s after %.3f s.",
+                self._system.agent.card.name,
+                self.scope.caller,
+                outcome,
+                took,
+                extra={**own, "outcome": outcome, "seconds": took},
+            )
+            if self._span is not None:
+                self._system.supervisor.contain(self._span.end, outcome)
 
     def wake_writers(self) -> None:
         """The store has taken a commit."""
@@ -142,8 +160,10 @@ class TurnRun:
             error.add_note(advice)
             cause = BehaviourError(advice)
         reference = secrets.token_hex(6)
-        ids = {"task_id": self.message.task_id, "context_id": self.message.context_id}
-        logger.error("Task %s raised (reference %s).", ids["task_id"], reference, exc_info=error, extra=ids)
+        own = ids(self.message.task_id, self.message.context_id)
+        logger.error("Task %s raised (reference %s).", own["task_id"], reference, exc_info=error, extra=own)
+        if self._span is not None:
+            self._span.raised(cause, reference)
         self._system.supervisor.count("errors", "behaviour")
         # Any other exception's text may hold a secret.
         reason = str(cause) if isinstance(cause, BehaviourError | LimitExceeded) else "The agent failed."

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ..observability.tracing import TraceContext
 from ..protocol.codec import encode
 from ..protocol.types import JsonObject
 
@@ -15,6 +16,7 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
     extensions: tuple[str, ...] = ()
     accepted_output_modes: tuple[str, ...] = ()
     is_resumed: bool = False
+    trace: TraceContext = ()
 
 
 BLANK = Note()

@@ -16,8 +16,7 @@ from ..behaviour.agent import Agent
 from ..protocol.card import CARD_PATH, PROTOCOL_VERSION
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
-from ..runtime.opening import _without_lone_groups as without_lone_groups
-from ..runtime.opening import open_runtime
+from ..runtime.opening import open_runtime, without_lone_groups
 from ..server import serving
 from ..server.exposure import Exposure
 from ..server.identity import ClientCertificates

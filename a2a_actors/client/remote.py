@@ -7,6 +7,7 @@ from typing import Any, Unpack, final
 
 from msgspec import structs
 
+from ..observability.tracing import TURN_TRACER, tracer_for
 from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
 from ..protocol.content import Content
@@ -40,19 +41,21 @@ async def connect(
     extensions: Iterable[str] = (),
     ssl_context: ssl.SSLContext | None = None,
     header_hook: HeaderHook | None = None,
+    tracing: bool = False,
 ) -> AsyncIterator["RemoteAgent"]:
     """Reach an agent, by its config or its bare URL, for the length of the block.
 
     `card` saves fetching it. With `card_keys`, public keys by id, one of them must have signed each card.
     `binding` overrides the config's, and `tenant` the interface's. `extensions` are asked for in every call.
-    `header_hook(operation)` is called in the calling task for each request, and returns more headers, such as
-    a trace's. It is not for credentials.
+    `header_hook(operation)` is called in the calling task for each request, and returns more headers.
+    It is not for credentials. Calls made in a traced turn pass its trace on; with `tracing`, all calls do.
     """
     config = AgentConfig("agent", config) if isinstance(config, str) else config
     if not isinstance(config, AgentConfig):
         raise ConfigError("connect takes an AgentConfig or a URL.")
     config = config if binding is None else config.replace(binding=binding)
     config.validate()
+    header_hook = _passing_trace_on(header_hook, config, tracing)
     dialer = Dialer(config.limits.connect_timeout, ssl_context)
     fetched = FetchedCard(card) if card else await fetch_card(config, dialer)
     interface, address, kind = choose_interface(config, _trusted(fetched.card, card_keys))
@@ -61,6 +64,19 @@ async def connect(
     async with kind.open(Endpoint(address, dialer, config.limits, headers)) as transport:
         caller = Caller(config, interface, transport, extensions, header_hook)
         yield RemoteAgent(config, dialer, fetched, card_keys, interface, caller)
+
+
+def _passing_trace_on(hook: HeaderHook | None, config: AgentConfig, tracing: bool) -> HeaderHook:
+    own_tracer = tracer_for(tracing)
+
+    def add_trace(operation: Operation) -> Mapping[str, str]:
+        headers = {} if hook is None else hook(operation)
+        tracer = own_tracer or TURN_TRACER.get()
+        if tracer is None or "traceparent" in map(str.lower, (*headers, *config.headers)):
+            return headers
+        return {**dict(tracer.current()), **headers}
+
+    return add_trace
 
 
 def _trusted(card: AgentCard, keys: Mapping[str, Any] | None) -> AgentCard:

@@ -16,7 +16,7 @@ import trio
 from ..protocol.codec import encode
 from ..protocol.errors import A2AError, LimitExceeded, RequestTooLarge
 from ..protocol.requests import Empty, Operation
-from ..runtime.opening import _without_lone_groups
+from ..runtime.opening import without_lone_groups
 from .address import Address
 from .dialing import broken, proxy_for
 from .errors import FellBehind, invalid_response, remote_error, used_after_close
@@ -191,7 +191,7 @@ class WebSocketTransport(Transport):
     @asynccontextmanager
     async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
         proxy_for(endpoint.address)  # a mistake in the environment is raised here, as on HTTP
-        with _without_lone_groups():
+        with without_lone_groups():
             async with trio.open_nursery() as nursery:
                 transport = cls(endpoint, nursery)
                 try:

@@ -13,7 +13,7 @@ from trio_websocket import ConnectionClosed, ConnectionRejected, WebSocketConnec
 
 from ..protocol.errors import A2AError, LimitExceeded, RequestTooLarge
 from ..protocol.websocket import SUBPROTOCOL
-from ..runtime.opening import _without_lone_groups
+from ..runtime.opening import without_lone_groups
 from .dialing import BREAKS, broken, proxy_for
 from .errors import ConnectionFailed, TimedOut, invalid_response
 from .http import READ_SIZE, revealed
@@ -59,7 +59,7 @@ class Line(trio.abc.Stream):
         """Returns what ended it."""
         address = self._endpoint.address
         try:
-            with self._scope, _without_lone_groups():
+            with self._scope, without_lone_groups():
                 self._stream = await self._endpoint.dialer.open(address, proxy_for(address))
                 self._scope.relative_deadline = self._limits.connect_timeout
                 await self._converse(on_open)

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from ..observability.tracing import TraceContext
+
 
 class Call(Struct, frozen=True):
     caller: str = ""  # empty if anonymous
@@ -11,3 +13,4 @@ class Call(Struct, frozen=True):
     version: str = "1.0"
     tenant: str | None = None  # unless None, the only one that the caller may use
     is_stranger: bool = False  # anonymous, where others who do not know it are anonymous too
+    trace: TraceContext = ()  # as the caller gave it, unchecked

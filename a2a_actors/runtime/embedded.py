@@ -1,6 +1,6 @@
 """A runtime as the program that embeds it sees it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from math import inf
 from typing import Any, TypeVar, final
@@ -24,6 +24,7 @@ from .call import Call
 from .handle import AgentHandle, EventStream, Outgoing, Sighting, outgoing
 from .reader import BatchReader, LocalStream
 from .service import Service
+from .traced import in_span
 
 R = TypeVar("R")
 
@@ -80,7 +81,12 @@ class Runtime(AgentHandle):
         assert isinstance(response, bytes)
         return codec.decode(response, operation.response_type)
 
-    async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
+    def _send(self, sending: Outgoing, sighting: Sighting) -> Coroutine[Any, Any, Task]:
+        if self.service.tracer is None:
+            return self._deliver(sending, sighting)
+        return in_span(self.service.tracer, Operation.SEND.method, self._deliver, sending, sighting)
+
+    async def _deliver(self, sending: Outgoing, sighting: Sighting) -> Task:
         await trio.lowlevel.checkpoint_if_cancelled()
         service, request, call = self.service, self._checked(sending.request), self._call_for(sending)
         configuration = request.configuration

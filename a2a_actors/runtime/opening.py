@@ -13,6 +13,7 @@ from ..actors.system import System
 from ..behaviour.agent import Agent
 from ..limits import HandlerLimits
 from ..metrics import Metrics
+from ..observability.tracing import Tracing, tracer_for
 from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..stores.contract import Store
@@ -21,6 +22,7 @@ from ..webhooks.contract import PushSender
 from ..webhooks.http_sender import HttpPushSender
 from .embedded import Runtime
 from .service import Service
+from .traced import TracedService
 
 
 @asynccontextmanager
@@ -33,6 +35,7 @@ async def open_runtime(
     allow_webhooks: Iterable[str] = (),
     push_sender: PushSender | None = None,
     metrics: Metrics | None = None,
+    tracing: Tracing = False,
     wall_clock: Callable[[], int] = time.time_ns,
 ) -> AsyncIterator[Runtime]:
     """Run an agent for the length of the block.
@@ -41,12 +44,14 @@ async def open_runtime(
     `shutdown_grace` to finish. So does SIGTERM, unless the program handles that itself; the block is then
     cancelled and raises SystemExit. `retention` is how many seconds a SQL store keeps finished tasks.
     `allow_webhooks` names hosts and CIDR ranges, beside public ones, that the default sender may call.
+    `tracing` is True, to make spans with OpenTelemetry's global provider, or a TracerProvider.
     """
     if not isinstance(agent, Agent):
         raise ConfigError("open_runtime takes an Agent: Agent(behaviour, name=..., description=...).")
     limits = limits or HandlerLimits()
     if push_sender is not None and allow_webhooks:
         raise ConfigError("allow_webhooks is for the default sender. Give it to your push_sender instead.")
+    tracer = tracer_for(tracing, agent.card.name)
     leaving = trio.Event()
 
     async def run(task_status: trio.TaskStatus[System]) -> None:
@@ -62,8 +67,12 @@ async def open_runtime(
                     )
                 resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
                 nursery = await stack.enter_async_context(trio.open_nursery())
-                system = System(
-                    Supervisor(nursery, limits, metrics), agent, backend, sender, resources, wall_clock
+                meter = metrics
+                if watch := getattr(metrics, "watch", None):
+                    # Nothing awaits from here until there is a system to ask.
+                    meter = stack.enter_context(watch(agent.card.name, lambda: system.statistics()))
+                system: System = System(
+                    Supervisor(nursery, limits, meter), agent, backend, sender, resources, wall_clock
                 )
                 # From here on only `leaving` stops the runtime, so no cancellation cuts its shutdown short.
                 lifetime.shield = True
@@ -72,7 +81,7 @@ async def open_runtime(
                 await system.shut_down()
                 nursery.cancel_scope.cancel()
 
-    with _without_lone_groups():
+    with without_lone_groups():
         async with trio.open_nursery() as outer:
             try:
                 system = await outer.start(run)
@@ -80,7 +89,7 @@ async def open_runtime(
                 with trio.CancelScope() as block:
                     if _is_sigterm_unclaimed():
                         await outer.start(_cancel_on_sigterm, block)
-                    yield Runtime(Service(system), Scope())
+                    yield Runtime(TracedService(system, tracer) if tracer else Service(system), Scope())
             finally:
                 leaving.set()
                 outer.cancel_scope.cancel()
@@ -104,7 +113,7 @@ async def _cancel_on_sigterm(block: trio.CancelScope, task_status: trio.TaskStat
 
 
 @contextmanager
-def _without_lone_groups() -> Iterator[None]:
+def without_lone_groups() -> Iterator[None]:
     """An exception from the caller's block reaches the caller as it was, not wrapped by our nursery."""
     try:
         yield

@@ -3,9 +3,9 @@
 import base64
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from ..actors.admission import refusal_by_store
 from ..actors.messages import DropWebhook, Signal
@@ -21,6 +21,9 @@ from ..webhooks.registration import Registration, decode_registration
 from .call import Call
 from .checks import Checks
 
+if TYPE_CHECKING:
+    from ..observability.otel import Tracer
+
 _LONGEST_FIELD = 8192
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 _SCHEME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -28,11 +31,16 @@ _SCHEME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 class PushConfigs:
     def __init__(
-        self, system: System, checks: Checks, find_task: Callable[[str, Scope], Awaitable[object]]
+        self,
+        system: System,
+        checks: Checks,
+        find_task: Callable[[str, Scope], Awaitable[object]],
+        tracer: "Tracer | None",
     ) -> None:
         self._system = system
         self._store = system.store
         self._checks = checks
+        self._tracer = tracer
         self._find_task = find_task
         self._quota = PushQuota(system.limits.max_push_configs_per_task, system.limits.max_total_push_configs)
 
@@ -79,7 +87,8 @@ class PushConfigs:
         if check_url := getattr(self._system.push_sender, "check_url", None):
             check_url(config.url)
         config = structs.replace(config, id=config.id or new_id(), task_id="")
-        return PushEntry(config.id, encode(Registration(config, call.version))), self._quota
+        registration = Registration(config, call.version, self._tracer.current() if self._tracer else UNSET)
+        return PushEntry(config.id, encode(registration)), self._quota
 
     async def _create(self, config: TaskPushNotificationConfig, call: Call) -> TaskPushNotificationConfig:
         entry, quota = self.entry(config, call)

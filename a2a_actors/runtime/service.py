@@ -7,17 +7,17 @@ ProtoJSON; a stream is a `Subscriber`.
 import hashlib
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import structs
 
 from ..actors.admission import TaskIsBusy
+from ..actors.logs import CALLING_TURNS
 from ..actors.mailbox import Promise
 from ..actors.messages import Await, Cancel, Deliver, Follow, Forget, KeyTaken, Request, Want
 from ..actors.subscriber import Subscriber
 from ..actors.system import System
-from ..actors.turn import CALLING_TURNS
 from ..behaviour.note import BLANK, Note, decode_note
 from ..protocol import requests
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
@@ -32,6 +32,9 @@ from . import checks, listing
 from .call import Call
 from .push_configs import PushConfigs
 
+if TYPE_CHECKING:
+    from ..observability.otel import Tracer
+
 _NO_ENTRIES = 2**31 - 1  # an event number past the end of any log
 _RESUMED = Note(is_resumed=True)
 _IDEMPOTENCY = AgentExtension(
@@ -40,8 +43,9 @@ _IDEMPOTENCY = AgentExtension(
 
 
 class Service:
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, tracer: "Tracer | None" = None) -> None:
         self.system = system
+        self.tracer = tracer
         self.limits = system.limits
         self.supervisor = system.supervisor
         extended = system.agent.extended_card
@@ -49,7 +53,7 @@ class Service:
         self.card = _served_card(system.agent.card, has_extended=extended is not None)
         self._extended_card = extended and _served_card(extended, has_extended=True)
         self._checks = checks.Checks(self._extended_card or self.card, self.limits)
-        self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES))
+        self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES), tracer)
 
     async def handle(self, operation: Operation, request: Any, call: Call) -> bytes | Subscriber:
         """Run any operation. `request` is of its `request_type`."""
@@ -118,6 +122,8 @@ class Service:
         note = _RESUMED if trigger is Trigger.RESUME else BLANK
         if request.metadata or call.extensions or configuration.accepted_output_modes:
             note = Note("", "", request.metadata, call.extensions, configuration.accepted_output_modes)
+        if self.tracer is not None:
+            note = structs.replace(note, trace=self.tracer.current())
         key = self._send_key(request, call) if call.idempotency_key else None
         delivery = Deliver(
             Promise(),

@@ -1,6 +1,6 @@
 """The settings of a site, whatever carries its requests. docs/security.md says what each is for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypedDict
 
 from ..protocol.errors import ConfigError
@@ -22,6 +22,8 @@ class SiteOptions(TypedDict, total=False):
     max_websocket_calls: int  # in flight on one connection
     protocol_0_3: bool  # on unless False
     card_signer: CardSigner | None
+    metrics_page: Callable[[], bytes] | None  # called in a thread for GET /metrics
+    inspect: bool  # serve the inspector at /inspect
 
 
 def check_options(options: SiteOptions) -> None:

@@ -11,6 +11,7 @@ from .http import RequestHead
 
 EXTENSIONS_HEADER = "a2a-extensions"
 
+_TRACE_HEADERS = ("traceparent", "tracestate")
 _JSON_TYPES = ("application/json", "application/a2a+json", "application/json-rpc", "")
 
 
@@ -24,6 +25,9 @@ def call_of(headers: Mapping[str, str], version: str) -> Call:
         idempotency_key=headers.get("idempotency-key", ""),
         last_event_id=headers.get("last-event-id", ""),
         version=version,
+        trace=tuple([(name, headers[name]) for name in _TRACE_HEADERS if name in headers])
+        if "traceparent" in headers
+        else (),
     )
 
 

@@ -17,6 +17,8 @@ from .endpoint import Mount, hints_for
 from .exposure import Arrival, Exposure, preflight_headers
 from .gate import Gate
 from .http import Headers, RequestHead, Response, Route, text_response
+from .inspector import inspector_routes
+from .metrics_page import metrics_routes
 from .options import MAX_WEBSOCKET_CALLS, SiteOptions
 from .parameters import version_of
 from .rate import RateLimit
@@ -51,12 +53,16 @@ class Routes:
         mounts = [_mount(prefix, runtime, self.gate, options) for prefix, runtime in runtimes.items()]
         if len({mount.prefix for mount in mounts}) < len(mounts):
             raise ConfigError("Two agents have the same path prefix.")
-        self._mounts = sorted(mounts, key=lambda mount: -len(mount.prefix))
-        self._readiness = _Readiness(self._mounts)
+        self.mounts = sorted(mounts, key=lambda mount: -len(mount.prefix))
+        self._readiness = _Readiness(self.mounts)
+        self._pages = {
+            **metrics_routes(options, exposure, self.gate),
+            **inspector_routes(options, exposure, self.gate, mounts),
+        }
 
     def route(self, head: RequestHead) -> Route:
         is_probe = head.path in (HEALTH_PATH, READINESS_PATH) and head.method in ("GET", "HEAD")
-        mount = next((m for m in self._mounts if f"{head.path}/".startswith(f"{m.prefix}/")), None)
+        mount = next((m for m in self.mounts if f"{head.path}/".startswith(f"{m.prefix}/")), None)
         path = head.path.removeprefix(mount.prefix) if mount else head.path
         headers: Headers = ()
         try:
@@ -67,12 +73,14 @@ class Routes:
             headers = arrival.headers
             if is_probe:
                 return self._probe(head)
+            if head.path in self._pages and head.method in ("GET", "HEAD"):
+                return self._pages[head.path](head, arrival)
             if head.method == "OPTIONS" and "access-control-request-method" in head.headers:
                 return _Fixed(Response(204, headers + preflight_headers(head)))
             if mount is None:
-                raise MethodNotFound(f"No agent is here. Try {', '.join(m.prefix for m in self._mounts)}.")
+                raise MethodNotFound(f"No agent is here. Try {', '.join(m.prefix for m in self.mounts)}.")
             if self._is_signed:  # or anyone could have a card signed that names a host of their own
-                arrival = arrival._replace(base_url=self._exposure.public_url or self.own_url)
+                arrival = arrival._replace(base_url=self._exposure.fixed_url(head, self.own_url))
             return self._route_to_agent(mount, path, head, arrival)
         except A2AError as error:
             is_json_rpc = mount and path in ("", "/") and head.method == "POST" and error.codes.http == 403

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ..observability.tracing import TraceContext
 from ..protocol.card import PROTOCOL_VERSION
 from ..protocol.requests import TaskPushNotificationConfig
 from .contract import PushRequest
@@ -12,6 +13,7 @@ EVENT_HEADER = "X-A2A-Event-Id"
 class Registration(msgspec.Struct, frozen=True):
     config: TaskPushNotificationConfig  # without its task's id
     version: str = PROTOCOL_VERSION  # of the call that made it, which its payloads keep to
+    trace: TraceContext | msgspec.UnsetType = msgspec.UNSET  # of that call, if it was traced
 
     def request(self, event: int, body: bytes) -> PushRequest:
         config = self.config
@@ -23,6 +25,8 @@ class Registration(msgspec.Struct, frozen=True):
             headers.append(
                 ("Authorization", f"{config.authentication.scheme} {config.authentication.credentials}")
             )
+        if self.trace:
+            headers += self.trace
         return PushRequest(config.url, tuple(headers), body)
 
 

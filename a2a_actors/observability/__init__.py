@@ -1,0 +1,1 @@
+"""Prometheus and OpenTelemetry. Neither library is imported until it is turned on."""

@@ -1,0 +1,122 @@
+"""Spans, through opentelemetry-api. Imported only when tracing is on.
+
+A span holds names, ids and states. It never holds a message, a header or an exception's text, so the
+library's own recording of exceptions is not used. Nothing here runs for each token.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import final
+
+from opentelemetry import context, trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from ..protocol.errors import A2AError
+from .tracing import TURN_TRACER, TraceContext
+
+_W3C = TraceContextTextMapPropagator()
+_REQUEST = context.create_key("a2a-request")
+_LONGEST_HEADER = 512  # what Trace Context asks a vendor to pass on
+_LONGEST_ID = 128
+
+
+@final
+class Tracer:
+    def __init__(self, provider: trace.TracerProvider | None, agent: str) -> None:
+        self._tracer = trace.get_tracer("a2a_actors", tracer_provider=provider)
+        self._agent = {"gen_ai.agent.name": agent}
+
+    def current(self) -> TraceContext:
+        """Of the span that is current, for whatever follows from it."""
+        headers: dict[str, str] = {}
+        _W3C.inject(headers)
+        return tuple(headers.items())
+
+    @contextmanager
+    def request(self, method: str, given: TraceContext) -> Iterator["RequestSpan"]:
+        attributes = {"rpc.system.name": "a2a", "rpc.method": method, **self._agent}
+        span = self._tracer.start_span(method, _parent(given), SpanKind.SERVER, attributes)
+        request = RequestSpan(span)
+        token = context.attach(context.set_value(_REQUEST, span, trace.set_span_in_context(span)))
+        try:
+            yield request
+        except Exception as error:
+            request.end(error)
+            raise
+        except BaseException:  # the caller has gone
+            span.set_attribute("a2a.abandoned", True)
+            request.end(None)
+            raise
+        else:
+            if not request.goes_on:
+                request.end(None)
+        finally:
+            context.detach(token)
+
+    def request_is_about(self, task_id: str) -> None:
+        """Only the span of a request is marked, never a caller's own that happens to be current."""
+        if isinstance(span := context.get_value(_REQUEST), Span):
+            _set_ids(span, task_id, "")
+
+    def begin_turn(self, given: TraceContext, task_id: str, context_id: str, waited: float) -> "TurnSpan":
+        """The span stays current for the rest of the calling task, and in whatever that starts."""
+        span = self._tracer.start_span("turn", _parent(given), attributes=self._agent)
+        _set_ids(span, task_id, context_id)
+        span.set_attribute("a2a.turn.waited", waited)
+        context.attach(trace.set_span_in_context(span))
+        TURN_TRACER.set(self)
+        return TurnSpan(span)
+
+
+@final
+class RequestSpan:
+    __slots__ = ("_span", "goes_on")
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+        self.goes_on = False  # as a stream, whose end is to end it
+
+    def end(self, error: Exception | None) -> None:
+        if error is not None:
+            codes = error.codes if isinstance(error, A2AError) else None
+            self._span.set_attribute("error.type", codes.reason if codes else type(error).__name__)
+            if codes is None or codes.http >= 500:  # a caller's mistake is no failure of the server
+                self._span.set_status(StatusCode.ERROR)
+        self._span.end()
+
+
+@final
+class TurnSpan:
+    __slots__ = ("_span",)
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+
+    def raised(self, error: BaseException, reference: str) -> None:
+        if self._span.is_recording():
+            self._span.set_attributes({"error.type": type(error).__name__, "a2a.error.reference": reference})
+
+    def end(self, outcome: str) -> None:
+        self._span.set_attribute("a2a.turn.outcome", outcome)
+        if outcome in ("failed", "abandoned"):
+            self._span.set_status(StatusCode.ERROR)
+        self._span.end()
+
+
+def _set_ids(span: Span, task_id: str, context_id: str) -> None:
+    if task_id:
+        span.set_attribute("a2a.task.id", task_id[:_LONGEST_ID])
+    if context_id:
+        span.set_attribute("gen_ai.conversation.id", context_id[:_LONGEST_ID])
+
+
+def _parent(given: TraceContext) -> context.Context | None:
+    """None stands for the current span: that of an embedded call's caller, or of an ASGI host."""
+    if not given:
+        return None
+    # The library quotes what it cannot read in the log, where a line break would forge a record.
+    readable = {name: text for name, text in given if len(text) <= _LONGEST_HEADER and text.isprintable()}
+    remote = _W3C.extract(readable)
+    theirs, ours = (trace.get_current_span(each).get_span_context() for each in (remote, None))
+    return remote if theirs.is_valid and theirs.trace_id != ours.trace_id else None

@@ -1,0 +1,30 @@
+"""What the runtime and the client know of tracing while it may be off. No OpenTelemetry is imported here."""
+
+from contextvars import ContextVar
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ..protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from .otel import Tracer
+
+# W3C trace context, as headers. It is stored in this form with queued turns and push configs.
+TraceContext: TypeAlias = tuple[tuple[str, str], ...]
+# True for the global TracerProvider, or a provider. Not named, as its library may be absent.
+Tracing: TypeAlias = bool | Any
+
+# Set in a traced turn, so that the clients which it uses pass its trace on.
+TURN_TRACER: ContextVar["Tracer | None"] = ContextVar("turn_tracer", default=None)
+
+
+def tracer_for(tracing: Tracing, agent: str = "") -> "Tracer | None":
+    if not tracing:
+        return None
+    if not (find_spec("opentelemetry") and find_spec("opentelemetry.trace")):
+        raise ConfigError("Tracing needs an extra: pip install 'a2a-actors[otel]'")
+    if tracing is not True and not hasattr(tracing, "get_tracer"):
+        raise ConfigError(f"tracing must be True or a TracerProvider, not {type(tracing).__name__}.")
+    from .otel import Tracer
+
+    return Tracer(None if tracing is True else tracing, agent)
