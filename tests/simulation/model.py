@@ -149,7 +149,7 @@ class Model:
         run = self.runs.get(turn.name)
         if not (run and run.alive and run.replica is replica and turn.ended_at):
             return False
-        since = min(turn.ended_at, run.returned_at or turn.ended_at)
+        since = turn.ended_at if run.returned_at is None else min(turn.ended_at, run.returned_at)
         return trio.current_time() + _ROUNDING < since + self.limits.executor_drain_timeout
 
     # What is shown.
