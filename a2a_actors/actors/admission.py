@@ -16,6 +16,7 @@ from ..protocol.errors import (
 from ..protocol.lifecycle import Phase, Stage
 from ..stores.contract import Verdict
 from .journal import Journal
+from .logs import ids
 from .messages import Deliver, KeyTaken
 from .supervisor import logger
 
@@ -55,7 +56,7 @@ def admit(system: "System", journal: Journal, request: Deliver, size: int) -> tu
     try:
         system.agent.repertoire.recall(left)
     except BehaviourError as error:
-        logger.error("Task %s cannot go on.", task_id, exc_info=error, extra={"task_id": task_id})
+        logger.error("Task %s cannot go on.", task_id, exc_info=error, extra=ids(task_id, journal.context_id))
         raise UnsupportedOperation(f"{error} Task {task_id} stays as it is.") from None
     return stage, structs.replace(request.note, then=left.then, state=left.state)
 

@@ -18,6 +18,7 @@ from ..protocol.lifecycle import Phase
 from ..protocol.log import Entry, TaskLog
 from ..stores.contract import PushEntry, PushLease
 from .alarms import Recipient
+from .logs import ids
 from .mailbox import Actor
 from .messages import DropWebhook, Signal
 from .push import Gone, Next, Notification, Nudge, PushActor, Rested
@@ -65,6 +66,7 @@ class Courier(Actor[CourierMessage]):
         self._system = system
         self._task = task
         self._task_id = earlier.task_id
+        self._ids = ids(earlier.task_id, earlier.context_id)
         self._feed = PushFeed(earlier, system.limits)
         self._first_known = self._feed.last_event
         self._phase = Phase.QUEUED
@@ -275,7 +277,7 @@ class Courier(Actor[CourierMessage]):
                 self._pushers.pop(config_id).tell(Nudge.STOP)
         for config_id, entry in stored.items():
             if not (config_id in self._pushers or config_id in self._dropped or self._stopped):
-                pusher = self._pushers[config_id] = PushActor(self._system, self, self._task_id, entry)
+                pusher = self._pushers[config_id] = PushActor(self._system, self, self._ids, entry)
                 if entry.position < self.last_event:
                     pusher.tell(Nudge.MORE)
 

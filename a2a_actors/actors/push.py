@@ -3,6 +3,7 @@
 It holds a trio task only while it delivers. Nothing waits for it.
 """
 
+from collections.abc import Mapping
 from enum import Enum, auto
 from math import inf
 from typing import TYPE_CHECKING, assert_never, final
@@ -68,21 +69,23 @@ class PushActor(Actor[Nudge]):
         "_courier",
         "_has_missed",
         "_host",
+        "_ids",
         "_registration",
         "_scope",
         "_system",
-        "_task_id",
         "entry",
         "position",
     )
 
     kind = "push"
 
-    def __init__(self, system: "System", courier: Recipient, task_id: str, entry: PushEntry) -> None:
+    def __init__(
+        self, system: "System", courier: Recipient, ids: Mapping[str, str], entry: PushEntry
+    ) -> None:
         super().__init__(system.supervisor)
         self._system = system
         self._courier = courier
-        self._task_id = task_id
+        self._ids = ids  # of its task, for the log
         self.entry = entry
         self.position = entry.position
         self._registration = decode_registration(entry.config)
@@ -196,11 +199,7 @@ class PushActor(Actor[Nudge]):
 
     def _report(self, problem: str) -> None:
         if not self._backoff:
-            task_id = self._task_id
+            task_id = self._ids["task_id"]
             logger.warning(
-                "A webhook of task %s at %s failed: %s.",
-                task_id,
-                self._host,
-                problem,
-                extra={"task_id": task_id},
+                "A webhook of task %s at %s failed: %s.", task_id, self._host, problem, extra=self._ids
             )

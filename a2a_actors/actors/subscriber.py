@@ -73,7 +73,17 @@ SubscriberMessage: TypeAlias = Batch | Attach | Cut | Flow
 class Subscriber(Actor[SubscriberMessage]):
     """Whoever is handed one must tell it `Attach` to start it, and `Flow.CLOSE` in the end."""
 
-    __slots__ = ("_cut", "_idle", "_is_full", "_opening", "_sink", "_task", "_until_settled", "position")
+    __slots__ = (
+        "_cut",
+        "_idle",
+        "_is_full",
+        "_on_end",
+        "_opening",
+        "_sink",
+        "_task",
+        "_until_settled",
+        "position",
+    )
 
     kind = "subscriber"
 
@@ -87,6 +97,13 @@ class Subscriber(Actor[SubscriberMessage]):
         self._sink: Sink | None = None
         self._idle: Alarm | None = None
         self._cut: A2AError | None = None
+        self._on_end: Callable[[A2AError | None], None] | None = None
+
+    def when_ended(self, callback: Callable[[A2AError | None], None]) -> None:
+        if self._stopped:
+            callback(self._cut)
+        else:
+            self._on_end = callback
 
     def _receive(self, message: SubscriberMessage) -> None:
         if isinstance(message, Batch):
@@ -151,6 +168,9 @@ class Subscriber(Actor[SubscriberMessage]):
         if self._idle is not None:
             self._idle.close()
         self._task.tell(Unsubscribe(self))
+        if self._on_end is not None:
+            on_end, self._on_end = self._on_end, None
+            self.supervisor.contain(on_end, error)
         sink, self._sink = self._sink, None
         if sink is not None:
             sink.end(error)

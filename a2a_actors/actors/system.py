@@ -1,6 +1,7 @@
 """The actors of one runtime, wired together, and the order in which they stop."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -17,6 +18,9 @@ from .store import StoreActor
 from .supervisor import Supervisor
 from .task import TaskActor
 
+if TYPE_CHECKING:
+    from ..observability.otel import Tracer
+
 _RENEWALS_PER_LEASE = 4
 _SHUTDOWN_POLL = 0.01
 # How long the last replies and stream endings get to reach their peers.
@@ -32,10 +36,12 @@ class System:
         push_sender: PushSender,
         resources: object,
         wall_clock: Callable[[], int],
+        tracer: "Tracer | None" = None,
     ) -> None:
         self.supervisor = supervisor
         self.limits = supervisor.limits
         self.agent = agent
+        self.tracer = tracer
         self.resources = resources
         self.push_sender = push_sender
         self.push_slots = PushSlots(self.limits)

@@ -123,6 +123,11 @@ class TurnRun:
         agent = system.agent
         try:
             CALLING_TURNS.set((*self.blocked_turns, self))
+            if system.tracer is not None:
+                message, waited = self.message, self._now() - self.accepted_at
+                self._span = system.tracer.begin_turn(
+                    self.note.trace, message.task_id, message.context_id, waited
+                )
             entries = self._journal.entries
             self.room = self.limits.max_task_size - self._journal.size()
             self.artifact_ids.update([e.artifact_id for e in entries if type(e) is ChunkEntry])

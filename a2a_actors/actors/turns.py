@@ -295,6 +295,7 @@ class Turns:
         if turn is None:
             return
         turn.end()
+        turn.report()
         self._system.supervisor.turns -= 1
         self._set_deadline(None)
         if turn.context is not None:

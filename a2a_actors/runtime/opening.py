@@ -72,7 +72,7 @@ async def open_runtime(
                     # Nothing awaits from here until there is a system to ask.
                     meter = stack.enter_context(watch(agent.card.name, lambda: system.statistics()))
                 system: System = System(
-                    Supervisor(nursery, limits, meter), agent, backend, sender, resources, wall_clock
+                    Supervisor(nursery, limits, meter), agent, backend, sender, resources, wall_clock, tracer
                 )
                 # From here on only `leaving` stops the runtime, so no cancellation cuts its shutdown short.
                 lifetime.shield = True
@@ -89,7 +89,7 @@ async def open_runtime(
                 with trio.CancelScope() as block:
                     if _is_sigterm_unclaimed():
                         await outer.start(_cancel_on_sigterm, block)
-                    yield Runtime(TracedService(system, tracer) if tracer else Service(system), Scope())
+                    yield Runtime(TracedService(system) if tracer else Service(system), Scope())
             finally:
                 leaving.set()
                 outer.cancel_scope.cancel()

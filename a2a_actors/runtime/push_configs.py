@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import UNSET, structs
 
@@ -21,9 +21,6 @@ from ..webhooks.registration import Registration, decode_registration
 from .call import Call
 from .checks import Checks
 
-if TYPE_CHECKING:
-    from ..observability.otel import Tracer
-
 _LONGEST_FIELD = 8192
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 _SCHEME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -31,16 +28,11 @@ _SCHEME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 class PushConfigs:
     def __init__(
-        self,
-        system: System,
-        checks: Checks,
-        find_task: Callable[[str, Scope], Awaitable[object]],
-        tracer: "Tracer | None",
+        self, system: System, checks: Checks, find_task: Callable[[str, Scope], Awaitable[object]]
     ) -> None:
         self._system = system
         self._store = system.store
         self._checks = checks
-        self._tracer = tracer
         self._find_task = find_task
         self._quota = PushQuota(system.limits.max_push_configs_per_task, system.limits.max_total_push_configs)
 
@@ -87,7 +79,8 @@ class PushConfigs:
         if check_url := getattr(self._system.push_sender, "check_url", None):
             check_url(config.url)
         config = structs.replace(config, id=config.id or new_id(), task_id="")
-        registration = Registration(config, call.version, self._tracer.current() if self._tracer else UNSET)
+        tracer = self._system.tracer
+        registration = Registration(config, call.version, tracer.current() if tracer else UNSET)
         return PushEntry(config.id, encode(registration)), self._quota
 
     async def _create(self, config: TaskPushNotificationConfig, call: Call) -> TaskPushNotificationConfig:

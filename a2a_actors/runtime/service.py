@@ -7,7 +7,7 @@ ProtoJSON; a stream is a `Subscriber`.
 import hashlib
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -32,9 +32,6 @@ from . import checks, listing
 from .call import Call
 from .push_configs import PushConfigs
 
-if TYPE_CHECKING:
-    from ..observability.otel import Tracer
-
 _NO_ENTRIES = 2**31 - 1  # an event number past the end of any log
 _RESUMED = Note(is_resumed=True)
 _IDEMPOTENCY = AgentExtension(
@@ -43,9 +40,9 @@ _IDEMPOTENCY = AgentExtension(
 
 
 class Service:
-    def __init__(self, system: System, tracer: "Tracer | None" = None) -> None:
+    def __init__(self, system: System) -> None:
         self.system = system
-        self.tracer = tracer
+        self.tracer = system.tracer
         self.limits = system.limits
         self.supervisor = system.supervisor
         extended = system.agent.extended_card
@@ -53,7 +50,7 @@ class Service:
         self.card = _served_card(system.agent.card, has_extended=extended is not None)
         self._extended_card = extended and _served_card(extended, has_extended=True)
         self._checks = checks.Checks(self._extended_card or self.card, self.limits)
-        self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES), tracer)
+        self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES))
 
     async def handle(self, operation: Operation, request: Any, call: Call) -> bytes | Subscriber:
         """Run any operation. `request` is of its `request_type`."""

@@ -84,9 +84,9 @@ def test_a_question_and_its_answer_are_one_task(page):
 def test_a_running_task_streams_shows_in_the_tree_and_is_cancelled(page, browser, url):
     answer = say(page, "stream 600 100", "working")
     expect(answer).to_contain_text("#2@")
-    task_id = page.text_content("#watched").removeprefix("task ")
+    task_id = page.get_attribute("#watched", "title")
     with inspector(browser, url) as other:
-        row = other.locator(".actor", has_text=task_id)
+        row = other.locator(".actor", has=other.get_by_title(task_id))
         expect(row).to_contain_text("turn_timeout")
         expect(row.locator(".deadline")).to_contain_text("59m")
         row.get_by_role("button").click()

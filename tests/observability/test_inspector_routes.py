@@ -40,7 +40,7 @@ async def test_the_tree_shows_every_kind_with_its_depth_and_deadline(autojump_cl
 
 
 async def test_the_tree_stays_small_with_ten_thousand_actors(autojump_clock):
-    async with running() as runtime:
+    async with running(limits={"shutdown_grace": 0}) as runtime:
         for _ in range(5000):
             await runtime.send("sleep 1000", wait=False)
         await wait_all_tasks_blocked()

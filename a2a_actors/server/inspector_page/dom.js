@@ -9,6 +9,13 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// Ids that were made at about the same time begin alike, so it is their end that tells them apart.
+export function showId(node, id, noun = "") {
+  node.textContent = id && `${noun} ${/^[\da-f-]{36}$/.test(id) ? `…${id.slice(-8)}` : id}`.trim();
+  node.title = id;
+  return node;
+}
+
 export function setBadge(badge, state) {
   badge.textContent = badge.dataset.state = state;
   return badge;

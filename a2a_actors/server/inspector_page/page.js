@@ -1,7 +1,7 @@
 // Ties the page together: one conversation with one agent, one watched task, and the polled actor tree.
 
 import { call, fetchActors, stream, useToken } from "./calls.js";
-import { byId, element, following, setBadge } from "./dom.js";
+import { byId, element, following, setBadge, showId } from "./dom.js";
 import { Answer, EventList } from "./task.js";
 import { showActors } from "./tree.js";
 
@@ -18,7 +18,7 @@ function showControls() {
   byId("send").disabled = !agent || Boolean(answer?.isWorking);
   byId("cancel").disabled = !(answer?.taskId && (answer.isWorking || answer.isAsking));
   byId("text").placeholder = answer?.isAsking ? "Your answer" : "Message";
-  byId("context").textContent = contextId && `context ${contextId}`;
+  if (byId("context").title !== contextId) showId(byId("context"), contextId, "context");
 }
 
 function partOf(text) {

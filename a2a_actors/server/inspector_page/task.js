@@ -1,6 +1,6 @@
 // A task as the page shows it: the agent's answer in the chat, and the list of its events.
 
-import { badge, byId, element, following, setBadge } from "./dom.js";
+import { badge, byId, element, following, setBadge, showId } from "./dom.js";
 
 const MOST_EVENTS = 500;
 const LONGEST_SUMMARY = 120;
@@ -91,7 +91,7 @@ export class EventList {
       list.append(...batch.slice(-MOST_EVENTS).map((each) => this.#row(each)));
       for (let extra = list.childElementCount - MOST_EVENTS; extra > 0; extra--) list.firstChild.remove();
     });
-    byId("watched").textContent = `task ${this.taskId}`;
+    showId(byId("watched"), this.taskId, "task");
     const shown = this.#count > MOST_EVENTS ? `last ${MOST_EVENTS} of ` : "";
     byId("event-count").textContent = shown + this.#count.toLocaleString("en");
   }

@@ -1,6 +1,6 @@
 // The actor tree. Rows are kept between pictures, so that a refresh takes away no click, focus or selection.
 
-import { element } from "./dom.js";
+import { element, showId } from "./dom.js";
 
 function duration(seconds) {
   if (seconds < 60) return `${seconds.toFixed(1)} s`;
@@ -9,8 +9,7 @@ function duration(seconds) {
 }
 
 function newBranch({ kind, name = "" }, watch) {
-  const label = element(kind === "task" ? "button" : "span", "name", name);
-  label.title = name;
+  const label = showId(element(kind === "task" ? "button" : "span", "name"), name);
   if (kind === "task") label.addEventListener("click", () => watch(name));
   const cells = ["detail", "limit", "waiting", "deadline"].map((column) => element("span", column));
   const lead = kind === "more" ? [] : [element("span", "kind", kind), ...(name ? [label] : [])];
