@@ -45,8 +45,10 @@ class PushConfigs:
             return encode(await self._list(request))
         self._checks.id("id", request.id)
         if operation is Operation.DELETE_PUSH:
-            await self._store.call(self._store.backend.delete_push, task_id, request.id)
-            self._system.directory.send_if_busy(task_id, DropWebhook(request.id))
+            try:
+                await self._store.call(self._store.backend.delete_push, task_id, request.id)
+            finally:  # it may have been deleted even so; if not, the courier reads it back
+                self._system.directory.send_if_busy(task_id, DropWebhook(request.id))
             return b"{}"
         for entry in await self._store.call(self._store.backend.push_configs, task_id):
             if entry.id == request.id:
