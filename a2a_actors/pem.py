@@ -1,4 +1,4 @@
-"""TLS settings that gRPC can share. It has a TLS library of its own, and no key comes out of an SSLContext."""
+"""TLS settings that gRPC can share. It has its own TLS library, and no key comes out of an SSLContext."""
 
 import os
 import ssl

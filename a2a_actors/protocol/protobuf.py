@@ -42,7 +42,7 @@ def encode(canonical_json: bytes, kind: type) -> bytes:
 def decode(payload: bytes, kind: type[T]) -> T:
     """Raises ParseError or InvalidParams."""
     try:
-        message = message_class(kind).FromString(payload)
+        message = message_class(kind).FromString(payload)  # type: ignore[arg-type]
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise _too_deep() from None

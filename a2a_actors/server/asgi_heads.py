@@ -89,6 +89,8 @@ class MountedExposure(Exposure):
         if options.get("authenticator") or options.get("public"):
             self._from_outside = Exposure("0.0.0.0", options)
             self.is_on_loopback = False
+        if options.get("inspect"):
+            raise ConfigError("The inspector is served by serve(), not by AsgiApp.")
         if options.get("card_signer") and not self.public_url:
             raise ConfigError("A signed card names one address. Give it as public_url=.")
 

@@ -1,7 +1,7 @@
 """The gRPC binding (A2A section 10): its calls, as handlers on an asyncio loop. Needs the extra `grpc`.
 
-Each handler is declared to take a stream of requests, which is the same on the wire. That way it starts before
-its one request is read, so it can refuse a caller first, and bound the wait.
+Each handler is declared to take a stream of requests, which is the same on the wire. That way it starts
+before its one request is read, so it can refuse a caller first, and bound the wait.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from ..protocol.grpc import FIRST_EVENT_ID, STATUS_DETAILS
 from ..protocol.requests import Operation
 from ..protocol.types import Event
 from ..runtime.call import Call
+from .convoy import Convoy
 from .endpoint import Endpoint, Mount
 from .exposure import Arrival, Exposure
 from .http import RequestHead, joined_headers
@@ -35,6 +36,7 @@ _Certificate: TypeAlias = tuple[tuple[str, tuple[bytes, ...]], ...]
 
 # Converting more than this may take long enough to hold up other calls.
 _LARGE = 256 * 1024
+_DEEPEST = protobuf.MAX_STRUCT_DEPTH + 10  # no request that can be read nests this deep
 _NAME_KINDS = (("peer_dns", "DNS"), ("peer_uri", "URI"), ("peer_email", "email"), ("peer_ip", "IP Address"))
 _CERTIFIED = ("x509_common_name", "x509_subject_alternative_name", *(key for key, _ in _NAME_KINDS))
 
@@ -48,6 +50,7 @@ class Handlers:
         self._base_url = exposure.public_url or own_url
         self._supervisor = mount.gate.supervisor
         self._limits = self._supervisor.limits
+        self._convoy = Convoy()
         # As on HTTP, the same credentials on the same connection keep their checked identity.
         self._endpoint_for = lru_cache(maxsize=256)(self._endpoint)
 
@@ -74,24 +77,28 @@ class Handlers:
         certificate = tuple([(key, tuple(certified[key])) for key in _CERTIFIED if key in certified])
         endpoint = self._endpoint_for(context.peer(), tuple(context.invocation_metadata() or ()), certificate)
         try:
-            call = endpoint.visit.standing or await self._admit(endpoint)
-            if endpoint.version != PROTOCOL_VERSION:
-                raise wrong_version(endpoint.version)
-            request = await self._read(operation, context)
-            with Relay(
-                self._side, self._supervisor, partial(endpoint.perform, operation, request, call)
-            ) as relay:
-                result = await relay.answer()
-                if isinstance(result, Subscriber):
-                    await self._stream(relay, endpoint, context)
-                    return None
-            if endpoint.headers:
-                await context.send_initial_metadata(endpoint.headers)
-            return await _convert(_encode, result, operation.response_type)
+            with self._convoy:
+                return await self._answer(operation, endpoint, context)
         except A2AError as error:
             code = grpc.StatusCode[error.codes.grpc]
             text, status = protobuf.encode_error(error, code.value[0])
             await context.abort(code, text, (*endpoint.error_headers(error), (STATUS_DETAILS, status)))
+
+    async def _answer(self, operation: Operation, endpoint: Endpoint, context: _Context) -> bytes | None:
+        call = endpoint.visit.standing or await self._admit(endpoint)
+        if endpoint.version != PROTOCOL_VERSION:
+            raise wrong_version(endpoint.version)
+        request = await self._read(operation, context)
+        with Relay(
+            self._side, self._supervisor, partial(endpoint.perform, operation, request, call)
+        ) as relay:
+            result = await relay.answer()
+            if isinstance(result, Subscriber):
+                await self._stream(relay, endpoint, context)
+                return None
+        if endpoint.headers:
+            await context.send_initial_metadata(endpoint.headers)
+        return await _convert(_encode, result, operation.response_type)
 
     async def _admit(self, endpoint: Endpoint) -> Call:
         with Relay(self._side, self._supervisor, endpoint.visit.admit) as relay:
@@ -106,8 +113,10 @@ class Handlers:
             raise LimitExceeded.of("The time to send the request", "read_timeout", timeout) from None
         if not isinstance(payload, bytes):
             raise InvalidRequest("The call has no request.")
+        await self._convoy.join()
         request = await _convert(protobuf.decode, payload, operation.request_type)
-        codec.check_depth(codec.encode(request), self._mount.service.limits.max_json_depth)
+        if (most := self._mount.service.limits.max_json_depth) < _DEEPEST:
+            codec.check_depth(codec.encode(request), most)
         return request
 
     async def _stream(self, relay: Relay[Any], endpoint: Endpoint, context: _Context) -> None:
@@ -124,7 +133,8 @@ class Handlers:
             try:
                 async with asyncio.timeout(None) as writing:
                     for message in messages:
-                        writing.reschedule(now() + timeout)
+                        if now() + timeout > (writing.when() or 0):  # seldom, since timers are dear
+                            writing.reschedule(now() + timeout * 1.01)
                         await context.write(message)
             except TimeoutError:
                 self._side.post(self._supervisor.count, "errors", "write_timeout")

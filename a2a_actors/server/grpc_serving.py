@@ -1,7 +1,7 @@
 """Listens for gRPC, with grpc.aio on an asyncio loop beside trio. Needs the extra `grpc`.
 
-As with HTTP, the calls belong to the runtime. When `serve` ends the port closes, and the calls under way go on
-until they or the runtime end.
+As with HTTP, the calls belong to the runtime. When `serve` ends the port closes, and the calls under way
+go on until they or the runtime end.
 """
 
 import asyncio
@@ -38,6 +38,7 @@ _REFUSALS = 256
 class GrpcPorts(NamedTuple):
     address: str
     first: int  # or 0, for any that are free
+    are_shared: bool  # with other processes
     public_address: str | None  # of the first
     tls: ssl.SSLContext | None
 
@@ -59,7 +60,9 @@ async def serving_grpc(
                 raise ConfigError(f"grpc_port must be from 0 to {_LAST_PORT}, not {wanted}.")
             target = host_and_port(ports.address, wanted)
             with trio.CancelScope(shield=True):  # or a server could start that nobody stops
-                port = await side.run(server.start, handlers, supervisor.limits, target, credentials)
+                port = await side.run(
+                    server.start, handlers, supervisor.limits, target, credentials, ports.are_shared
+                )
             stack.push_async_callback(_shielded, side, server.stop_listening)
             supervisor.spawn(_stop_with_the_runtime, server, side)
             mount.cards.grpc_host = public_host
@@ -102,9 +105,12 @@ class _Server:
         limits: HandlerLimits,
         target: str,
         credentials: grpc.ServerCredentials | None,
+        is_shared: bool,
     ) -> int:
         most_calls = min(limits.max_connections + _REFUSALS, _INT32)
-        server = self._server = grpc.aio.server(options=_options(limits), maximum_concurrent_rpcs=most_calls)
+        server = self._server = grpc.aio.server(
+            options=_options(limits, is_shared), maximum_concurrent_rpcs=most_calls
+        )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers.by_method())])
         try:
             port = (
@@ -127,9 +133,10 @@ class _Server:
         self.stopped.give(None)
 
 
-def _options(limits: HandlerLimits) -> list[tuple[str, Any]]:
+def _options(limits: HandlerLimits, is_shared: bool) -> list[tuple[str, Any]]:
     numbers = {
-        "so_reuseport": 0,  # or a second server on this port would silently take half of the calls
+        "so_reuseport": is_shared,  # on by default, so that a stray server would take half of the calls
+        "enable_channelz": 0,
         "max_receive_message_length": limits.max_request_size,
         "max_allowed_incoming_connections": limits.max_connections,
         "server_handshake_timeout_ms": limits.read_timeout * 1000,

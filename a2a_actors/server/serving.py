@@ -9,6 +9,7 @@ import ssl
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_address
+from math import inf
 from typing import Unpack
 
 import trio
@@ -41,6 +42,7 @@ async def serve(
     tls: ssl.SSLContext | None = None,
     grpc_port: int | None = None,
     grpc_public_address: str | None = None,
+    grpc_shares_port: bool = False,
     task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
     **options: Unpack[SiteOptions],
 ) -> None:
@@ -72,7 +74,7 @@ async def serve(
             check_installed()
             from .grpc_serving import GrpcPorts, serving_grpc
 
-            ports = GrpcPorts(str(address[0]), grpc_port, grpc_public_address, tls)
+            ports = GrpcPorts(str(address[0]), grpc_port, grpc_shares_port, grpc_public_address, tls)
             await stack.enter_async_context(serving_grpc(site, runtimes, exposure, ports))
         elif grpc_public_address:
             raise ConfigError("grpc_public_address needs a grpc_port.")
@@ -95,13 +97,19 @@ def _exposure(address: str, options: SiteOptions) -> Exposure:
 async def _accept_forever(
     listener: socket.socket, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
 ) -> None:
+    behind_since = inf
     while True:
         await trio.lowlevel.wait_readable(listener)
+        # A queue that stands in the kernel is hidden from `Pressure`, and none of it could be refused.
+        behind_since = min(behind_since, now := supervisor.now())
+        is_standing = now - behind_since > supervisor.limits.max_loop_lag
         try:
-            for _ in range(_ACCEPTS_PER_STEP):
+            for _ in range(_BACKLOG if is_standing else _ACCEPTS_PER_STEP):
                 connected, (peer, *_) = listener.accept()
                 _adopt(connected, peer, supervisor, site, tls)
-        except (BlockingIOError, ConnectionError):
+        except BlockingIOError:
+            behind_since = inf
+        except ConnectionError:
             pass
         except OSError as error:
             logger.warning("Cannot accept a connection: %s.", error)
