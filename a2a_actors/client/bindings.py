@@ -4,7 +4,7 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ..protocol import rest, v03, websocket
+from ..protocol import grpc, rest, v03, websocket
 from ..protocol.card import PROTOCOL_VERSION, AgentInterface
 
 
@@ -27,6 +27,7 @@ TRANSPORTS = MappingProxyType(
         "jsonrpc": Binding("JSONRPC", PROTOCOL_VERSION, "jsonrpc", "JsonRpcTransport"),
         "rest": Binding(rest.BINDING, PROTOCOL_VERSION, "rest", "RestTransport"),
         "websocket": Binding(websocket.BINDING, PROTOCOL_VERSION, "websocket", "WebSocketTransport"),
+        "grpc": Binding(grpc.BINDING, PROTOCOL_VERSION, "grpc", "GrpcTransport"),
         "jsonrpc-0.3": Binding("JSONRPC", v03.VERSION, "jsonrpc", "OldJsonRpcTransport"),
     }
 )

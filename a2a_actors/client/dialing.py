@@ -48,7 +48,7 @@ def proxy_for(address: Address) -> Proxy | None:
 class Dialer:
     def __init__(self, connect_timeout: float, ssl_context: ssl.SSLContext | None) -> None:
         self._connect_timeout = connect_timeout
-        self._custom_ssl_context = ssl_context
+        self.ssl_context = ssl_context
 
     @cached_property
     def _system_ssl_context(self) -> ssl.SSLContext:
@@ -80,7 +80,7 @@ class Dialer:
                 if not tunnel:
                     return stream
                 await _open_tunnel(stream, address, proxy)
-            return await self._secured(stream, address, self._custom_ssl_context)
+            return await self._secured(stream, address, self.ssl_context)
         except BaseException:
             tcp.socket.close()
             raise

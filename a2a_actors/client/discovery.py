@@ -82,7 +82,7 @@ def choose_interface(config: AgentConfig, card: AgentCard) -> Choice:
 
 def _checked_address(config: AgentConfig, interface: AgentInterface, transport: type[Transport]) -> Address:
     try:
-        address = transport.address_of(interface.url)
+        address = transport.address_of(interface.url, config.card_address())
     except ValueError as error:
         raise invalid_response(f"The URL that the card names {error}.", redacted(interface.url)) from None
     if address.may_be_this_machine and not config.card_address().may_be_this_machine:

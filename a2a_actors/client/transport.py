@@ -51,8 +51,8 @@ class Reply(ABC):
 
 class Transport(ABC):
     @staticmethod
-    def address_of(url: str) -> Address:
-        """Where an interface's URL leads. Raises ValueError."""
+    def address_of(url: str, card: Address) -> Address:
+        """Where an interface's URL leads, in a card from the address `card`. Raises ValueError."""
         return Address.parse(url)
 
     @classmethod

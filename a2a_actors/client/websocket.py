@@ -184,7 +184,7 @@ class WebSocketTransport(Transport):
         self._is_closed = False
 
     @staticmethod
-    def address_of(url: str) -> Address:
+    def address_of(url: str, card: Address) -> Address:
         return Address.parse(url, ("ws", "wss"))
 
     @classmethod

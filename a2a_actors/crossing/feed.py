@@ -23,11 +23,11 @@ class Feed(Generic[T]):
         self._filled: Handoff[None] | None = None
         self._emptied: Handoff[None] | None = None
 
-    async def put(self, item: T) -> None:
-        """Add an item, and then wait if the feed is full."""
+    async def put(self, item: T, *, fills: bool = False) -> None:
+        """Add an item, and then wait if the feed is full, or if this item `fills` it by its size."""
         self._items.append(item)
         self._wake_reader()
-        if len(self._items) >= self._size:
+        if fills or len(self._items) >= self._size:
             emptied = self._emptied = Handoff()
             if self._items:
                 await wait(emptied)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -214,7 +215,7 @@ async def behind_cuts(url, *cuts, **options):
                     sent.extend(data)
                     await server.send_all(data)
 
-        server = await trio.open_tcp_stream("127.0.0.1", int(url.rpartition(":")[2]))
+        server = await trio.open_tcp_stream("127.0.0.1", port)
         async with server, trio.open_nursery() as nursery:
             nursery.start_soon(upload)
             with suppress(*BREAKS):
@@ -225,7 +226,8 @@ async def behind_cuts(url, *cuts, **options):
             nursery.cancel_scope.cancel()
 
     async with connect(url, **options) as direct, listening(relay) as near:
-        target = direct.interface.url.replace(url.removeprefix("http"), near.removeprefix("http"))
+        port = int(re.search(r":(\d+)", direct.interface.url)[1])
+        target = direct.interface.url.replace(f":{port}", f":{near.rpartition(':')[2]}")
         interfaces = (structs.replace(direct.interface, url=target),)
         async with connect(
             near, card=structs.replace(direct.card, supported_interfaces=interfaces)

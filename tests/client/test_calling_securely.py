@@ -85,8 +85,8 @@ async def test_a_rate_limit(binding):
 @each_binding
 async def test_tls_and_client_certificates(binding):
     authority = trustme.CA()
-    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    known, unknown = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    server = a2a.PemContext(ssl.PROTOCOL_TLS_SERVER)
+    known, unknown = a2a.PemContext(ssl.PROTOCOL_TLS_CLIENT), a2a.PemContext(ssl.PROTOCOL_TLS_CLIENT)
     server.verify_mode = ssl.CERT_REQUIRED
     for context in server, known, unknown:
         authority.configure_trust(context)
@@ -96,7 +96,8 @@ async def test_tls_and_client_certificates(binding):
     async with served(whoami, serve_options=options) as (_, url):
         async with connect(url, binding=binding, ssl_context=known) as remote:
             assert await text_of(remote.stream("x" * 200_000)) == "/alice.test"
-        for context, words in (None, "certificate is not trusted"), (unknown, "CERTIFICATE_REQUIRED"):
+        lacking = "client certificate" if binding == "grpc" else "CERTIFICATE_REQUIRED"
+        for context, words in (None, "certificate is not trusted"), (unknown, lacking):
             async with connect(url, card=remote.card, binding=binding, ssl_context=context) as refused:
                 with pytest.raises(ConnectionFailed, match=words):
                     await refused.get("t")
