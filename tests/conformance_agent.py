@@ -97,17 +97,19 @@ class LoopbackSender:
         self._sender.close()
 
 
-async def main(port, *, requires_extension, with_0_3):
+async def main(port, *, grpc_port, requires_extension, with_0_3):
     with closing(LoopbackSender()) as sender:
         agent = conformance_agent(requires_extension=requires_extension)
         async with open_runtime(agent, push_sender=sender) as runtime, trio.open_nursery() as nursery:
             # The kit's schema forbids the fields that 0.3 adds to the card.
-            print(await nursery.start(partial(serve, runtime, port=port, protocol_0_3=with_0_3)), flush=True)
+            serving = partial(serve, runtime, port=port, grpc_port=grpc_port, protocol_0_3=with_0_3)
+            print(await nursery.start(serving), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("port", type=int)
+    parser.add_argument("--grpc-port", type=int)
     parser.add_argument("--requires-extension", action="store_true")
     parser.add_argument("--with-0-3", action="store_true")
     with suppress(KeyboardInterrupt):

@@ -1,7 +1,7 @@
 """One small client for each binding, all with the same methods, so that one suite runs over them.
 
-Each takes and returns JSON of A2A 1.0. A new binding is a new entry in `DRIVERS`: an async context manager of
-(url, headers, tls) that yields an object with `call` and `stream`.
+Each takes and returns JSON of A2A 1.0. A driver is an async context manager of
+(url, headers, tls) that yields an object with `call` and `stream`. conftest.py lists them all.
 """
 
 import itertools
@@ -242,5 +242,3 @@ class WebSocket:
 
 
 DRIVERS = {"json-rpc": JsonRpc.open, "rest": Rest.open, "0.3": JsonRpc03.open, "websocket": WebSocket.open}
-# Protocol 0.3 has neither listing nor tenants.
-OF_1_0 = [name for name in DRIVERS if name != "0.3"]

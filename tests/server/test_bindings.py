@@ -147,7 +147,7 @@ async def test_content_comes_back_exactly(connect):
         {"raw": "+/+/", "mediaType": "image/png"},
         {"url": "https://files.invalid/a"},
         {"data": None},
-        {"data": [1, 2.5, 2**70 + 1]},
+        {"data": [1, 2.5, 2**53 if connect.binding == "grpc" else 2**70 + 1]},
         {"data": {"value": 1, "kind": "file", "parts": [{"text": "not a part"}]}},
     ]
     async with served() as (_, url), connect(url) as client:
@@ -178,7 +178,7 @@ async def test_every_spelling_of_protojson_is_read(connect_1_0):
 
 async def test_the_same_mistake_is_the_same_error(connect):
     deep = []
-    for _ in range(200):
+    for _ in range(110):
         deep = [deep]
     limits = {"max_metadata_size": 1000}
     async with served(limits=limits) as (_, url), connect(url) as client:
@@ -212,12 +212,20 @@ async def test_the_same_mistake_is_the_same_error(connect):
             ("SendMessage", message("a", metadata={"a": deep}), "LIMIT.*max_json_depth=100", (-32602, 400)),
             ("SendMessage", message("a", metadata={"a": "a" * 999}), "max_metadata_size=1000", (-32602, 400)),
         ]:
+            if connect.binding == "grpc":
+                if params in (message(5), {"id": "a", "historyLength": "x"}):
+                    continue  # protobuf cannot spell these
+                error = error.replace("max_json_depth=100", "max_struct_depth=30")
             with refused(error) as caught:
                 if "Subscribe" in method or "Streaming" in method:
                     async with client.stream(method, params):
                         pass
                 else:
                     await client.call(method, params)
+            if connect.binding == "grpc":
+                statuses = {-32001: "NOT_FOUND", -32602: "INVALID_ARGUMENT"}
+                assert caught.value.code == statuses.get(codes[0], "FAILED_PRECONDITION")
+                continue
             assert caught.value.code in codes
             assert (
                 caught.value.status

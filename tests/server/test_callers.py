@@ -13,7 +13,7 @@ from a2a_actors import (
     Unauthenticated,
 )
 from a2a_actors.server.rate import RateLimit
-from tests.server.drivers import DRIVERS, Refused
+from tests.server.drivers import Refused
 from tests.server.helpers import (
     CARD,
     HOOK,
@@ -51,11 +51,14 @@ async def test_a_token_names_the_caller(connect, headers, who):
     "headers", [{}, bearer("wrong-secret"), bearer("é"), {"Authorization": "Basic a-token"}]
 )
 async def test_a_refusal_is_401_with_a_challenge(connect, headers):
+    if connect.binding == "grpc" and not str(headers).isascii():
+        headers = {"Authorization-bin": "Bearer é".encode()}
     async with served(serve_options=GUARDED) as (runtime, url):
         with refused("UNAUTHENTICATED") as caught:
             async with connect(url, headers) as client:
                 await send(client, "quit")
-        assert (caught.value.status, caught.value.headers["www-authenticate"]) == (401, 'Bearer realm="a2a"')
+        assert caught.value.status == 401 or caught.value.code == "UNAUTHENTICATED"
+        assert caught.value.headers["www-authenticate"] == 'Bearer realm="a2a"'
         assert "wrong-secret" not in str(caught.value)
         assert runtime.statistics().counters == {"errors.unauthenticated": 1}
 
@@ -162,11 +165,11 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("is_live", [True, False])
-@pytest.mark.parametrize(
-    ("binding", "other"), [(b, o) for b in DRIVERS for o in OTHERS if (b, o) != ("0.3", "named-tenant")]
-)
-async def test_another_caller_or_tenant_learns_nothing(binding, other, is_live):
-    connect, (token, tenant) = DRIVERS[binding], OTHERS[other]
+@pytest.mark.parametrize("other", OTHERS)
+async def test_another_caller_or_tenant_learns_nothing(connect, other, is_live):
+    binding, (token, tenant) = connect.binding, OTHERS[other]
+    if binding == "0.3" and tenant:
+        pytest.skip("0.3 cannot name a tenant")
     key = {"Idempotency-Key": "shared"}
     options = {"authenticator": Tokens({"alice": "a-token"})} if tenant else GUARDED
     async with (

@@ -10,6 +10,7 @@ from a2a_actors import Agent, ConfigError, MemoryStore, PermissionDenied, serve
 from a2a_actors.server.exposure import Exposure
 from a2a_actors.server.http import RequestHead
 from a2a_actors.server.routes import Routes
+from tests import support
 from tests.server.helpers import CARD, TOKENS, refused, send, text
 from tests.server.raw import dial, echo, fetch, get, request
 from tests.support import running, served
@@ -62,10 +63,10 @@ async def test_a_bad_setting_is_named_before_anything_listens(options, named, no
 
 
 @pytest.mark.parametrize("headers", [{"Host": "evil.test"}, {"Origin": "https://evil.test"}])
-async def test_a_foreign_site_is_refused_on_every_binding(connect, headers):
+async def test_a_foreign_site_is_refused_on_every_binding(connect_http, headers):
     async with served() as (runtime, url):
         with refused("PERMISSION_DENIED") as caught:
-            async with connect(url, headers) as client:
+            async with connect_http(url, headers) as client:
                 await send(client, "quit")
         assert caught.value.status == 403 and not runtime.statistics().counters
 
@@ -185,7 +186,9 @@ async def test_the_cards_caching_headers():
         assert (await client.ask(request(path=CARD))).status == 405
 
 
-async def test_several_agents_on_one_port(connect):
+async def test_several_agents_on_one_port(connect_unmounted):
+    connect = connect_unmounted
+
     def named(name):
         async def tell(turn):
             return name
@@ -198,7 +201,7 @@ async def test_several_agents_on_one_port(connect):
         running(named("ab")) as third,
         trio.open_nursery() as nursery,
     ):
-        url = await nursery.start(partial(serve, {"/a": first, "a/b/": second, "/ab": third}, port=0))
+        url = await nursery.start(partial(support.serve, {"/a": first, "a/b/": second, "/ab": third}, port=0))
         for prefix, name in (("/a", "a"), ("/a/b", "b"), ("/ab", "ab")):
             card = await get(url, prefix + CARD)
             assert (card.json["name"], urls(card)[0]) == (name, f"http://127.0.0.1{prefix}/")

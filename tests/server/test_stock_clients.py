@@ -9,8 +9,10 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
+import grpc
 import httpx
 import pytest
 import trio
@@ -39,7 +41,9 @@ TRANSPORTS = ["JSONRPC", "HTTP+JSON"]
 
 
 def guarded():
-    return served(WITH_EXTENDED_CARD, serve_options={"authenticator": TOKENS}, push_sender=Inbox())
+    return served(
+        WITH_EXTENDED_CARD, serve_options={"authenticator": TOKENS, "grpc_port": 0}, push_sender=Inbox()
+    )
 
 
 def require(is_there, remedy):
@@ -63,9 +67,37 @@ def saying(text, task_id=""):
     return types.SendMessageRequest(message=message)
 
 
+async def with_token(_, proceed, details, request):
+    metadata = grpc.aio.Metadata(*details.metadata or (), ("authorization", "Bearer a-token"))
+    return await proceed(details._replace(metadata=metadata), request)
+
+
+class UnaryToken(grpc.aio.UnaryUnaryClientInterceptor):
+    intercept_unary_unary = with_token
+
+
+class StreamToken(grpc.aio.UnaryStreamClientInterceptor):
+    intercept_unary_stream = with_token
+
+
 async def use_every_operation(url, transport):
-    async with httpx.AsyncClient(headers=bearer("a-token"), trust_env=False, timeout=20) as http:
-        settings = {"httpx_client": http, "supported_protocol_bindings": [transport]}
+    async with AsyncExitStack() as stack:
+        http = httpx.AsyncClient(headers=bearer("a-token"), trust_env=False, timeout=20)
+        await stack.enter_async_context(http)
+
+        def channel_to(address):
+            interceptors = [UnaryToken(), StreamToken()]
+            channel = grpc.aio.insecure_channel(
+                address, [("grpc.enable_http_proxy", 0)], interceptors=interceptors
+            )
+            stack.push_async_callback(channel.close)
+            return channel
+
+        settings = {
+            "httpx_client": http,
+            "grpc_channel_factory": channel_to,
+            "supported_protocol_bindings": [transport],
+        }
         client = await ClientFactory(ClientConfig(**settings)).create_from_url(url)
         blocking = await ClientFactory(ClientConfig(**settings, streaming=False)).create_from_url(url)
 
@@ -109,7 +141,7 @@ async def use_every_operation(url, transport):
         assert len((await client.get_extended_agent_card(types.GetExtendedAgentCardRequest())).skills) == 2
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", [*TRANSPORTS, "GRPC"])
 async def test_a2a_sdk(transport):
     async with guarded() as (_, url):
         await on_asyncio(use_every_operation, url, transport)

@@ -4,7 +4,7 @@ import pytest
 import trio
 import trustme
 
-from a2a_actors import ClientCertificates, ConfigError, tls_context
+from a2a_actors import ClientCertificates, ConfigError, PemContext, tls_context
 from tests.server.helpers import CARD, chunk_numbers, left_nothing, send, text, whoami
 from tests.server.raw import dial, echo, fetch, message, request, rpc
 from tests.support import eventually, served, server_process
@@ -27,14 +27,15 @@ def secure(files):
 
 
 def trusting(certificate=None):
-    context = ssl.create_default_context()
+    context = PemContext(ssl.PROTOCOL_TLS_CLIENT)
     AUTHORITY.configure_trust(context)
     if certificate:
         certificate.configure_cert(context)
     return context
 
 
-async def test_every_binding_over_tls(connect, secure):
+async def test_every_binding_over_tls(connect_unmounted, secure):
+    connect = connect_unmounted
     async with served(serve_options=secure) as (runtime, url):
         async with connect(url, tls=trusting()) as client:
             assert text(await send(client, f"echo {'x' * 500_000}")) == "x" * 500_000
@@ -69,7 +70,8 @@ async def test_a_farewell_during_a_blocking_send_is_seen(secure):
         await left_nothing(runtime)
 
 
-async def test_a_client_certificate_names_the_caller(connect, files):
+async def test_a_client_certificate_names_the_caller(connect_unmounted, files):
+    connect = connect_unmounted
     context = tls_context(files / "cert.pem", files / "key.pem", client_ca=files / "ca.pem")
     async with served(whoami, serve_options={"tls": context, "authenticator": ClientCertificates()}) as (
         _,
