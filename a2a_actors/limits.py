@@ -80,6 +80,7 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
 
     # Connections
     max_connections: int = 20_000
+    max_loop_lag: float = 1
     read_timeout: float = 30
     write_timeout: float = 30
     idle_connection_timeout: float = 75

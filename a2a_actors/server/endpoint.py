@@ -10,7 +10,7 @@ from ..actors.subscriber import Subscriber
 from ..protocol import v03
 from ..protocol.card import AgentCard
 from ..protocol.errors import A2AError, MethodNotAllowed, Unauthenticated, Unavailable
-from ..protocol.requests import Operation
+from ..protocol.requests import Operation, SendMessageRequest
 from ..runtime.call import Call
 from ..runtime.service import Service
 from .card import Cards
@@ -67,6 +67,8 @@ class Endpoint:
         raise NotImplementedError
 
     def perform(self, operation: Operation, request: Any, call: Call) -> Awaitable[bytes | Subscriber]:
+        if operation.request_type is SendMessageRequest:
+            self.mount.gate.pressure.admit()
         result = self.service.handle(operation, request, call)
         return self._finish_card(result, call) if operation.response_type is AgentCard else result
 

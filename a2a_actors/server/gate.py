@@ -12,6 +12,7 @@ from ..protocol.card import SecurityScheme
 from ..protocol.errors import A2AError, InternalError, Unavailable
 from ..runtime.call import Call
 from .identity import Authenticator, Credentials, Identity
+from .pressure import Pressure
 from .rate import RateLimit
 
 _ANONYMOUS = Identity("", valid_for=inf)
@@ -30,6 +31,7 @@ class Gate:
     ) -> None:
         self.supervisor = supervisor
         self.rate_limit = rate_limit
+        self.pressure = Pressure(supervisor)
         self.has_strangers = is_exposed or authenticator is not None
         self.schemes: Mapping[str, SecurityScheme] = dict(
             authenticator.security_schemes if authenticator else {}

@@ -1,0 +1,67 @@
+"""Refuses messages while the CPU cannot keep up with them, so that those it takes are answered in time.
+
+`max_running_turns` cannot see this overload: requests wait in sockets and in trio's queue, and all that shows
+is how late the event loop is. Nothing is refused until it has been very late for a while, so a burst is served
+whole. From then on each tick has a quota of messages, which follows what the loop can do promptly.
+"""
+
+from math import inf
+
+from ..actors.supervisor import Supervisor
+from ..protocol.errors import Unavailable
+
+# As multiples of `max_loop_lag`.
+_TICK = 0.05
+_PROMPT = 0.2
+_PATIENCE = 3
+
+_FIRST_QUOTA = 16
+_SHRINK, _GROW = 0.7, 1.1
+
+
+class Pressure:
+    """Ticks only while messages are coming."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._max_lag = supervisor.limits.max_loop_lag
+        self._alarm = supervisor.alarm(self, None)
+        self._is_ticking = False
+        self._last_tick = self._last_busy_tick = self._last_refusal = -inf
+        self._lateness = 0.0  # time in very late ticks, less the time in others since
+        self._quota = inf
+        self._offered = 0  # in this tick
+
+    def admit(self) -> None:
+        if not self._is_ticking:
+            self._start_tick()
+        self._offered += 1
+        if self._offered > self._quota:
+            self._supervisor.count("errors", "max_loop_lag")
+            raise Unavailable(f"The server has fallen behind, past its limit max_loop_lag={self._max_lag:g}.")
+
+    def tell(self, _: None) -> None:
+        """The alarm."""
+        now, max_lag = self._supervisor.now(), self._max_lag
+        took = now - self._last_tick
+        self._lateness = self._lateness + took if took > max_lag else max(self._lateness - took, 0)
+        if self._offered > self._quota:
+            self._last_refusal = now
+        if self._quota == inf:
+            if self._lateness > _PATIENCE * max_lag:
+                self._quota, self._last_refusal = _FIRST_QUOTA, now
+        elif took > _PROMPT * max_lag:
+            self._quota = max(self._quota * _SHRINK, 1)
+        elif self._offered > self._quota:
+            self._quota *= _GROW
+        elif now - self._last_refusal > max_lag:
+            self._quota, self._lateness = inf, 0
+        if self._offered or self._lateness or self._quota < inf:
+            self._last_busy_tick = now
+        self._offered, self._is_ticking = 0, False
+        if now - self._last_busy_tick < max_lag:
+            self._start_tick()
+
+    def _start_tick(self) -> None:
+        self._is_ticking, self._last_tick = True, self._supervisor.now()
+        self._alarm.set(_TICK * self._max_lag)
