@@ -18,7 +18,6 @@ from ..protocol.lifecycle import Phase
 from ..protocol.log import Entry, TaskLog
 from ..stores.contract import PushEntry, PushLease
 from .alarms import Recipient
-from .logs import ids
 from .mailbox import Actor
 from .messages import DropWebhook, Signal
 from .push import Gone, Next, Notification, Nudge, PushActor, Rested
@@ -66,7 +65,7 @@ class Courier(Actor[CourierMessage]):
         self._system = system
         self._task = task
         self._task_id = earlier.task_id
-        self._ids = ids(earlier.task_id, earlier.context_id)
+        self._ids = earlier.task_id, earlier.context_id
         self._feed = PushFeed(earlier, system.limits)
         self._first_known = self._feed.last_event
         self._phase = Phase.QUEUED

@@ -3,7 +3,6 @@
 It holds a trio task only while it delivers. Nothing waits for it.
 """
 
-from collections.abc import Mapping
 from enum import Enum, auto
 from math import inf
 from typing import TYPE_CHECKING, assert_never, final
@@ -16,6 +15,7 @@ from ..webhooks.addresses import parse_target
 from ..webhooks.contract import PushRequest, WebhookRefused
 from ..webhooks.registration import decode_registration
 from .alarms import Recipient
+from .logs import ids
 from .mailbox import Actor, Promise
 from .supervisor import logger
 
@@ -80,12 +80,12 @@ class PushActor(Actor[Nudge]):
     kind = "push"
 
     def __init__(
-        self, system: "System", courier: Recipient, ids: Mapping[str, str], entry: PushEntry
+        self, system: "System", courier: Recipient, task_ids: tuple[str, str], entry: PushEntry
     ) -> None:
         super().__init__(system.supervisor)
         self._system = system
         self._courier = courier
-        self._ids = ids  # of its task, for the log
+        self._ids = task_ids  # of the task and its context
         self.entry = entry
         self.position = entry.position
         self._registration = decode_registration(entry.config)
@@ -136,16 +136,21 @@ class PushActor(Actor[Nudge]):
     def _record(self, outcome: str, notification: Notification) -> bool:
         """Returns whether to go on at once."""
         self._has_missed = outcome != "delivered"
+        # Or dead webhooks would all queue for ever, and stay in memory, once they outnumber their slots.
+        backs_off = outcome != "skipped" or self._is_failing(notification)
         if outcome == "delivered":
             self.position, self._backoff = notification.event, 0
         elif outcome == "gone":
             self._courier.tell(Gone(self.entry))
-        elif outcome != "skipped":
+        elif backs_off:
             # The task's age carries the backoff across restarts, with nothing to store.
             doubled = max(2 * self._backoff, notification.resting_for / 2, _FIRST_BACKOFF)
             self._backoff = min(doubled, _LONGEST_BACKOFF)
             self._alarm.set(self._backoff)
-        return outcome in ("delivered", "skipped")
+        return outcome == "delivered" or not backs_off
+
+    def _is_failing(self, notification: Notification) -> bool:
+        return self._backoff > 0 or notification.resting_for > self._system.limits.push_delivery_budget
 
     async def _deliver(self, notification: Notification) -> str:
         system, now = self._system, self.supervisor.now
@@ -158,9 +163,7 @@ class PushActor(Actor[Nudge]):
         try:
             with self.supervisor.deadline(notification.deadline - now()) as scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                is_failing = (
-                    self._backoff > 0 or notification.resting_for > system.limits.push_delivery_budget
-                )
+                is_failing = self._is_failing(notification)
                 await system.push_slots.acquire(self._host, is_failing=is_failing, held=held)
                 started = now()
                 # One that the budget cuts short is not to blame, unless that keeps happening.
@@ -199,7 +202,7 @@ class PushActor(Actor[Nudge]):
 
     def _report(self, problem: str) -> None:
         if not self._backoff:
-            task_id = self._ids["task_id"]
+            own = ids(*self._ids)
             logger.warning(
-                "A webhook of task %s at %s failed: %s.", task_id, self._host, problem, extra=self._ids
+                "A webhook of task %s at %s failed: %s.", own["task_id"], self._host, problem, extra=own
             )

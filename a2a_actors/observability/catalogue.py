@@ -28,6 +28,7 @@ _ERRORS = (
     "permission_denied",
     "unavailable",
     "rate_limited",
+    "max_loop_lag",
     "crash",
 )
 _DELIVERIES = ("delivered", "failed", "gone", "timeout", "timeout_truncated", "skipped")

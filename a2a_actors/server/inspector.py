@@ -6,7 +6,7 @@ client, and the actor tree needs the same credentials and names only the caller'
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from importlib.resources import files
+from pathlib import Path
 
 from ..actors.inspection import actor_tree
 from ..protocol.codec import encode
@@ -69,7 +69,7 @@ def inspector_routes(options: SiteOptions, exposure: Exposure, gate: Gate, mount
 
     pages = {f"{INSPECTOR_PATH}/actors": partial(_local_page, gate, actors)}
     for path, name, media_type in _FILES:
-        content = (files(__package__) / "inspector_page" / name).read_bytes()
+        content = (Path(__file__).parent / "inspector_page" / name).read_bytes()
         response = Response(200, (("content-type", f"{media_type}; charset=utf-8"), *_HEADERS), content)
         pages[INSPECTOR_PATH + path] = partial(_local_page, None, partial(_fixed, response))
     pages[f"{INSPECTOR_PATH}/"] = pages[INSPECTOR_PATH]

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -11,8 +12,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from a2a_actors import (
+    AsgiApp,
     ConfigError,
     TaskNotCancelable,
     TaskNotFound,
@@ -20,8 +23,10 @@ from a2a_actors import (
     TaskState,
     connect,
 )
+from a2a_actors.protocol.requests import Operation
+from a2a_actors.runtime.call import Call
 from a2a_actors.testing import WebhookRecorder
-from tests.support import HEADERS, agent_of, eventually, running, served, server_process
+from tests.support import HEADERS, agent_of, eventually, probe, running, served, server_process
 
 TRACE, PARENT = 0x0AF7651916CD43DD8448EB211C80319C, 0xB7AD6B7169203331
 TRACEPARENT = f"00-{TRACE:032x}-{PARENT:016x}-01"
@@ -221,3 +226,26 @@ async def test_serve_trace_exports_to_a_collector(tmp_path, monkeypatch):
     exported = [span for each in received for scope in each.scope_spans for span in scope.spans]
     assert [int.from_bytes(span.trace_id) for span in exported] == [TRACE, TRACE]
     assert {a.key: a.value.string_value for a in received[0].resource.attributes}["service.name"] == "Probe"
+
+
+def test_under_asgi_the_hosts_span_comes_between(spans):
+    app = AsgiApp(probe, tracing=spans.provider)
+
+    async def host(scope, receive, send):
+        with spans.within("host", TraceContextTextMapPropagator().extract({"traceparent": TRACEPARENT})):
+            await app({**scope, "server": ("127.0.0.1", 80)}, receive, send)
+
+    async def call():
+        async with app.lifespan(), httpx2.AsyncClient(transport=httpx2.ASGITransport(host)) as http:
+            return await http.get("http://127.0.0.1/tasks", headers={**HEADERS, "traceparent": TRACEPARENT})
+
+    assert asyncio.run(call()).status_code == 200
+    assert spans.lineage(spans.one("ListTasks")) == ["host", "ListTasks"]
+    assert spans.one("ListTasks").context.trace_id == TRACE
+
+
+async def test_a_tracestate_with_a_line_break_is_dropped_unquoted(spans, caplog):
+    call = Call(trace=(("traceparent", TRACEPARENT), ("tracestate", "a\nforged")))
+    async with running(tracing=spans.provider) as runtime:
+        await runtime.service.handle(Operation.LIST, Operation.LIST.request_type(), call)
+    assert (spans.one("ListTasks").context.trace_id, caplog.text) == (TRACE, "")
