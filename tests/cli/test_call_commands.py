@@ -24,7 +24,7 @@ HOSTILE = "a\x1b]0;title\x07\x9b2J\r\u202eb"
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with server_process(cwd=tmp_path_factory.mktemp("server")) as (_, url):
+    with server_process("--grpc-port", 0, cwd=tmp_path_factory.mktemp("server")) as (_, url):
         yield url
 
 
