@@ -1,7 +1,7 @@
 """An actor-model runtime, on trio, for agents that speak A2A."""
 
 from importlib import import_module
-from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from .actors.logs import add_task_ids
 from .behaviour.agent import Agent
@@ -46,40 +46,61 @@ from .protocol.types import Artifact, Event, Message, Part, Role, Task, TaskStat
 from .runtime.embedded import Runtime
 from .runtime.handle import AgentHandle, EventStream
 from .runtime.opening import open_runtime
-from .server.serving import serve
 from .stores.contract import Store
 from .stores.memory import MemoryStore
 from .webhooks.contract import PushRequest, PushSender
 from .webhooks.http_sender import HttpPushSender
 
+if TYPE_CHECKING:
+    from .bridges import *
+    from .client import *
+    from .server import *
+else:
 
-def __getattr__(name: str) -> object:
-    """Parts with heavier dependencies are imported when first used."""
-    for part in ("server", "client", "bridges"):
-        if find_spec(f"{__name__}.{part}") and name in getattr(
-            module := import_module(f".{part}", __name__), "__all__", ()
-        ):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        """The client, the server and the bridges are imported when first used, to keep start-up short."""
+        if name in __all__:
+            for part in ("client", "server", "bridges"):
+                if name in (module := import_module(f".{part}", __name__)).__all__:
+                    return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 __all__ = [
     "A2AError",
     "Agent",
     "AgentCard",
+    "AgentConfig",
     "AgentExtension",
     "AgentHandle",
     "AgentProvider",
     "AgentSkill",
+    "AgentTool",
     "Artifact",
     "ArtifactWriter",
+    "AsgiApp",
     "Ask",
+    "AsyncioHandle",
+    "AsyncioRemote",
+    "AsyncioRuntime",
     "AuthenticationInfo",
+    "Authenticator",
     "BehaviourError",
+    "BlockingArtifactWriter",
+    "BlockingHandle",
+    "BlockingRemote",
+    "BlockingRuntime",
+    "BlockingTurn",
+    "CardSigner",
+    "ClientCertificates",
+    "ClientLimits",
     "ConfigError",
+    "ConnectionFailed",
     "Content",
     "ContentTypeNotSupported",
     "Conversation",
+    "Credentials",
+    "Dialogue",
     "Done",
     "Event",
     "EventStream",
@@ -88,10 +109,13 @@ __all__ = [
     "Fail",
     "HandlerLimits",
     "HttpPushSender",
+    "Identity",
     "InternalError",
     "InvalidAgentResponse",
     "InvalidParams",
     "InvalidRequest",
+    "InvalidSignature",
+    "JwtAuthenticator",
     "LimitExceeded",
     "MemoryStore",
     "Message",
@@ -100,6 +124,7 @@ __all__ = [
     "NeedAuth",
     "ParseError",
     "Part",
+    "PemContext",
     "PermissionDenied",
     "PrometheusMetrics",
     "PushNotificationNotSupported",
@@ -107,10 +132,13 @@ __all__ = [
     "PushSender",
     "RateLimited",
     "Reject",
+    "RemoteAgent",
     "Reply",
     "RequestTooLarge",
     "Role",
     "Runtime",
+    "Secret",
+    "SecurityScheme",
     "Statistics",
     "StillWorking",
     "Store",
@@ -120,6 +148,9 @@ __all__ = [
     "TaskPushNotificationConfig",
     "TaskState",
     "TaskStatus",
+    "ThreadCancelled",
+    "TimedOut",
+    "Tokens",
     "Turn",
     "TurnEnded",
     "Unauthenticated",
@@ -128,6 +159,15 @@ __all__ = [
     "VersionNotSupported",
     "Wait",
     "add_task_ids",
+    "agent_from_executor",
+    "connect",
+    "connect_asyncio",
+    "connect_blocking",
+    "load_agents",
+    "open_asyncio_runtime",
+    "open_blocking_runtime",
     "open_runtime",
     "serve",
+    "tls_context",
+    "verify_card",
 ]

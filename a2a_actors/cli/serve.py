@@ -101,6 +101,7 @@ def serve(
             with seeing.over_workers(workers), without_lone_groups():
                 _supervise(targets, store, options, workers, reload=reload)
             return
+        options["grpc_shares_port"] = workers > 1
         agents = _load(targets, store or "sqlite:///{agent}.a2a.db")
         tune_process(log_level)
         opener = partial(open_runtime, limits=limits, retention=retention, allow_webhooks=allow_webhooks)
@@ -126,11 +127,13 @@ def _supervise(
             "Workers cannot share the memory store, so each would lose the others' tasks. "
             "Leave out --store for a SQLite file, or name a PostgreSQL database."
         )
+    if workers > 1 and options["grpc_port"] == 0:
+        raise ConfigError("Workers would each pick another port for gRPC. Give --grpc-port a number.")
     site: Any = {name: options[name] for name in options.keys() & SiteOptions.__optional_keys__}
     with _naming_listen_errors(options):
         family, *_, address = socket.getaddrinfo(options["host"], options["port"], type=socket.SOCK_STREAM)[0]
         Exposure(str(address[0]), site)  # refuses unsafe settings before any socket is open
-        listener = socket.create_server(address, family=family, backlog=serving._BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=serving.BACKLOG)
     if reload:
         files = [Path(_split(target)[1].rpartition(".py")[0] or ".") for target in targets]
         trio.run(run_reloading, listener, [file.parent.resolve() for file in files])

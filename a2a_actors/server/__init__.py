@@ -6,6 +6,7 @@ from ..protocol.errors import InvalidSignature
 from ..protocol.signatures import CardSigner, verify_card
 from .identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens
 from .jwt import JwtAuthenticator
+from .serving import serve
 from .tls import tls_context
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "PemContext",
     "SecurityScheme",
     "Tokens",
+    "serve",
     "tls_context",
     "verify_card",
 ]

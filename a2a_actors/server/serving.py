@@ -26,7 +26,7 @@ from .routes import Routes
 from .tls import TlsWire
 from .wire import Wire
 
-_BACKLOG = 4096
+BACKLOG = 4096
 _ACCEPTS_PER_STEP = 64
 # How many connections past the limit may be open just to be told so.
 _REFUSALS = 256
@@ -65,7 +65,7 @@ async def serve(
         exposure = _exposure(str(address[0]), options)
         site = Routes(runtimes, exposure, options)
         if listener is None:
-            listener = stack.enter_context(socket.create_server(address, family=family, backlog=_BACKLOG))
+            listener = stack.enter_context(socket.create_server(address, family=family, backlog=BACKLOG))
         listener.setblocking(False)
         stack.callback(trio.lowlevel.notify_closing, listener)
         scheme = "http" if tls is None else "https"
@@ -104,7 +104,7 @@ async def _accept_forever(
         behind_since = min(behind_since, now := supervisor.now())
         is_standing = now - behind_since > supervisor.limits.max_loop_lag
         try:
-            for _ in range(_BACKLOG if is_standing else _ACCEPTS_PER_STEP):
+            for _ in range(BACKLOG if is_standing else _ACCEPTS_PER_STEP):
                 connected, (peer, *_) = listener.accept()
                 _adopt(connected, peer, supervisor, site, tls)
         except BlockingIOError:
