@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .system import System
 
 _EVICT = Evict()
+# Idle tasks with a larger copy of their log share room for one `max_task_size`.
+_SMALL_COPY = 64 * 1024
 
 
 class Directory:
@@ -25,6 +27,8 @@ class Directory:
         self._limits = system.limits
         self._busy_tasks: dict[str, TaskActor] = {}
         self._idle_tasks: OrderedDict[str, TaskActor] = OrderedDict()  # longest idle first
+        self._large_copies: OrderedDict[str, int] = OrderedDict()  # the sizes of those idle tasks
+        self._large_copies_size = 0
         self._busy_contexts: dict[ContextKey, ContextActor] = {}
         self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
         self._age_alarm = system.supervisor.alarm(self, Signal.DEADLINE)
@@ -57,7 +61,7 @@ class Directory:
     def task_is_busy(self, actor: TaskActor) -> None:
         self._busy_tasks[actor.task_id] = actor
         if self._idle_tasks:
-            self._idle_tasks.pop(actor.task_id, None)
+            self._end_idling(actor.task_id)
             self._evict_surplus_tasks()
 
     def busy_tasks(self) -> tuple[TaskActor, ...]:
@@ -73,18 +77,27 @@ class Directory:
     def has_lost_turn(self, task_id: str) -> bool:
         return task_id in self._lost_turns
 
-    def task_is_idle(self, actor: TaskActor) -> None:
+    def task_is_idle(self, actor: TaskActor, copy_size: int) -> None:
         if self._busy_tasks.pop(actor.task_id, None) is None:
             return
         if not self._idle_tasks:
             self._age_alarm.set(self._limits.max_token_age)
         actor.idle_since = self._system.supervisor.now()
         self._idle_tasks[actor.task_id] = actor
+        if copy_size > _SMALL_COPY:
+            self._large_copies[actor.task_id] = copy_size
+            self._large_copies_size += copy_size
+            while self._large_copies_size > self._limits.max_task_size:
+                self._evict_task(next(iter(self._large_copies)))
         self._evict_surplus_tasks()
 
     def task_has_stopped(self, actor: TaskActor) -> None:
         if self._busy_tasks.pop(actor.task_id, None) is None:
-            self._idle_tasks.pop(actor.task_id, None)
+            self._end_idling(actor.task_id)
+
+    def _end_idling(self, task_id: str) -> None:
+        self._idle_tasks.pop(task_id, None)
+        self._large_copies_size -= self._large_copies.pop(task_id, 0)
 
     def _evict_surplus_tasks(self) -> None:
         surplus = len(self._busy_tasks) + len(self._idle_tasks) - self._limits.max_cancellation_tokens
@@ -92,8 +105,11 @@ class Directory:
             self._evict_oldest_task()
 
     def _evict_oldest_task(self) -> None:
-        task_id, actor = self._idle_tasks.popitem(last=False)
-        self._busy_tasks[task_id] = actor  # until it has stopped
+        self._evict_task(next(iter(self._idle_tasks)))
+
+    def _evict_task(self, task_id: str) -> None:
+        actor = self._busy_tasks[task_id] = self._idle_tasks[task_id]  # until it has stopped
+        self._end_idling(task_id)
         actor.tell(Signal.EVICT)
 
     def tell(self, _: Signal) -> None:

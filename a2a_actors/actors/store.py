@@ -16,7 +16,7 @@ from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase
 from ..protocol.log import TaskLog, size_of
 from ..protocol.types import Message
-from ..stores.contract import Commit, PushLease, Store, TaskQuery
+from ..stores.contract import Commit, PushLease, Store, StoredTask, TaskQuery
 from ..stores.memory import MemoryStore
 from .admission import store_is_down
 from .alarms import Recipient
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .replication import Replication
 
 T = TypeVar("T")
+Q = TypeVar("Q")
 A = TypeVar("A", bound=Recipient)
 Args = TypeVarTuple("Args")
 
@@ -82,14 +83,16 @@ class Lane(Generic[A]):
                     task.tell(Signal.STORE_FAILED)
 
 
-class _LeaseCall:
-    def __init__(self, lease: PushLease) -> None:
-        self.lease = lease
-        self.is_granted: Promise[bool] = Promise()
+class _Question(Generic[Q, T]):
+    """One item of a call that takes many."""
+
+    def __init__(self, item: Q) -> None:
+        self.item = item
+        self.answer: Promise[T] = Promise()
 
     def tell(self, _: Signal) -> None:
         """The store has failed."""
-        self.is_granted.refuse(store_is_down())
+        self.answer.refuse(store_is_down())
 
 
 class StoreActor:
@@ -99,6 +102,7 @@ class StoreActor:
         self.commits = Lane(supervisor, self._commit)
         self.reads = Lane(supervisor, self._read)
         self._push_leases = Lane(supervisor, self._lease_pushes)
+        self._loads = Lane(supervisor, self._load)
         self.replication: Replication | None = None
         self._supervisor = supervisor
         self._owner = owner
@@ -151,15 +155,25 @@ class StoreActor:
         for task, stored in list(zip(batch, loaded, strict=True)):
             task.tell(Loaded(stored))
 
-    async def lease_push(self, lease: PushLease) -> bool:
-        call = _LeaseCall(lease)
-        self._push_leases.ask(call)
-        return await call.is_granted.wait()
+    async def load(self, task_id: str, after: int) -> StoredTask | None:
+        """For a request. In batches, or a busy loop would serve only a few with each of its long rounds."""
+        if self._never_waits or self._supervisor.has_stopped:
+            return (await self.call(self.backend.load, ((task_id, after),)))[0]
+        question: _Question[tuple[str, int], StoredTask | None] = _Question((task_id, after))
+        self._loads.ask(question)
+        return await question.answer.wait()
 
-    async def _lease_pushes(self, batch: list[_LeaseCall]) -> None:
-        answers = await self.call(self.backend.lease_push, self._owner, [call.lease for call in batch])
-        for call, is_granted in zip(batch, answers, strict=True):
-            call.is_granted.give(is_granted)
+    async def _load(self, batch: list[_Question[tuple[str, int], StoredTask | None]]) -> None:
+        _answer(batch, await self.call(self.backend.load, [question.item for question in batch]))
+
+    async def lease_push(self, lease: PushLease) -> bool:
+        question: _Question[PushLease, bool] = _Question(lease)
+        self._push_leases.ask(question)
+        return await question.answer.wait()
+
+    async def _lease_pushes(self, batch: list[_Question[PushLease, bool]]) -> None:
+        leases = [question.item for question in batch]
+        _answer(batch, await self.call(self.backend.lease_push, self._owner, leases))
 
     def wake_on_change(self, task_id: str, context_id: str) -> None:
         if self.replication is not None:
@@ -209,6 +223,11 @@ class StoreActor:
         return Conversation(
             tuple(codec.decode(m, Message) for m in messages[max(len(messages) - last, 0) :]), lost
         )
+
+
+def _answer(batch: list[_Question[Q, T]], answers: Sequence[T]) -> None:
+    for question, answer in list(zip(batch, answers, strict=True)):
+        question.answer.give(answer)
 
 
 def _messages(found: Sequence[Exchange]) -> list[bytes]:

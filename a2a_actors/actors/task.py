@@ -47,9 +47,9 @@ from .turns import Turns
 if TYPE_CHECKING:
     from .system import System
 
-# An idle actor keeps its copy of the log only if that is small and spares it a read from a database.
-_LARGEST_IDLE_COPY = 64 * 1024
-_SHED: Any = None  # in place of the parts of an actor that has stopped, or is idle with no such copy
+_SHED: Any = (
+    None  # in place of the parts of an actor that has stopped, or is idle and needs no copy of its log
+)
 
 
 class TaskActor(Actor[TaskMessage]):
@@ -371,9 +371,9 @@ class TaskActor(Actor[TaskMessage]):
         if journal.phase is not Phase.RESTING:
             self._exit()
         elif is_shared or not self._turns.has_deadline:  # otherwise nothing else would keep its timeout
-            if not is_shared or journal.size() > _LARGEST_IDLE_COPY:
+            if not is_shared:  # a copy would spare it no read from a database
                 self._shed()
-            self._system.directory.task_is_idle(self)
+            self._system.directory.task_is_idle(self, journal.size() if is_shared else 0)
 
     def _abort(self, error: A2AError) -> None:
         if request := self._turns.on_not_stored():

@@ -213,8 +213,7 @@ class Service:
     async def _load(self, task_id: str, scope: Scope | None, after: int = 0) -> StoredTask:
         """Reads need no actor: the store has all that anyone may see."""
         self._check_task_id(task_id)
-        store = self.system.store
-        (stored,) = await store.call(store.backend.load, ((task_id, after),))
+        stored = await self.system.store.load(task_id, after)
         if stored is None or (scope is not None and stored.scope != scope):
             raise TaskNotFound.of(task_id)
         return stored
