@@ -1,8 +1,8 @@
 """Refuses messages while the CPU cannot keep up with them, so that those it takes are answered in time.
 
 `max_running_turns` cannot see this overload: requests wait in sockets and in trio's queue, and all that shows
-is how late the event loop is. Nothing is refused until it has been very late for a while, so a burst is served
-whole. From then on each tick has a quota of messages, which follows what the loop can do promptly.
+is how late the event loop is. Nothing is refused until it has been very late for a while, so a burst is
+served whole. From then on each tick has a quota of messages, which follows what the loop can do promptly.
 """
 
 from math import inf
