@@ -40,7 +40,7 @@ def read_limits(file: Path | None, options: Mapping[str, Any]) -> HandlerLimits:
 def read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"It cannot be read as TOML in UTF-8: {error}") from None
 
 
