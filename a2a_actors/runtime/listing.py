@@ -17,6 +17,8 @@ from ..stores.contract import TaskPage, TaskQuery
 # A2A section 3.1.4
 _DEFAULT_PAGE_SIZE = 50
 _LARGEST_PAGE_SIZE = 100
+# A page ends early rather than pass so many bytes, unless its first task does. gRPC clients take 4 MiB.
+_LARGEST_PAGE = 3 * 1024 * 1024
 
 _Cursor = tuple[
     Annotated[int, msgspec.Meta(ge=0, lt=2**62)], Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f-]{36}\Z")]
@@ -41,21 +43,24 @@ def task_query(request: ListTasksRequest, scope: Scope) -> TaskQuery:
         updated_since=None if since is None else (since - EPOCH) // timedelta(microseconds=1),
         before=_read_token(request.page_token) if request.page_token else None,
         with_chunks=bool(request.include_artifacts),
+        max_size=_LARGEST_PAGE,
     )
 
 
 def encode_page(page: TaskPage, query: TaskQuery, history_length: int | None) -> bytes:
     size = query.limit - 1
-    tasks = page.tasks[:size]
+    encoded: list[bytes] = []
+    room = _LARGEST_PAGE
+    for task in page.tasks[:size]:
+        log = TaskLog(task.task_id, task.context_id, task.entries)
+        room -= len(shown := encode_task(log, history_length, with_artifacts=query.with_chunks))
+        if room < 0 and encoded:
+            break
+        encoded.append(shown)
     token = b""
-    if len(page.tasks) > size:
-        token = base64.urlsafe_b64encode(msgspec.msgpack.encode((tasks[-1].updated, tasks[-1].task_id)))
-    encoded = [
-        encode_task(
-            TaskLog(t.task_id, t.context_id, t.entries), history_length, with_artifacts=query.with_chunks
-        )
-        for t in tasks
-    ]
+    if page.is_cut or len(page.tasks) > len(encoded):
+        last = page.tasks[len(encoded) - 1]
+        token = base64.urlsafe_b64encode(msgspec.msgpack.encode((last.updated, last.task_id)))
     return b'{"tasks":[%b],"nextPageToken":%b,"pageSize":%d,"totalSize":%d}' % (
         b",".join(encoded),
         encode(token.decode()),

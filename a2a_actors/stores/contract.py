@@ -122,11 +122,13 @@ class TaskQuery(Struct, frozen=True, kw_only=True):
     before: tuple[int, str] | None = None  # the (updated, task_id) at which the last page ended
     with_chunks: bool = False  # if not, a store may leave out any ChunkEntry
     with_total: bool = True
+    max_size: int | None = None  # a store may end the page once it has read about so many bytes of entries
 
 
 class TaskPage(Struct, frozen=True):
     tasks: Sequence[StoredTask]  # by (updated, task_id), descending
     total: int  # all that match, whatever `before` and `limit` are; anything if not asked for
+    is_cut: bool = False  # more tasks follow, which `max_size` kept out; never so with none in `tasks`
 
 
 class StoredContext(Struct, frozen=True):

@@ -48,3 +48,19 @@ async def test_a_bad_parameter_is_named(options, field):
     async with running() as runtime:
         with pytest.raises(InvalidParams, match=field):
             await runtime.list(**options)
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite", "postgres"])
+async def test_a_page_of_large_tasks_ends_early_and_loses_none(store, tmp_path, request):
+    url = {"memory": "memory", "sqlite": f"sqlite:///{tmp_path}/tasks.db"}.get(store)
+    async with running(store=url or request.getfixturevalue("postgres_url")) as runtime:
+        sizes = [10, 4_000_000, 1_400_000, 1_400_000, 1_400_000, 10]
+        ids = [(await runtime.send("quit " + "x" * size, history_length=0)).id for size in sizes]
+        for history_length in (0, None):
+            pages = [await runtime.list(history_length=history_length)]
+            while token := pages[-1].next_page_token:
+                pages.append(await runtime.list(page_token=token, history_length=history_length))
+            assert [task.id for page in pages for task in page.tasks] == ids[::-1]
+            # A database reads a task's history even where none is shown, so it ends those pages early too.
+            assert len(pages) > 1 or (store, history_length) == ("memory", 0)
+    assert [len(page.tasks) for page in pages] == [3, 1, 1, 1]

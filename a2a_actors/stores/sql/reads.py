@@ -103,11 +103,16 @@ def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
             AND updated BETWEEN ? AND ? AND (updated < ? OR id < ?) {newest}) s"""
         for state in states
     )
+    size = "0" if query.max_size is None else _log_size(query.with_chunks)
+    sized = f"""SELECT key, count(*) OVER () AS found, sum({size}) OVER (ORDER BY updated DESC, id DESC
+        ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS ahead
+        FROM (SELECT * FROM ({candidates}) c {newest}) n"""
+    places = [key, since, until, until, to_blob(until_id), query.limit] * len(states)
     queries = [
         Query(
-            _task_columns("0", query.with_chunks),
-            f"(SELECT * FROM ({candidates}) c {newest}) p CROSS JOIN a2a_tasks t WHERE t.key = p.key",
-            [*[key, since, until, until, to_blob(until_id), query.limit] * len(states), query.limit],
+            f"p.found, {_task_columns('0', query.with_chunks)}",
+            f"({sized}) p CROSS JOIN a2a_tasks t WHERE t.key = p.key AND coalesce(p.ahead, 0) <= ?",
+            [*places, query.limit, query.max_size or 0],
         )
     ]
     if query.with_total and query.updated_since is None:
@@ -116,9 +121,17 @@ def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
         matches = f"a2a_tasks WHERE {column} = ? AND state IN ({','.join(map(str, states))}) AND updated >= ?"
         queries.append(Query("total", f"(SELECT count(*) AS total FROM {matches}) c", [key, since]))
     page, *totals = link.read(queries)
-    tasks = [_stored_task(row, 0, link.now) for row in page]
+    tasks = [_stored_task(row[1:], 0, link.now) for row in page]
     tasks.sort(key=lambda task: (task.updated, task.task_id), reverse=True)
-    return TaskPage(tasks, sum(row[0] for rows in totals for row in rows))
+    is_cut = bool(page) and len(page) < page[0][0]
+    return TaskPage(tasks, sum(row[0] for rows in totals for row in rows), is_cut)
+
+
+def _log_size(with_chunks: bool) -> str:
+    """Of the task `n`. Neither database reads a blob to tell its length."""
+    chunks, kinds = ("coalesce(length(l.chunks), 0)", "0, 1") if with_chunks else ("0", "1")
+    return f"""(SELECT sum(coalesce(length(l.statuses), 0) + {chunks}) FROM a2a_log l
+        WHERE l.task = n.key AND l.has_status IN ({kinds}))"""
 
 
 def context(link: Link, scope: Scope, context_id: str) -> StoredContext:
