@@ -26,6 +26,8 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             value = getattr(self, field.name)
             kinds, wanted = ((int,), "a whole number") if field.type is int else ((int, float), "a number")
             zero_is_fine = field.name in self.may_be_zero
+            if type(value) is int and abs(value) >= 2**63:
+                raise ConfigError(f"{field.name} has too many digits.")
             if type(value) not in kinds or math.isnan(value) or value < 0 or not (value or zero_is_fine):
                 bound = "of 0 or more" if zero_is_fine else "above 0"
                 raise ConfigError(f"{field.name} must be {wanted} {bound}, not {value!r}.")
@@ -45,6 +47,7 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     max_id_length: int = 1024
     max_metadata_size: int = MiB
     max_request_size: int = 16 * MiB
+    max_total_upload_size: int = 512 * MiB
     max_json_depth: int = 100
 
     # Tasks and turns

@@ -31,6 +31,7 @@ class Supervisor:
         self.turns = 0
         self.connections = 0
         self.exchanges = 0  # requests that a connection has read and not yet answered in full
+        self.uploading = 0  # bytes of large requests that are still arriving
         self._nursery = nursery
         self._metrics = metrics
         self._alarms = AlarmClock()

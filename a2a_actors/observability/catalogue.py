@@ -29,6 +29,7 @@ _ERRORS = (
     "unavailable",
     "rate_limited",
     "max_loop_lag",
+    "max_total_upload_size",
     "crash",
 )
 _DELIVERIES = ("delivered", "failed", "gone", "timeout", "timeout_truncated", "skipped")

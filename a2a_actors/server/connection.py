@@ -17,6 +17,7 @@ from ..protocol.errors import A2AError, InternalError
 from .heads import CONTINUE, LAST_CHUNK, response_bytes, stream_head
 from .http import HEARTBEAT, EventResponse, RequestHead, Response, Route, Site, Upgrade, text_response
 from .parsing import MalformedHttp, RequestParser
+from .uploads import Upload
 from .wire import Wire
 
 # How often a connection whose request is still being worked on looks for its peer.
@@ -51,6 +52,7 @@ class Connection:
         "_stream_has_ended",
         "_supervisor",
         "_unsent_head",
+        "_upload",
         "_wire",
     )
 
@@ -59,6 +61,7 @@ class Connection:
         self._site = site
         self._wire = wire
         self._parser = RequestParser(supervisor.limits.max_request_size, wire)
+        self._upload = Upload(supervisor)
         self._head: RequestHead | None = None
         self._route: Route | None = None  # of that head
         self._is_screened = False
@@ -86,6 +89,7 @@ class Connection:
             pass
         finally:
             self._alarm.close()
+            self._upload.hold(0)
             self._end_exchange()
             self._supervisor.connections -= 1
             self._wire.close()
@@ -100,6 +104,7 @@ class Connection:
                 await trio.sleep_forever()  # the scope is cancelled
             try:
                 body = parser.next_body()
+                self._upload.hold(parser.body_size)
             except MalformedHttp as error:
                 await self._refuse(text_response(error.status, str(error)), _LINGER)
             except A2AError as error:
@@ -184,6 +189,8 @@ class Connection:
                 self._alarm.set(timeout)
 
     async def _refuse(self, response: Response, linger: float, *, with_body: bool = True) -> NoReturn:
+        self._parser.abandon()
+        self._upload.hold(0)
         self._wire.write(response_bytes(response, closes=True, with_body=with_body))
         await self._flush()
         self._wire.end_writing()

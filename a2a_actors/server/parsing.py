@@ -69,6 +69,15 @@ class RequestParser:
     def is_between_requests(self) -> bool:
         return self._body is None and not self.buffer
 
+    @property
+    def body_size(self) -> int:
+        """Of the request that is incomplete."""
+        return len(self._body or b"")
+
+    def abandon(self) -> None:
+        """Free an incomplete request. No other can be read afterwards."""
+        self.buffer, self._body, self._h11 = b"", None, None
+
     def feed(self, data: bytes) -> None:
         self.buffer += data
 

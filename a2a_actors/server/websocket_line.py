@@ -15,8 +15,10 @@ from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_server_st
 
 from ..actors.mailbox import Promise
 from ..actors.supervisor import Supervisor
+from ..protocol.errors import Unavailable
 from ..protocol.websocket import SUBPROTOCOL
 from .http import LineUser, RequestHead, Response, Upgrade, text_response
+from .uploads import Upload
 from .websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
 from .wire import Wire
 
@@ -28,6 +30,7 @@ _HANDSHAKE = (
 _FRAMING_ALLOWANCE = 1024 * 1024
 _TEXT_FRAME, _CLOSE_FRAME = 0x81, 0x88
 _UNSENDABLE_CODES = (1005, 1006)
+_TRY_AGAIN_LATER = 1013
 _FAREWELL = 1
 
 
@@ -57,6 +60,7 @@ class WebSocketLine(trio.abc.Stream):
         self._inbox: list[bytes] = []
         self._outbox: list[bytes] = []
         self._undelivered = 0  # bytes read since the last whole message
+        self._upload = Upload(supervisor)
         self._backlog = 0  # bytes in the outbox or on their way out
         self._has_mail: Promise[None] = Promise()
         self._has_drained: Promise[None] = Promise()
@@ -77,6 +81,7 @@ class WebSocketLine(trio.abc.Stream):
                     await self._read(connection)
         finally:
             self.close(GOING_AWAY, "")
+            self._upload.hold(0)
             self._user.close()
             with suppress(OSError):
                 self._wire.write(b"".join(self._outbox))
@@ -93,6 +98,7 @@ class WebSocketLine(trio.abc.Stream):
         try:
             while isinstance(text := await connection.get_message(), str):
                 self._undelivered = 0
+                self._upload.hold(0)
                 if (
                     len(message := text.encode()) > self._limits.max_request_size
                 ):  # the library counts characters
@@ -215,6 +221,10 @@ class WebSocketLine(trio.abc.Stream):
         # The library keeps every fragment, and its own limit does not see empty ones.
         if self._undelivered > self._limits.max_request_size + _FRAMING_ALLOWANCE:
             self._close_as_too_big()
+        try:
+            self._upload.hold(self._undelivered)
+        except Unavailable as error:
+            self.close(_TRY_AGAIN_LATER, str(error))
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:

@@ -1,0 +1,47 @@
+"""The bound on large requests that are still arriving, over real sockets."""
+
+import struct
+
+from tests.server.raw import dial, echo, fetch, request
+from tests.server.test_websocket_binding import HANDSHAKE
+from tests.support import eventually, served
+
+LARGE = request(echo("x" * 400_000))
+LIMITS = {"max_total_upload_size": 450_000}
+
+
+async def test_max_total_upload_size_refuses_a_second_upload_and_no_small_request():
+    async with served(limits=LIMITS) as (runtime, url), dial(url) as first:
+        supervisor = runtime.service.supervisor
+        await first.send(LARGE[:-1])
+        await eventually(lambda: supervisor.uploading > 400_000)
+        refused = await fetch(url, LARGE)
+        assert (refused.status, refused.headers["retry-after"]) == (503, "1")
+        assert "max_total_upload_size=450000" in refused.json["error"]["message"]
+        assert (await fetch(url, request(echo("small")))).text == "small"
+        await first.send(LARGE[-1:])
+        assert len((await first.reply()).text) == 400_000
+        assert supervisor.uploading == 0
+        assert (await fetch(url, LARGE)).status == 200
+
+
+async def test_an_upload_that_is_alone_may_pass_it_and_frees_its_room_when_dropped():
+    async with served(limits={"max_total_upload_size": 1}) as (runtime, url):
+        assert (await fetch(url, LARGE)).status == 200
+        async with dial(url) as leaving:
+            await leaving.send(LARGE[:-1])
+            await eventually(lambda: runtime.service.supervisor.uploading)
+        await eventually(lambda: not runtime.service.supervisor.uploading)
+
+
+async def test_a_websocket_shares_the_room():
+    async with served(limits=LIMITS) as (runtime, url), dial(url) as first, dial(url) as second:
+        supervisor = runtime.service.supervisor
+        await first.send(LARGE[:-1])
+        await eventually(lambda: supervisor.uploading > 400_000)
+        held = supervisor.uploading
+        unfinished = struct.pack("!BBQ", 0x81, 0xFF, 400_000) + bytes(4) + b" " * 200_000
+        await second.send(request(method="GET", path="/ws", headers=HANDSHAKE) + unfinished)
+        said = b"".join([data async for data in second.stream])
+        assert (1013).to_bytes(2) + b"The server is at its limit max_total_upload_size" in said
+        assert supervisor.uploading == held
