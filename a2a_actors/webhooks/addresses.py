@@ -13,6 +13,8 @@ from ..protocol.errors import ConfigError, InvalidParams
 Address: TypeAlias = IPv4Address | IPv6Address
 
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9_])?")
+# The resolver and `ipaddress` would also take any text after a space or in a zone.
+_IPV6 = re.compile(r"[0-9a-f:.]+(%[\w.-]+)?", re.ASCII)
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 # Not public, though `is_global` says otherwise on some supported Pythons. The last is a cloud's host agent.
@@ -35,7 +37,8 @@ def parse_target(url: str) -> Target:
         host, port = _ascii_host(parts.hostname or ""), parts.port
     except ValueError:
         raise InvalidParams("The webhook's url is not a valid URL.") from None
-    if parts.scheme not in ("http", "https") or not (_HOST_NAME.fullmatch(host) or literal_address(host)):
+    is_host = _HOST_NAME.fullmatch(host) or (_IPV6.fullmatch(host) and literal_address(host))
+    if parts.scheme not in ("http", "https") or not is_host:
         raise InvalidParams("The webhook's url must be http or https, with a host.")
     if parts.username is not None:
         raise InvalidParams("The webhook's url must not hold credentials. Put them in `authentication`.")
