@@ -59,9 +59,9 @@ def publish_before_storing(patch):
 
 
 def leak_the_context_lock(patch):
-    """A turn that is cancelled while it waits stays in line, and is later granted the lock."""
+    """A turn that ends leaves the line, and keeps the lock if it has it."""
     withdraw = ContextActor._withdraw
-    patch(ContextActor, "_withdraw", lambda self, task: self._holder is task and withdraw(self, task))
+    patch(ContextActor, "_withdraw", lambda self, task: self._holder is not task and withdraw(self, task))
 
 
 def run_an_interrupted_turn_again(patch):
