@@ -47,7 +47,11 @@ def decode(payload: bytes, kind: type[T]) -> T:
         if "depth" in str(error).lower():
             raise _too_deep() from None
         raise ParseError(f"This is not a {kind.__name__} in protobuf's binary form.") from None
-    return codec.convert(_reader_of(message.DESCRIPTOR)(message), kind)
+    fields = _reader_of(message.DESCRIPTOR)(message)
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError:  # perhaps only since a required field is empty, and so left out
+        return codec.convert(fields, kind)
 
 
 def encode_error(error: A2AError, code: int) -> tuple[str, bytes]:
@@ -190,6 +194,9 @@ def _reader_of(descriptor: Any) -> _Reader:
 
 
 def _field_reader(field: Any) -> _Reader | None:
+    if field.enum_type is not None:
+        names = {value.number: value.name for value in field.enum_type.values}
+        return lambda number: names.get(number, number)
     kind = field.message_type
     if kind is None:
         return list if field.is_repeated else None

@@ -37,6 +37,8 @@ _Certificate: TypeAlias = tuple[tuple[str, tuple[bytes, ...]], ...]
 # Converting more than this may take long enough to hold up other calls.
 _LARGE = 256 * 1024
 _DEEPEST = protobuf.MAX_STRUCT_DEPTH + 10  # no request that can be read nests this deep
+# Nearly every request has come whole by then, and is spared a timer of its own.
+_UNTIMED = 0.1
 _NAME_KINDS = (("peer_dns", "DNS"), ("peer_uri", "URI"), ("peer_email", "email"), ("peer_ip", "IP Address"))
 _CERTIFIED = ("x509_common_name", "x509_subject_alternative_name", *(key for key, _ in _NAME_KINDS))
 
@@ -51,6 +53,8 @@ class Handlers:
         self._supervisor = mount.gate.supervisor
         self._limits = self._supervisor.limits
         self._convoy = Convoy()
+        self._untimed_reads: set[asyncio.Timeout] = set()
+        self._is_timer_set = False
         # As on HTTP, the same credentials on the same connection keep their checked identity.
         self._endpoint_for = lru_cache(maxsize=256)(self._endpoint)
 
@@ -105,12 +109,18 @@ class Handlers:
             return await relay.answer()
 
     async def _read(self, operation: Operation, context: _Context) -> Any:
-        timeout = self._limits.read_timeout
+        self._untimed_reads.add(reading := asyncio.timeout(None))
         try:
-            async with asyncio.timeout(timeout):
+            async with reading:
+                if not self._is_timer_set:
+                    self._is_timer_set = True
+                    asyncio.get_running_loop().call_later(_UNTIMED, self._time_slow_reads)
                 payload = await context.read()
         except TimeoutError:
+            timeout = self._limits.read_timeout
             raise LimitExceeded.of("The time to send the request", "read_timeout", timeout) from None
+        finally:
+            self._untimed_reads.discard(reading)
         if not isinstance(payload, bytes):
             raise InvalidRequest("The call has no request.")
         await self._convoy.join()
@@ -118,6 +128,11 @@ class Handlers:
         if (most := self._mount.service.limits.max_json_depth) < _DEEPEST:
             codec.check_depth(codec.encode(request), most)
         return request
+
+    def _time_slow_reads(self) -> None:
+        slow, self._untimed_reads, self._is_timer_set = self._untimed_reads, set(), False
+        for reading in slow:
+            reading.reschedule(asyncio.get_running_loop().time() + self._limits.read_timeout)
 
     async def _stream(self, relay: Relay[Any], endpoint: Endpoint, context: _Context) -> None:
         now, timeout, has_begun = asyncio.get_running_loop().time, self._limits.write_timeout, False
