@@ -1,6 +1,6 @@
 """What a server does at five times its capacity: `python -m bench.overload [-k turns|cpu] [--store sqlite]`.
 
-Capacity is set by `max_running_turns` (turns that wait 200 ms) or by the CPU (turns that compute for 5 ms).
+Capacity is set by `max_running_turns` (turns that wait 500 ms) or by the CPU (turns that compute for 5 ms).
 The peak is what callers who wait for each answer get. Then callers arrive at five times that rate, whatever
 happens to the others, and each hangs up after 2 s. Goodput counts right answers within those 2 s. It is
 judged on the second half of the run, since the start of an overload looks like a burst, which has to be
@@ -47,7 +47,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "turns": Kind("wait 200", ("--max-running-turns", "50"), callers=50, burst=50),
+    "turns": Kind("wait 500", ("--max-running-turns", "50"), callers=50, burst=50),
     "cpu": Kind("compute 5", (), callers=32, burst=500),
 }
 
@@ -149,7 +149,7 @@ async def measure(kind: Kind, store: servers.Store, seconds: float, log: Path) -
 @click.command(help=__doc__)
 @click.option("--kind", "-k", "kinds", multiple=True, type=click.Choice(KINDS), default=tuple(KINDS))
 @click.option("--store", type=click.Choice(["memory", "sqlite"]), default="memory", show_default=True)
-@click.option("--seconds", default=30, type=click.IntRange(2), show_default=True)
+@click.option("--seconds", default=60, type=click.IntRange(2), show_default=True)
 @options.output
 def main(kinds: tuple[str, ...], store: str, seconds: int, output: Path) -> None:
     servers_log = output / "overload.log"

@@ -86,7 +86,7 @@ class Traffic:
                 group.create_task(self._arrive(group, caller, rate))
             for _ in range(subscribers // AUDIENCE):
                 group.create_task(self._keep_an_audience())
-                await asyncio.sleep(0.3)
+                await asyncio.sleep(1)
         for client in self._dialects:
             client.close()
 

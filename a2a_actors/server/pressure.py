@@ -1,8 +1,9 @@
 """Refuses messages while the CPU cannot keep up with them, so that those it takes are answered in time.
 
 `max_running_turns` cannot see this overload: requests wait in sockets and in trio's queue, and all that shows
-is how late the event loop is. Nothing is refused until it has been very late for a while, so a burst is
-served whole. From then on each tick has a quota of messages, which follows what the loop can do promptly.
+is how late the event loop is. Nothing is refused until it has been very late for a while, so a burst of up to
+that much work is served whole. From then on each tick has a quota of messages, which follows what the loop
+can do promptly.
 """
 
 from math import inf
@@ -35,6 +36,8 @@ class Pressure:
     def admit(self) -> None:
         if not self._is_ticking:
             self._start_tick()
+        elif self._supervisor.now() - self._last_tick > self._max_lag:
+            self.tell(None)  # or all that came in a long round could get in ahead of the alarm
         self._offered += 1
         if self._offered > self._quota:
             self._supervisor.count("errors", "max_loop_lag")
