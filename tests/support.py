@@ -35,7 +35,7 @@ async def running(agent=probe, *, limits=None, **options):
 
 @asynccontextmanager
 async def served(agent=probe, *, serve_options=None, **options):
-    """A runtime on a free loopback port, as (runtime, url). A test that leaves a turn running need not wait."""
+    """A runtime on a free loopback port, as (runtime, url). Turns that are left running get no grace."""
     options["limits"] = {"shutdown_grace": 0, **options.get("limits", {})}
     async with running(agent, **options) as runtime, trio.open_nursery() as nursery:
         url = await nursery.start(partial(serve, runtime, port=0, **serve_options or {}))

@@ -38,7 +38,7 @@ def _open_sql(url: str, limits: HandlerLimits, retention: float | None) -> Abstr
             from .sql.postgres import open_postgres
         except ImportError as error:
             raise ConfigError(
-                "A PostgreSQL store needs psycopg. Install it with: pip install 'a2a-actors[postgres]'"
+                'A PostgreSQL store needs the postgres extra. In the checkout: pip install ".[postgres]"'
             ) from error
         return open_postgres(f"postgresql:{rest}", limits, retention)
     raise ConfigError(
