@@ -103,7 +103,7 @@ def postgres_cluster():
     try:
         import psycopg  # noqa: F401
     except ImportError:
-        give_up("psycopg is not installed: pip install 'a2a-actors[postgres]'")
+        give_up('psycopg is not installed: pip install ".[postgres]"')
     programs = find_programs()
     if not programs:
         give_up("PostgreSQL is not installed: there is no initdb on the PATH or in /usr/lib/postgresql")

@@ -53,7 +53,7 @@ async def test_a_postgres_password_is_never_repeated(form):
 async def test_postgres_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.delitem(sys.modules, "a2a_actors.stores.sql.postgres", raising=False)
-    assert "pip install 'a2a-actors[postgres]'" in await refusal("postgresql://127.0.0.1/d")
+    assert 'pip install ".[postgres]"' in await refusal("postgresql://127.0.0.1/d")
 
 
 @pytest.mark.parametrize("retention", [0, -1, float("nan"), "60", True])
