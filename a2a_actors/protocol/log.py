@@ -119,7 +119,7 @@ def encode_message(log: TaskLog, entry: StatusEntry) -> bytes:
 
 def encode_agent_message(log: TaskLog, at: int, content: bytes) -> bytes:
     return b'{"messageId":%b,%b,"role":"ROLE_AGENT","parts":[%b]}' % (
-        encode(f"{log.task_id}-{at:x}"),
+        encode(f"{log.task_id[:24]}{at % 2**48:012x}"),  # shaped as a UUID, which some peers' stores expect
         _ids(log),
         as_part_objects(content),
     )
