@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ..behaviour.agent import Agent
+from ..extras import require_extra
 from ..protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 def agent_from_executor(executor: "AgentExecutor", card: "AgentCard | None" = None, **options: Any) -> Agent:
     """Run an unchanged `AgentExecutor`. `options` are those of `Agent`, and override what `card` says."""
+    require_extra("sdk", "agent_from_executor")
     from .sdk_executor import ExecutorBehaviour
     from .sdk_types import options_of
 

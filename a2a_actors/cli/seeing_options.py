@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from ..actors.logs import add_task_ids
+from ..extras import missing_extra, require_extra
 from ..observability.prometheus import PrometheusMetrics
-from ..observability.tracing import tracer_for
 from ..protocol.errors import ConfigError
 from ..server.inspector import INSPECTOR_PATH
 from ..server.metrics_page import METRICS_PATH
@@ -116,7 +116,7 @@ class Seeing(NamedTuple):
 
 def _export_spans(stack: ExitStack, service_name: str) -> None:
     """Unless the agent's module, or `opentelemetry-instrument`, has set a provider up."""
-    tracer_for(True)  # which names the extra, if that is missing
+    require_extra("otel", "--trace")
     from opentelemetry import trace
 
     if not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
@@ -131,7 +131,7 @@ def _export_spans(stack: ExitStack, service_name: str) -> None:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        raise ConfigError("--trace needs an extra: pip install 'a2a-actors[otel]'") from None
+        raise missing_extra("otel", "--trace") from None
     if "service.name" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
         os.environ.setdefault("OTEL_SERVICE_NAME", service_name)
     provider = TracerProvider(shutdown_on_exit=False)

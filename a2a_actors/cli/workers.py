@@ -18,7 +18,7 @@ from typing import NamedTuple
 import click
 import trio
 
-from ..protocol.errors import ConfigError
+from ..extras import require_extra
 
 _VARIABLE = "A2A_ACTORS_WORKER"
 _RESTART_DELAY = 1
@@ -101,10 +101,9 @@ async def run_workers(listener: socket.socket, count: int) -> None:
 
 async def run_reloading(listener: socket.socket, folders: Sequence[Path]) -> None:
     """Keep one worker running the Python files as they were last saved."""
-    try:
-        import watchfiles
-    except ImportError:
-        raise ConfigError("--reload needs watchfiles: install a2a-actors with its extra [reload].") from None
+    require_extra("reload", "--reload")
+    import watchfiles
+
     saved = trio.Event()
 
     async def watch() -> None:

@@ -11,20 +11,16 @@ from typing import Any, Self, final
 import trio
 
 from ..crossing import Feed, Job, Side
+from ..crossing.asyncio_side import lasting_asyncio_side
+from ..protocol import protobuf
 from ..protocol.errors import ConfigError, InvalidParams
-from ..protocol.grpc import check_installed
 from ..protocol.requests import Operation
 from .address import Address
 from .dialing import proxy_for
 from .errors import used_after_close
+from .grpc_channel import EVENTS_AHEAD, Channel, NotConnected
 from .http import Headers
 from .transport import Endpoint, Item, Reply, Transport, encoded
-
-check_installed()
-
-from ..crossing.asyncio_side import lasting_asyncio_side  # noqa: E402
-from ..protocol import protobuf  # noqa: E402
-from .grpc_channel import EVENTS_AHEAD, Channel, NotConnected  # noqa: E402
 
 _METADATA_KEY = re.compile(r"(?!grpc-)[0-9a-z_.-]+(?<!-bin)")
 _HINT = "Check that the port is that of gRPC, and give any client certificate in a PemContext."

@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from itertools import accumulate
 from typing import TYPE_CHECKING, final
 
 import trio
 
+from ..extras import require_extra
 from ..metrics import Metrics, Statistics
 from ..protocol.errors import ConfigError
 from .catalogue import COUNTED, TIMED, Family
@@ -62,8 +62,7 @@ class PrometheusMetrics:
     """
 
     def __init__(self, registry: "CollectorRegistry | None" = None) -> None:
-        if not find_spec("prometheus_client"):
-            raise ConfigError("Prometheus metrics need an extra: pip install 'a2a-actors[prometheus]'")
+        require_extra("prometheus", "PrometheusMetrics")
         from prometheus_client import REGISTRY
 
         self._meters: dict[str, _Meter] = defaultdict(_Meter)

@@ -1,9 +1,9 @@
 """What the runtime and the client know of tracing while it may be off. No OpenTelemetry is imported here."""
 
 from contextvars import ContextVar
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ..extras import require_extra
 from ..protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ TURN_TRACER: ContextVar["Tracer | None"] = ContextVar("turn_tracer", default=Non
 def tracer_for(tracing: Tracing, agent: str = "") -> "Tracer | None":
     if not tracing:
         return None
-    if not (find_spec("opentelemetry") and find_spec("opentelemetry.trace")):
-        raise ConfigError("Tracing needs an extra: pip install 'a2a-actors[otel]'")
+    require_extra("otel", "Tracing")
     if tracing is not True and not hasattr(tracing, "get_tracer"):
         raise ConfigError(f"tracing must be True or a TracerProvider, not {type(tracing).__name__}.")
     from .otel import Tracer

@@ -11,9 +11,10 @@ import msgspec
 import trio
 
 from ..actors.supervisor import logger
+from ..extras import require_extra
 from ..protocol.card import HTTPAuthSecurityScheme, SecurityScheme
 from ..protocol.errors import ConfigError, Unauthenticated, Unavailable
-from ..protocol.signatures import ALGORITHMS, require_jwt_extra
+from ..protocol.signatures import ALGORITHMS
 from .exposure import is_loopback
 from .identity import Credentials, Identity
 
@@ -41,7 +42,7 @@ class JwtAuthenticator:
     def __init__(
         self, jwks_url: str, *, issuer: str, audience: str, caller_claim: str = "sub", tenant_claim: str = ""
     ) -> None:
-        require_jwt_extra()
+        require_extra("jwt", "JwtAuthenticator")
         if not (issuer and audience):
             raise ConfigError("JWT needs an issuer and an audience, or tokens for other services would pass.")
         self._keys = _Keys(_checked_url(jwks_url))
