@@ -18,6 +18,7 @@ import trio
 from typing_extensions import TypeVar
 
 from ..crossing import Feed, Held, TrioSide, trio_side
+from ..exception_groups import without_lone_groups
 from ..protocol.types import Event
 from ..runtime.handle import EventStream
 
@@ -126,16 +127,10 @@ def blocking_stream(
 def served(serve: _Method[P, Awaitable[None]]) -> _Method[P, Held[str]]:
     @asynccontextmanager
     async def running(start: Callable[..., Awaitable[None]]) -> AsyncIterator[str]:
-        async with trio.open_nursery() as nursery:
-            try:
-                url = await nursery.start(start)
-            except Exception as error:  # raised outside, or a busy port would come as a group
-                failure = error
-            else:
-                yield url
+        with without_lone_groups():
+            async with trio.open_nursery() as nursery:
+                yield str(await nursery.start(start))
                 nursery.cancel_scope.cancel()
-                return
-        raise failure
 
     def serving(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> Held[str]:
         """Serve for the length of a block, which gets the URL. It takes the options of `serve`."""

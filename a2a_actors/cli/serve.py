@@ -13,10 +13,11 @@ import click
 import trio
 
 from ..behaviour.agent import Agent
+from ..exception_groups import without_lone_groups
 from ..protocol.card import CARD_PATH, PROTOCOL_VERSION
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
-from ..runtime.opening import open_runtime, without_lone_groups
+from ..runtime.opening import open_runtime
 from ..server import serving
 from ..server.exposure import Exposure
 from ..server.identity import ClientCertificates

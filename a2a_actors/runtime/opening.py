@@ -3,14 +3,15 @@
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import trio
 
 from ..actors.supervisor import Supervisor
 from ..actors.system import System
 from ..behaviour.agent import Agent
+from ..exception_groups import without_lone_groups
 from ..limits import HandlerLimits
 from ..metrics import Metrics
 from ..observability.tracing import Tracing, tracer_for
@@ -110,19 +111,3 @@ async def _cancel_on_sigterm(block: trio.CancelScope, task_status: trio.TaskStat
         task_status.started()
         await anext(signals)
     block.cancel()
-
-
-@contextmanager
-def without_lone_groups() -> Iterator[None]:
-    """An exception from the caller's block reaches the caller as it was, not wrapped by our nursery."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
-            raise
-        error = group.exceptions[0]
-        context = error.__context__
-        try:
-            raise error
-        finally:
-            error.__context__ = context

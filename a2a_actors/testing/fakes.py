@@ -11,6 +11,7 @@ import trio
 from ..behaviour.agent import Agent
 from ..behaviour.outcomes import Fail
 from ..behaviour.turn import Turn
+from ..exception_groups import without_lone_groups
 from ..limits import HandlerLimits
 from ..protocol import codec
 from ..protocol.types import Event, Message, TaskState
@@ -53,9 +54,10 @@ class FakeAgent:
         """Its URL on a free loopback port, for code that calls `connect` itself."""
         from ..server.serving import serve
 
-        async with self.open() as runtime, trio.open_nursery() as nursery:
-            yield str(await nursery.start(partial(serve, runtime, port=0)))
-            nursery.cancel_scope.cancel()
+        with without_lone_groups():
+            async with self.open() as runtime, trio.open_nursery() as nursery:
+                yield str(await nursery.start(partial(serve, runtime, port=0)))
+                nursery.cancel_scope.cancel()
 
 
 @final

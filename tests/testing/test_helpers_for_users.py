@@ -34,6 +34,12 @@ async def test_a_fake_agent_on_a_socket():
         assert (await remote.send("ping")).text == "pong"
 
 
+async def test_an_error_beside_a_fake_agent_is_not_wrapped():
+    with pytest.raises(KeyError):
+        async with FakeAgent().serve():
+            raise KeyError
+
+
 async def test_a_recorder_can_fail_first(autojump_clock):
     webhooks = WebhookRecorder(503)
     async with running(push_sender=webhooks) as runtime:
