@@ -1,6 +1,5 @@
 """URLs: where they lead, and how they may be printed. No I/O, so a name is never judged by its addresses."""
 
-import ipaddress
 import re
 import socket
 from contextlib import suppress
@@ -9,6 +8,8 @@ from typing import Self, final
 from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
+
+from ..hosts import ip_of, is_local_name, is_loopback
 
 HTTP_SCHEMES = ("http", "https")
 
@@ -50,11 +51,7 @@ class Address(Struct, frozen=True):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            address = ipaddress.ip_address(self.host)
-        except ValueError:
-            return self.host == "localhost"
-        return bool((getattr(address, "ipv4_mapped", None) or address).is_loopback)
+        return is_loopback(self.host)
 
     @property
     def may_be_this_machine(self) -> bool:
@@ -62,12 +59,7 @@ class Address(Struct, frozen=True):
         host = self.host.removesuffix(".")
         with suppress(OSError):
             host = socket.inet_ntoa(socket.inet_aton(host))
-        try:
-            address = ipaddress.ip_address(host)
-        except ValueError:
-            return host.rpartition(".")[2] == "localhost"
-        address = getattr(address, "ipv4_mapped", None) or address
-        return address.is_loopback or address.is_unspecified
+        return is_local_name(host) or ((ip := ip_of(host)) is not None and ip.is_unspecified)
 
     @property
     def host_and_port(self) -> str:

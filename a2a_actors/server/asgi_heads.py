@@ -4,8 +4,9 @@ from collections.abc import MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
 
+from ..hosts import ip_of, is_loopback
 from ..protocol.errors import ConfigError, PermissionDenied
-from .exposure import Arrival, Exposure, ip_of, is_loopback
+from .exposure import Arrival, Exposure
 from .http import Headers, RequestHead, joined_headers
 from .options import SiteOptions
 

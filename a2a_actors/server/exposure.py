@@ -6,9 +6,10 @@ away, or from its own site, which `Origin` does.
 
 import re
 from collections.abc import Iterable
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from ipaddress import ip_network
 from typing import NamedTuple
 
+from ..hosts import ip_of, is_local_name, is_loopback
 from ..protocol.errors import ConfigError, InvalidRequest, PermissionDenied
 from .http import Headers, RequestHead
 from .options import SiteOptions
@@ -60,7 +61,7 @@ class Exposure:
             not self.is_on_loopback
             or options.get("public")
             or self._proxies
-            or not all(map(is_loopback, self._hosts))
+            or not all(map(is_local_name, self._hosts))
         )
         self.card_varies_by = ("a2a-version", *(_FORWARDED if self._proxies else ()))
 
@@ -68,7 +69,7 @@ class Exposure:
         """Raises PermissionDenied for a request from a foreign site."""
         authority = head.headers.get("host") or own_url.partition("://")[2]
         url = _parsed(head.scheme, authority, "")
-        if self._checks_host and not (is_loopback(_host(url)) or _host(url) in self._hosts):
+        if self._checks_host and not (is_local_name(_host(url)) or _host(url) in self._hosts):
             raise PermissionDenied(
                 f"This server does not answer to the name {_host(url)!r}. See --public-url and --allow-host."
             )
@@ -126,22 +127,6 @@ def preflight_headers(head: RequestHead) -> Headers:
         ("access-control-allow-headers", asked if _HEADER_NAMES.fullmatch(asked) else "content-type"),
         ("access-control-max-age", _PREFLIGHT_MAX_AGE),
     )
-
-
-def is_loopback(host: str) -> bool:
-    """Of an address or a name. No name is resolved."""
-    if host in ("127.0.0.1", "localhost") or host.endswith(".localhost"):
-        return True
-    ip = ip_of(host)
-    return ip is not None and ip.is_loopback
-
-
-def ip_of(text: str) -> IPv4Address | IPv6Address | None:
-    try:
-        ip = ip_address(text)
-    except ValueError:
-        return None
-    return ip.ipv4_mapped or ip if isinstance(ip, IPv6Address) else ip
 
 
 def _parsed(scheme: str, authority: str, path: str) -> re.Match[str]:

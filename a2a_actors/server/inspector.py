@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from ..actors.inspection import actor_tree
+from ..hosts import is_loopback
 from ..protocol.codec import encode
 from ..protocol.errors import ConfigError, PermissionDenied
 from ..protocol.ids import Scope
 from .endpoint import Mount
-from .exposure import Arrival, Exposure, is_loopback
+from .exposure import Arrival, Exposure
 from .gate import Gate
 from .http import JSON, RequestHead, Response, Route
 from .identity import Identity
@@ -45,7 +46,7 @@ _SIGNS_OF_A_PROXY = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", 
 def inspector_routes(options: SiteOptions, exposure: Exposure, gate: Gate, mounts: Sequence[Mount]) -> Pages:
     if not options.get("inspect"):
         return {}
-    if exposure.is_exposed or not exposure.is_on_loopback or exposure.public_url:
+    if exposure.is_exposed or exposure.public_url:
         raise ConfigError(
             "The inspector is for this machine only. It needs a loopback --host, and none of --public, "
             "--public-url, --allow-host and --trusted-proxy."

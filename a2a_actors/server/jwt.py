@@ -12,10 +12,10 @@ import trio
 
 from ..actors.supervisor import logger
 from ..extras import require_extra
+from ..hosts import is_loopback
 from ..protocol.card import HTTPAuthSecurityScheme, SecurityScheme
 from ..protocol.errors import ConfigError, Unauthenticated, Unavailable
 from ..protocol.signatures import ALGORITHMS
-from .exposure import is_loopback
 from .identity import Credentials, Identity
 
 if TYPE_CHECKING:
@@ -171,9 +171,8 @@ def _signing_keys(document: bytearray) -> "dict[str | None, PyJWK]":
 
     found: dict[str | None, PyJWK] = {}
     for fields in msgspec.json.decode(document, type=_KeySet).keys:
-        with suppress(
-            jwt.PyJWTError, TypeError, ValueError
-        ):  # a set may hold kinds of key that we cannot use
+        # A set may hold kinds of key that we cannot use.
+        with suppress(jwt.PyJWTError, TypeError, ValueError):
             key = jwt.PyJWK(fields)
             if key.algorithm_name in ALGORITHMS and key.public_key_use in ("sig", None):
                 found[key.key_id] = key

@@ -131,7 +131,16 @@ async def test_keys_rotate_and_outlast_an_outage_for_a_while(mock_clock):
         assert (await authenticate(shown(token("new")))).caller == "alice"
 
 
-@pytest.mark.parametrize("url", ["http://issuer.invalid/jwks", "file:///jwks", "issuer.invalid", "https://["])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://issuer.invalid/jwks",
+        "http://issuer.localhost/jwks",
+        "file:///jwks",
+        "issuer.invalid",
+        "https://[",
+    ],
+)
 def test_keys_are_not_fetched_in_plaintext(url):
     with pytest.raises(ConfigError, match="https"):
         JwtAuthenticator(url, **PARTIES)
