@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from ..client import Dialogue, TimedOut
+from ..client.errors import no_task_named
 from ..protocol.errors import A2AError, ConfigError, UnsupportedOperation
 from ..protocol.types import Event, Part
 from ..runtime.handle import EventStream
@@ -88,7 +89,7 @@ async def send(
                     transcript.suggest_next(stream.task)
                 raise
         if not stream.has_task:
-            raise TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
+            raise no_task_named(max_wait)
         if screen.as_json:
             screen.json(stream.task)
         transcript.suggest_next(stream.task)

@@ -12,7 +12,13 @@ from ..protocol.card import AgentInterface
 from ..protocol.errors import A2AError, InvalidParams, RateLimited, Unavailable
 from ..protocol.requests import Operation
 from .config import AgentConfig, ClientLimits, complaint_about, is_header_value
-from .errors import ConnectionFailed, TimedOut, invalid_response
+from .errors import (
+    ConnectionFailed,
+    TimedOut,
+    invalid_response,
+    no_answer,
+    silent_stream,
+)
 from .http import Headers
 from .transport import EXTENSIONS_HEADER, Item, Reply, Transport
 
@@ -51,7 +57,7 @@ class Exchange:
             hide_secrets(error, self._config)
             raise
         if streams:
-            raise TimedOut.of("The agent sent nothing", "stream_idle_timeout", limits.stream_idle_timeout)
+            raise silent_stream(limits)
         raise no_answer(limits)
 
     def close(self) -> None:
@@ -156,10 +162,6 @@ def pause_asked_for(error: A2AError) -> float:
 def jittered(seconds: float) -> float:
     """So that the clients of a restarted agent do not all come back at once."""
     return seconds * random.uniform(0.75, 1)
-
-
-def no_answer(limits: ClientLimits) -> TimedOut:
-    return TimedOut.of("The agent did not answer", "request_timeout", limits.request_timeout)
 
 
 def standing_headers(config: AgentConfig, version: str) -> Headers:

@@ -135,9 +135,6 @@ def _explained(error: BaseException) -> str:
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({error.reason})"
     if isinstance(error, OSError):
-        return (
-            os.strerror(error.errno)
-            if (error.errno or 0) > 0 and error.errno
-            else error.strerror or str(error)
-        )
+        number = error.errno or 0  # a resolver's are negative, and not the system's
+        return os.strerror(number) if number > 0 else error.strerror or str(error)
     return "the other side broke off"

@@ -11,10 +11,14 @@ from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedO
 from ..protocol.v03_card import card_up
 from .address import Address, redacted
 from .bindings import Binding, bindings_called, version_of
-from .calling import hide_secrets, no_answer, standing_headers, with_retries
+from .calling import hide_secrets, standing_headers, with_retries
 from .config import AgentConfig, is_header_value
 from .dialing import Dialer
-from .errors import invalid_response, not_a2a
+from .errors import (
+    invalid_response,
+    no_answer,
+    not_a2a,
+)
 from .http import HttpClient
 from .http_reply import CALL_HEADERS, refusal
 from .transport import Transport, decoded

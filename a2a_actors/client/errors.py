@@ -10,7 +10,16 @@ from types import MappingProxyType
 import trio
 
 from ..protocol import errors
-from ..protocol.errors import CODES, ERROR_INFO, A2AError, InternalError, InvalidAgentResponse, Unavailable
+from ..protocol.errors import (
+    CODES,
+    ERROR_INFO,
+    A2AError,
+    InternalError,
+    InvalidAgentResponse,
+    LimitExceeded,
+    Unavailable,
+)
+from .config import ClientLimits
 
 _BY_REASON = MappingProxyType({codes.reason: kind for kind, codes in CODES.items()})
 _BY_JSON_RPC = MappingProxyType({codes.json_rpc: kind for kind, codes in reversed(list(CODES.items()))})
@@ -48,6 +57,26 @@ class FellBehind(ConnectionFailed):
 
 def used_after_close() -> Exception:
     return trio.ClosedResourceError("The agent was called after its `connect` block had ended.")
+
+
+def no_answer(limits: ClientLimits) -> TimedOut:
+    return TimedOut.of("The agent did not answer", "request_timeout", limits.request_timeout)
+
+
+def silent_stream(limits: ClientLimits) -> TimedOut:
+    return TimedOut.of("The agent sent nothing", "stream_idle_timeout", limits.stream_idle_timeout)
+
+
+def no_task_named(max_wait: float) -> TimedOut:
+    return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
+
+
+def reply_too_large(max_response_bytes: int) -> LimitExceeded:
+    return LimitExceeded.of("The agent's reply", "max_response_bytes", max_response_bytes)
+
+
+def event_too_large(max_event_bytes: int) -> LimitExceeded:
+    return LimitExceeded.of("An event from the agent", "max_event_bytes", max_event_bytes)
 
 
 def not_a2a(subject: str, complaint: object) -> InvalidAgentResponse:

@@ -19,7 +19,14 @@ from ..protocol.errors import A2AError, ConfigError, InvalidParams, LimitExceede
 from ..protocol.grpc import FIRST_EVENT_ID, SERVICE, STATUS_DETAILS
 from ..protocol.requests import Operation
 from .dialing import broken, proxy_for
-from .errors import ConnectionFailed, TimedOut, not_a2a, remote_error
+from .errors import (
+    ConnectionFailed,
+    TimedOut,
+    event_too_large,
+    not_a2a,
+    remote_error,
+    reply_too_large,
+)
 from .http import Headers, revealed
 from .transport import Endpoint, Item
 
@@ -148,8 +155,8 @@ class Channel:
     def _too_large(self, operation: Operation) -> LimitExceeded:
         limits = self._endpoint.limits
         if operation.streams:
-            return LimitExceeded.of("An event from the agent", "max_event_bytes", limits.max_event_bytes)
-        return LimitExceeded.of("The agent's reply", "max_response_bytes", limits.max_response_bytes)
+            return event_too_large(limits.max_event_bytes)
+        return reply_too_large(limits.max_response_bytes)
 
     def _explained(self, failure: grpc.aio.AioRpcError, operation: Operation) -> A2AError:
         status, text = failure.code().name, failure.details() or ""

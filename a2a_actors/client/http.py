@@ -14,11 +14,14 @@ from typing import TypeAlias, final
 import h11
 import trio
 
-from ..protocol.errors import LimitExceeded
 from .address import Address
 from .config import Secret
 from .dialing import BREAKS, Dialer, broken, proxy_for
-from .errors import invalid_response, used_after_close
+from .errors import (
+    invalid_response,
+    reply_too_large,
+    used_after_close,
+)
 
 Headers: TypeAlias = Iterable[tuple[str, str | Secret]]
 
@@ -218,7 +221,7 @@ class Response:
             if (data := await self.read_some()) is None:
                 return bytes(self._whole)
             self._whole += data
-        raise LimitExceeded.of("The agent's reply", "max_response_bytes", max_response_bytes)
+        raise reply_too_large(max_response_bytes)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -22,7 +22,7 @@ from .calling import Caller, HeaderHook, standing_headers
 from .config import AgentConfig
 from .dialing import Dialer
 from .discovery import FetchedCard, choose_interface, fetch_card
-from .errors import TimedOut
+from .errors import no_task_named
 from .following import RemoteStream
 from .tool import AgentTool
 from .transport import Endpoint
@@ -150,7 +150,7 @@ class RemoteAgent(AgentHandle):
             if sighting.task_id:
                 raise
         limit = self._default_max_wait if max_wait is None else max_wait
-        raise TimedOut.of("The agent may have got the message, but named no task", "max_wait", limit)
+        raise no_task_named(limit)
 
     async def _call(self, operation: Operation, request: Any) -> Any:
         if operation in _PUSH:

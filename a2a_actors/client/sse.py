@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from typing import final
 
-from ..protocol.errors import LimitExceeded
+from .errors import event_too_large
 
 _DATA = (b"data", BOM_UTF8 + b"data")
 _FIELD_NAME_ROOM = len(BOM_UTF8 + b"data: ")
@@ -39,13 +39,13 @@ class EventParser:
                 self._data.append(value := value.removeprefix(b" "))
                 self._size += len(value) + 1
                 if self._size > self._max_event_bytes + 1:
-                    raise self._too_large()
+                    raise event_too_large(self._max_event_bytes)
             elif name == b"id":
                 self._id = value.strip().decode("latin-1") or None
             elif name == b"event":
                 self._is_named = value.strip() not in (b"message", b"error")
         if self._size + len(self._partial) > self._max_event_bytes + _FIELD_NAME_ROOM:
-            raise self._too_large()
+            raise event_too_large(self._max_event_bytes)
         return events
 
     def _lines(self, received: bytes) -> list[bytes]:
@@ -61,6 +61,3 @@ class EventParser:
             self._partial.clear()
         self._partial += rest
         return lines
-
-    def _too_large(self) -> LimitExceeded:
-        return LimitExceeded.of("An event from the agent", "max_event_bytes", self._max_event_bytes)

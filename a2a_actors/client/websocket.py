@@ -13,13 +13,20 @@ from typing import Any, Self, final
 import msgspec
 import trio
 
+from ..exception_groups import without_lone_groups
 from ..protocol.codec import encode
-from ..protocol.errors import A2AError, LimitExceeded, RequestTooLarge
+from ..protocol.errors import A2AError, RequestTooLarge
 from ..protocol.requests import Empty, Operation
-from ..runtime.opening import without_lone_groups
 from .address import Address
 from .dialing import broken, proxy_for
-from .errors import FellBehind, invalid_response, remote_error, used_after_close
+from .errors import (
+    FellBehind,
+    event_too_large,
+    invalid_response,
+    remote_error,
+    reply_too_large,
+    used_after_close,
+)
 from .http import Headers, revealed
 from .transport import Endpoint, Item, Reply, Transport, decoded, encoded
 from .websocket_line import Line
@@ -156,13 +163,9 @@ class _Calls:
         elif not frame.result:
             self.abandon(call, invalid_response("The agent's reply is not JSON-RPC: it has no result."))
         elif streams and len(message) > limits.max_event_bytes:
-            self.abandon(
-                call, LimitExceeded.of("An event from the agent", "max_event_bytes", limits.max_event_bytes)
-            )
+            self.abandon(call, event_too_large(limits.max_event_bytes))
         elif not streams and len(message) > limits.max_response_bytes:
-            self._end(
-                call, LimitExceeded.of("The agent's reply", "max_response_bytes", limits.max_response_bytes)
-            )
+            self._end(call, reply_too_large(limits.max_response_bytes))
         else:
             call.unread.append(frame)
             call.unread_bytes += 0 if is_first else len(message)  # or resuming might never get past it

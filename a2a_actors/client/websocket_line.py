@@ -11,11 +11,17 @@ from typing import Protocol, final
 import trio
 from trio_websocket import ConnectionClosed, ConnectionRejected, WebSocketConnection, wrap_client_stream
 
+from ..exception_groups import without_lone_groups
 from ..protocol.errors import A2AError, LimitExceeded, RequestTooLarge
 from ..protocol.websocket import SUBPROTOCOL
-from ..runtime.opening import without_lone_groups
 from .dialing import BREAKS, broken, proxy_for
-from .errors import ConnectionFailed, TimedOut, invalid_response
+from .errors import (
+    ConnectionFailed,
+    TimedOut,
+    invalid_response,
+    reply_too_large,
+    silent_stream,
+)
 from .http import READ_SIZE, revealed
 from .rest import rejection
 from .transport import Endpoint
@@ -138,7 +144,7 @@ class Line(trio.abc.Stream):
             return TimedOut.of(
                 f"There was no WebSocket at {origin}", "connect_timeout", limits.connect_timeout
             )
-        return TimedOut.of("The agent sent nothing", "stream_idle_timeout", limits.stream_idle_timeout)
+        return silent_stream(limits)
 
     # As a stream. The library would wait for ever on a handshake that fails, so that is raised from here.
 
@@ -155,7 +161,7 @@ class Line(trio.abc.Stream):
             if not data:
                 raise broken(self._endpoint.address)
             if self._undelivered > (most := self._limits.max_response_bytes) + READ_SIZE:
-                raise LimitExceeded.of("The agent's reply", "max_response_bytes", most)
+                raise reply_too_large(most)
             return data
         if self._undelivered > self._ceiling[1] + _FRAMING_ALLOWANCE:
             self.stop(LimitExceeded.of("A message from the agent", *self._ceiling))

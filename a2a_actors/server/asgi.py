@@ -14,17 +14,16 @@ from ..protocol.errors import A2AError, MethodNotFound, RequestTooLarge
 from ..runtime.embedded import Runtime
 from .asgi_heads import MountedExposure, RawHead, Scope, encoded_headers
 from .asgi_line import AsgiLine, Receive, Send
-from .http import HEARTBEAT, EventResponse, Response, Route, Upgrade, text_response
+from .http import HEARTBEAT, NO_BODY, EventResponse, Response, Route, Upgrade, text_response
 from .options import SiteOptions, check_options
 from .relay import Relay, stopping
 from .routes import Routes
+from .websocket import POLICY_VIOLATION
 
 # A larger body is not read for a caller who would be refused. Each write of this much has `write_timeout`.
 _PIECE = 64 * 1024
 # Watching for the peer takes a task, which a request that is answered sooner does without.
 _PEER_CHECK_DELAY = 0.25
-_NO_BODY = (204, 304)
-_POLICY_VIOLATION = 1008
 
 
 class _PeerGone(Exception):
@@ -130,7 +129,7 @@ class AsgiSite:
 
     async def _send_response(self, response: Response, send: Send, kind: str, *, with_body: bool) -> None:
         headers, body = encoded_headers(response.headers), response.body if with_body else b""
-        if response.status not in _NO_BODY:
+        if response.status not in NO_BODY:
             headers.append((b"content-length", b"%d" % len(response.body)))
         await send({"type": f"{kind}.response.start", "status": response.status, "headers": headers})
         if len(body) > _PIECE:
@@ -174,7 +173,7 @@ class AsgiSite:
         elif isinstance(response, Response) and "websocket.http.response" in (scope.get("extensions") or ()):
             await self._send_response(response, send, "websocket.http", with_body=True)
         else:
-            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+            await send({"type": "websocket.close", "code": POLICY_VIOLATION})
 
 
 class _PeerWatch:

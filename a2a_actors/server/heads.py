@@ -7,17 +7,15 @@ from http import HTTPStatus
 
 import h11
 
-from .http import Headers, Response
+from .http import NO_BODY, Headers, Response
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
 
-_NO_BODY = (204, 304)
-
 
 def response_bytes(response: Response, *, closes: bool, with_body: bool = True) -> bytes:
     start = _start(response.status, response.headers, closes, int(time.time()))
-    if response.status in _NO_BODY:
+    if response.status in NO_BODY:
         return start + b"\r\n"
     return b"%bcontent-length: %d\r\n\r\n%b" % (
         start,

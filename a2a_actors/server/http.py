@@ -17,6 +17,7 @@ EVENT_STREAM: Headers = (
     ("cache-control", "no-store"),
     ("x-accel-buffering", "no"),  # or nginx holds events back
 )
+NO_BODY = (204, 304)  # statuses whose responses have none
 HEARTBEAT = b": heartbeat\n\n"
 
 

@@ -46,11 +46,11 @@ from .parameters import call_of, version_of, wrong_version
 FULL = 64 * 1024
 OVERFULL = 1024 * 1024
 GOING_AWAY = 1001
+POLICY_VIOLATION = 1008
 NOT_TEXT = (1003, "Send each request as a text frame.")
 
 _STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
 _LEADING_ID = re.compile(rb'{\s*(?:"jsonrpc":\s*"2\.0",\s*)?"id":\s*(0|[1-9]\d{0,17}|"[\w-]{1,36}")\s*,')
-_POLICY_VIOLATION = 1008
 _MOST_IDLE_WORKERS = 32
 
 _Job: TypeAlias = tuple[Envelope, bytes]
@@ -188,7 +188,7 @@ class Calls:
             if subscriber is None:
                 self.finish(call_id, answer)
         if has_expired:
-            self.line.close(_POLICY_VIOLATION, "The credentials are no longer valid.")
+            self.line.close(POLICY_VIOLATION, "The credentials are no longer valid.")
         elif subscriber is not None:
             self._in_flight[call_id] = subscriber
             subscriber.tell(Attach(_Stream(self, call_id, subscriber)))
