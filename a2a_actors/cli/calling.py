@@ -1,26 +1,21 @@
-"""What the commands that call an agent share: finding it, their options, and their exit codes."""
+"""What the commands that call an agent share: how they are made and run, and their exit codes."""
 
 import inspect
-import os
 import signal
-import ssl
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from enum import IntEnum
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 import trio
-from msgspec import structs
 
-from ..client import AgentConfig, ClientLimits, ConnectionFailed, RemoteAgent, connect, load_agents
-from ..client.address import Address
-from ..client.bindings import TRANSPORTS
-from ..client.config_file import expanded
+from ..client import ConnectionFailed, RemoteAgent
 from ..protocol.errors import A2AError, ConfigError, InvalidAgentResponse, Unauthenticated, Unavailable
 from ..protocol.types import Task, TaskState
+from .reaching import reach, reaching_options
 from .screen import Screen
+from .sections import SectionedCommand, parameters_of
 
 
 class Exit(IntEnum):
@@ -40,62 +35,26 @@ class Exit(IntEnum):
         return cls.NEEDS_ANSWER if task.state.is_parked else cls.STILL_WORKING
 
 
-class Session(NamedTuple):
+class Contact(NamedTuple):
     remote: RemoteAgent
     screen: Screen
     agent: str  # as it may be printed in a suggested command
 
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_OPTIONS = (
-    click.option("--json", "as_json", is_flag=True, help="Print the protocol's JSON."),
-    click.option(
-        "--config",
-        "config_file",
-        type=click.Path(path_type=Path),
-        envvar="A2A_AGENTS",
-        show_envvar=True,
-        help="The TOML or JSON file of named agents.",
-    ),
-    click.option(
-        "--header",
-        "-H",
-        "headers",
-        multiple=True,
-        metavar="'NAME: ${VAR}'",
-        help="A header for every request.",
-    ),
-    click.option("--allow-plaintext-credentials", is_flag=True, help="Send headers over http to any host."),
-    click.option("--ca-file", type=_FILE, help="Trust these certificates in place of the system's."),
-    click.option("--cert-file", type=_FILE, help="A client certificate with its key, as PEM."),
-    click.option(
-        "--card-key",
-        "card_keys",
-        multiple=True,
-        metavar="ID=FILE",
-        help="A public key, as PEM. One of these must have signed the card.",
-    ),
-    click.option("--binding", metavar="|".join(TRANSPORTS), help="In place of the card's first."),
-    click.option("--tenant", default="", help="In place of the one that the card names."),
-    click.option("--extension", "extensions", multiple=True, metavar="URI", help="Ask for an extension."),
-    click.option(
-        "--limit", "limits", multiple=True, metavar="NAME=VALUE", help="Set a field of ClientLimits."
-    ),
-)
-
-
 def agent_command(name: str) -> Callable[[Callable[..., Awaitable[Exit]]], click.Command]:
-    """Make a command of `async def (session, **its own parameters)`. Its first argument is the agent."""
+    """Make a command of `async def (contact, **its own parameters)`. Its first argument is the agent."""
 
     def decorate(function: Callable[..., Awaitable[Exit]]) -> click.Command:
         own = list(inspect.signature(function).parameters)[1:]
 
+        @click.option("--json", "as_json", is_flag=True, help="Print the protocol's JSON.")
+        @reaching_options
         def callback(as_json: bool, **values: Any) -> None:
             arguments = {key: values.pop(key) for key in own}
             screen = Screen(as_json=as_json)
             try:
                 code = trio.run(
-                    lambda: _run(lambda session: function(session, **arguments), screen, **values)
+                    lambda: _run(lambda contact: function(contact, **arguments), screen, **values)
                 )
             except KeyboardInterrupt:
                 code = Exit.INTERRUPTED
@@ -105,11 +64,11 @@ def agent_command(name: str) -> Callable[[Callable[..., Awaitable[Exit]]], click
                 screen.close()
             raise SystemExit(int(code))
 
-        for option in reversed(_OPTIONS):
-            option(callback)
-        parameters = [click.Argument(["agent"]), *reversed(getattr(function, "__click_params__", ()))]
+        parameters = [click.Argument(["agent"]), *reversed(parameters_of(function))]
         epilog = "AGENT is a URL, or a name from the config file. A URL gets A2A_TOKEN as its bearer token."
-        return click.command(name, params=parameters, help=function.__doc__, epilog=epilog)(callback)
+        return click.command(name, SectionedCommand, params=parameters, help=function.__doc__, epilog=epilog)(
+            callback
+        )
 
     return decorate
 
@@ -144,84 +103,9 @@ def until_interrupted() -> Iterator[trio.CancelScope]:
 
 
 async def _run(
-    work: Callable[[Session], Awaitable[Exit]],
-    screen: Screen,
-    *,
-    agent: str,
-    config_file: Path | None,
-    headers: tuple[str, ...],
-    allow_plaintext_credentials: bool,
-    limits: tuple[str, ...],
-    ca_file: Path | None,
-    cert_file: Path | None,
-    card_keys: tuple[str, ...],
-    **options: Any,
+    work: Callable[[Contact], Awaitable[Exit]], screen: Screen, agent: str, **options: Any
 ) -> Exit:
-    config = _config_of(agent, config_file).with_limits(_limits_of(limits))
-    for header in headers:
-        name, colon, value = header.partition(":")
-        if not colon:
-            raise ConfigError("--header takes 'NAME: VALUE'.")
-        config = config.with_header(name.strip(), expanded(value, "--header"))
-    if allow_plaintext_credentials:
-        config = config.allowing_plaintext_credentials()
-    async with AsyncExitStack() as stack:
-        screen.spin("Connecting")
-        ssl_context = _ssl_context(ca_file, cert_file)
-        remote = await stack.enter_async_context(
-            connect(config, ssl_context=ssl_context, card_keys=_keys_of(card_keys), **options)
-        )
+    screen.spin("Connecting")
+    async with reach(agent, **options) as remote:
         screen.spin("Waiting")
-        return await work(Session(remote, screen, "AGENT" if "?" in agent else agent))
-
-
-def _config_of(agent: str, file: Path | None) -> AgentConfig:
-    if not any(mark in agent for mark in ":./"):
-        # Never the working directory's: a file that came with a download must not pick variables to send.
-        file = file or Path(click.get_app_dir("a2a-actors")) / "agents.toml"
-        if not file.exists():
-            raise ConfigError(f"{agent!r} is not a URL, and there is no file {file} to look it up in.")
-        return load_agents(file, agent)[agent]
-    if "://" not in agent:
-        scheme = "https"
-        with suppress(ValueError):
-            scheme = "http" if Address.parse(f"http://{agent}").is_loopback else scheme
-        agent = f"{scheme}://{agent}"
-    config = AgentConfig("agent", agent)
-    return config.with_bearer_token(token) if (token := os.environ.get("A2A_TOKEN")) else config
-
-
-def _limits_of(settings: tuple[str, ...]) -> ClientLimits:
-    kinds = {field.name: field.type for field in structs.fields(ClientLimits)}
-    del kinds["max_wait"], kinds["max_output_bytes"]  # they bound calls that no command makes
-    values = {}
-    for setting in settings:
-        name, _, value = setting.partition("=")
-        name = name.strip().replace("-", "_")
-        try:
-            values[name] = kinds[name](value)
-        except (KeyError, ValueError):
-            raise ConfigError(f"--limit takes NAME=NUMBER, with a name from {', '.join(kinds)}.") from None
-    return ClientLimits(**values)
-
-
-def _keys_of(settings: tuple[str, ...]) -> dict[str, bytes] | None:
-    try:
-        pairs = [setting.rsplit("=", 1) for setting in settings]
-        return {key_id: Path(file).expanduser().read_bytes() for key_id, file in pairs} or None
-    except ValueError:
-        raise ConfigError("--card-key takes ID=FILE.") from None
-    except OSError as error:
-        raise ConfigError(f"--card-key cannot be read: {error}") from None
-
-
-def _ssl_context(ca_file: Path | None, cert_file: Path | None) -> ssl.SSLContext | None:
-    if not (ca_file or cert_file):
-        return None
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-        if cert_file:
-            context.load_cert_chain(cert_file)
-    except OSError as error:
-        raise ConfigError(f"--ca-file or --cert-file cannot be read as PEM: {error}") from None
-    return context
+        return await work(Contact(remote, screen, "AGENT" if "?" in agent else agent))

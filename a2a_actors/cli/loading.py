@@ -1,13 +1,47 @@
-"""Finds the agent that FILE_OR_MODULE:NAME names."""
+"""Finds the agent that each [/PREFIX=]FILE_OR_MODULE:NAME names, and gives it a store."""
 
 import importlib
 import importlib.util
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from ..behaviour.agent import Agent
 from ..protocol.errors import ConfigError
+
+_PREFIXED = re.compile(r"(/[^=]*)=(.+)")
+
+
+class Served(NamedTuple):
+    prefix: str
+    agent: Agent
+    store: str
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """Its path prefix, and where the agent is."""
+    prefixed = _PREFIXED.fullmatch(target)
+    return (prefixed[1], prefixed[2]) if prefixed and not Path(target).is_file() else ("", target)
+
+
+def load_targets(targets: Sequence[str], store: str) -> list[Served]:
+    agents = []
+    for target in targets:
+        prefix, source = split_target(target)
+        agent = load_agent(source)
+        stem = re.sub(r"\W+", "-", agent.card.name.lower()).strip("-")[:50] or "agent"
+        agents.append(Served(prefix.rstrip("/"), agent, store.replace("{agent}", stem)))
+    if len({each.prefix for each in agents}) < len(agents):
+        raise ConfigError("Give each agent a path of its own: /PREFIX=FILE_OR_MODULE:NAME")
+    if store != "memory" and len({each.store for each in agents}) < len(agents):
+        raise ConfigError(
+            "Agents that share a store would run each other's tasks. Give them different names, and write "
+            "{agent} in --store."
+        )
+    return agents
 
 
 def load_agent(target: str) -> Agent:

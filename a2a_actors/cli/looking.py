@@ -9,7 +9,7 @@ from ..client.address import redacted
 from ..protocol.card import AgentCard
 from ..protocol.types import Task, TaskState
 from .attachments import prepare_folder
-from .calling import Exit, Session, agent_command
+from .calling import Contact, Exit, agent_command
 from .screen import one_line
 from .talking import save_option
 from .transcript import Transcript
@@ -21,17 +21,17 @@ _PREVIEW = 40
 
 @agent_command("card")
 @click.option("--extended", is_flag=True, help="The card that only known callers get.")
-async def card(session: Session, extended: bool) -> Exit:
+async def card(contact: Contact, extended: bool) -> Exit:
     """Show what an agent says of itself."""
-    shown = await session.remote.extended_card() if extended else session.remote.card
-    if session.screen.as_json:
-        session.screen.json(shown)
+    shown = await contact.remote.extended_card() if extended else contact.remote.card
+    if contact.screen.as_json:
+        contact.screen.json(shown)
         return Exit.OK
-    session.screen.line(one_line(f"{shown.name} {shown.version}"))
-    session.screen.line(one_line(shown.description) + "\n\n")
+    contact.screen.line(one_line(f"{shown.name} {shown.version}"))
+    contact.screen.line(one_line(shown.description) + "\n\n")
     for heading, values in _facts(shown).items():
         for position, value in enumerate(filter(None, values)):
-            session.screen.line(f"{'' if position else heading:<12}{one_line(value)}")
+            contact.screen.line(f"{'' if position else heading:<12}{one_line(value)}")
     return Exit.OK
 
 
@@ -39,18 +39,18 @@ async def card(session: Session, extended: bool) -> Exit:
 @click.argument("task_id")
 @click.option("--history", is_flag=True, help="Print its messages too.")
 @save_option
-async def get(session: Session, task_id: str, history: bool, folder: Path | None) -> Exit:
+async def get(contact: Contact, task_id: str, history: bool, folder: Path | None) -> Exit:
     """Show a task as it stands. The exit code tells its state."""
-    screen = session.screen
+    screen = contact.screen
     prepare_folder(folder)
-    task = await session.remote.get(task_id)
+    task = await contact.remote.get(task_id)
     if screen.as_json:
         screen.json(task)
     else:
         screen.note(f"Task {task.id} of context {task.context_id} is {task.state}.")
         for message in task.history if history else ():
             screen.line(f"{message.role.name.lower()}: {one_line(message.text)}")
-    transcript = Transcript(session, folder)
+    transcript = Transcript(contact, folder)
     transcript.show_task(task)
     if task.state.is_parked:
         transcript.suggest_next(task)
@@ -65,13 +65,13 @@ async def get(session: Session, task_id: str, history: bool, folder: Path | None
 @click.option(
     "--count", "-n", default=50, show_default=True, type=click.IntRange(1), help="At most this many."
 )
-async def list_tasks(session: Session, context_id: str, state: str | None, count: int) -> Exit:
+async def list_tasks(contact: Contact, context_id: str, state: str | None, count: int) -> Exit:
     """List tasks, the most recently updated first."""
-    screen = session.screen
+    screen = contact.screen
     wanted = next((each for each in _STATES if str(each) == state), None)
     token, shown = "", 0
     while True:
-        page = await session.remote.list(
+        page = await contact.remote.list(
             context_id=context_id, state=wanted, page_size=min(count, _LARGEST_PAGE), page_token=token
         )
         tasks = page.tasks[: count - shown]
@@ -92,13 +92,13 @@ async def list_tasks(session: Session, context_id: str, state: str | None, count
 
 @agent_command("cancel")
 @click.argument("task_id")
-async def cancel(session: Session, task_id: str) -> Exit:
+async def cancel(contact: Contact, task_id: str) -> Exit:
     """Cancel a task."""
-    task = await session.remote.cancel(task_id)
-    if session.screen.as_json:
-        session.screen.json(task)
+    task = await contact.remote.cancel(task_id)
+    if contact.screen.as_json:
+        contact.screen.json(task)
     else:
-        session.screen.line(one_line(f"Task {task.id} is {task.state}."))
+        contact.screen.line(one_line(f"Task {task.id} is {task.state}."))
     return Exit.OK
 
 

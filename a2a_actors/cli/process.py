@@ -9,11 +9,23 @@ import threading
 from contextlib import suppress
 from types import FrameType
 
-from .seeing_options import log_handler
+from ..actors.logs import add_task_ids
+
+
+class _NamingTasks(logging.Formatter):
+    """Ends the line of each record about a task with its ids."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        add_task_ids(record)
+        task_id, context_id = vars(record)["task_id"], vars(record)["context_id"]
+        line = super().formatMessage(record)
+        return line if task_id == "-" else f"{line} [task={task_id} context={context_id}]"
 
 
 def tune_process(log_level: str) -> None:
-    logging.basicConfig(level=log_level.upper(), handlers=[log_handler()])
+    handler = logging.StreamHandler()
+    handler.setFormatter(_NamingTasks("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.basicConfig(level=log_level.upper(), handlers=[handler])
     # A request makes many short-lived objects and almost no cycles, so the collector can look far less often.
     gc.collect()
     gc.freeze()

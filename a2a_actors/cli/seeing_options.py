@@ -1,45 +1,38 @@
 """The options of `a2a-actors serve` for seeing inside: metrics, traces and the inspector."""
 
-import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
+from click import option
 
-from ..actors.logs import add_task_ids
 from ..extras import missing_extra, require_extra
 from ..observability.prometheus import PrometheusMetrics
 from ..protocol.errors import ConfigError
 from ..server.inspector import INSPECTOR_PATH
 from ..server.metrics_page import METRICS_PATH
-
-F = TypeVar("F", bound=Callable[..., Any])
+from .sections import stacked
 
 _FOLDER_VARIABLE = "A2A_ACTORS_METRICS_FOLDER"
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-def seeing_options(command: F) -> F:
-    """They reach the command as keyword arguments, for `Seeing.take`."""
-    option = click.option
-    for decorate in reversed(
-        (
-            option("--metrics", "has_metrics", is_flag=True, help="Serve /metrics for Prometheus."),
-            option(
-                "--metrics-port",
-                type=click.IntRange(1, 65535),
-                help="Serve them on this loopback port instead, without authentication.",
-            ),
-            option("--trace", "has_traces", is_flag=True, help="Send spans to $OTEL_EXPORTER_OTLP_ENDPOINT."),
-            option("--inspect", "has_inspector", is_flag=True, help="Serve /inspect, on loopback only."),
-        )
-    ):
-        command = decorate(command)
-    return command
+# They reach the command as keyword arguments, for `Seeing.take`.
+seeing_options = stacked(
+    option("--metrics", "has_metrics", is_flag=True, help="Serve /metrics for Prometheus."),
+    option(
+        "--metrics-port",
+        type=click.IntRange(1, 65535),
+        metavar="PORT",
+        help="Serve them on this loopback port instead, without authentication.",
+    ),
+    option("--trace", "has_traces", is_flag=True, help="Send spans to $OTEL_EXPORTER_OTLP_ENDPOINT."),
+    option("--inspect", "has_inspector", is_flag=True, help="Serve /inspect, on loopback only."),
+)
 
 
 class Arguments(NamedTuple):
@@ -138,18 +131,3 @@ def _export_spans(stack: ExitStack, service_name: str) -> None:
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
     stack.callback(provider.shutdown)
-
-
-class _NamingTasks(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        add_task_ids(record)
-        task_id, context_id = vars(record)["task_id"], vars(record)["context_id"]
-        line = super().formatMessage(record)
-        return line if task_id == "-" else f"{line} [task={task_id} context={context_id}]"
-
-
-def log_handler() -> logging.Handler:
-    """Writes to standard error, and ends the line of each record about a task with its ids."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_NamingTasks("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    return handler

@@ -1,10 +1,9 @@
 """The options of `a2a-actors serve` that say who may call, and how."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
+from click import option
 
 from ..protocol.errors import ConfigError
 from ..protocol.signatures import CardSigner
@@ -12,9 +11,8 @@ from ..server.identity import Authenticator, ClientCertificates
 from ..server.jwt import JwtAuthenticator
 from ..server.options import MAX_WEBSOCKET_CALLS, SiteOptions
 from ..server.tls import tls_context
+from .sections import EXISTING_FILE, Decorator, section, stacked
 from .tokens_file import read_tokens
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # An option that means nothing without another one.
 _NEEDS = (
@@ -29,61 +27,65 @@ _NEEDS = (
 )
 
 
-def site_options(command: F) -> F:
-    """They reach the command as keyword arguments, for `take_site_options`."""
-    file: dict[str, Any] = {"type": click.Path(exists=True, dir_okay=False, path_type=Path)}
-    option = click.option
-    for decorate in reversed(
-        (
-            option(
-                "--grpc-port",
-                type=click.IntRange(0, 65535),
-                metavar="PORT",
-                help="Serve gRPC too. 0 picks one.",
-            ),
-            option("--grpc-public-address", metavar="HOST:PORT", help="What the card names for gRPC."),
-            option("--tokens", **file, help='Authenticate by a TOML table of caller = "token".'),
-            option("--jwks-url", metavar="URL", help="Authenticate by JWT, with the keys published here."),
-            option("--jwt-issuer", help="The `iss` that a JWT must have."),
-            option("--jwt-audience", help="The `aud` that a JWT must have."),
-            option("--jwt-caller-claim", metavar="CLAIM", help="Names the caller. Default: sub."),
-            option(
-                "--jwt-tenant-claim", metavar="CLAIM", help="Names the tenant that the caller is held to."
-            ),
-            option("--public", is_flag=True, help="Serve anonymous callers beyond loopback."),
-            option("--public-url", metavar="URL", help="The address that the card names, behind a proxy."),
-            _repeatable("--allow-host", "allowed_hosts", "NAME", "Answer to this Host too."),
-            _repeatable("--cors-origin", "cors_origins", "ORIGIN", "Let pages of this origin, or *, call."),
-            _repeatable("--trusted-proxy", "trusted_proxies", "CIDR", "Believe X-Forwarded-* from here."),
-            option("--tls-cert", **file, help="Serve https with this certificate chain, in PEM."),
-            option("--tls-key", **file, help="Its key, if that is in another file."),
-            option("--tls-client-ca", **file, help="Require client certificates signed by this authority."),
-            option("--card-key", **file, help="Sign the card with this private key, in PEM."),
-            option("--card-key-id", metavar="ID", help="The `kid` by which readers know that key."),
-            option("--card-jwks-url", metavar="URL", help="Where its public half is published."),
-            option("--rate-limit", type=float, metavar="N", help="Calls a second for each caller."),
-            option("--rate-burst", type=int, metavar="N", help="Calls at once. Default: a second's worth."),
-            option(
-                "--max-websocket-calls",
-                default=MAX_WEBSOCKET_CALLS,
-                show_default=True,
-                metavar="N",
-                help="Calls in flight on one WebSocket.",
-            ),
-            option(
-                "--protocol-0.3/--no-protocol-0.3",
-                "protocol_0_3",
-                default=True,
-                help="Also speak JSON-RPC of A2A 0.3. Default: on.",
-            ),
-        )
-    ):
-        command = decorate(command)
-    return command
+def _file(flag: str, text: str) -> Decorator:
+    return option(flag, type=EXISTING_FILE, help=text)
 
 
-def _repeatable(flag: str, name: str, metavar: str, text: str) -> Callable[[F], F]:
-    return click.option(flag, name, multiple=True, metavar=metavar, help=f"{text} Repeatable.")
+def _repeatable(flag: str, name: str, metavar: str, text: str) -> Decorator:
+    return option(flag, name, multiple=True, metavar=metavar, help=f"{text} Repeatable.")
+
+
+# They reach the command as keyword arguments, for `take_site_options`.
+site_options = stacked(
+    section(
+        "Bindings",
+        option(
+            "--grpc-port", type=click.IntRange(0, 65535), metavar="PORT", help="Serve gRPC too. 0 picks one."
+        ),
+        option("--grpc-public-address", metavar="HOST:PORT", help="What the card names for gRPC."),
+        option(
+            "--max-websocket-calls",
+            default=MAX_WEBSOCKET_CALLS,
+            show_default=True,
+            metavar="N",
+            help="Calls in flight on one WebSocket.",
+        ),
+        option(
+            "--protocol-0.3/--no-protocol-0.3",
+            "protocol_0_3",
+            default=True,
+            help="Also speak JSON-RPC of A2A 0.3. Default: on.",
+        ),
+    ),
+    section(
+        "Who may call",
+        _file("--tokens", 'Authenticate by a TOML table of caller = "token".'),
+        option("--jwks-url", metavar="URL", help="Authenticate by JWT, with the keys published here."),
+        option("--jwt-issuer", help="The `iss` that a JWT must have."),
+        option("--jwt-audience", help="The `aud` that a JWT must have."),
+        option("--jwt-caller-claim", metavar="CLAIM", help="Names the caller. Default: sub."),
+        option("--jwt-tenant-claim", metavar="CLAIM", help="Names the tenant that the caller is held to."),
+        option("--public", is_flag=True, help="Serve anonymous callers beyond loopback."),
+        option("--rate-limit", type=float, metavar="N", help="Calls a second for each caller."),
+        option("--rate-burst", type=int, metavar="N", help="Calls at once. Default: a second's worth."),
+    ),
+    section(
+        "Proxies and browsers",
+        option("--public-url", metavar="URL", help="The address that the card names, behind a proxy."),
+        _repeatable("--trusted-proxy", "trusted_proxies", "CIDR", "Believe X-Forwarded-* from here."),
+        _repeatable("--allow-host", "allowed_hosts", "NAME", "Answer to this Host too."),
+        _repeatable("--cors-origin", "cors_origins", "ORIGIN", "Let pages of this origin, or *, call."),
+    ),
+    section(
+        "TLS and signed cards",
+        _file("--tls-cert", "Serve https with this certificate chain, in PEM."),
+        _file("--tls-key", "Its key, if that is in another file."),
+        _file("--tls-client-ca", "Require client certificates signed by this authority."),
+        _file("--card-key", "Sign the card with this private key, in PEM."),
+        option("--card-key-id", metavar="ID", help="The `kid` by which readers know that key."),
+        option("--card-jwks-url", metavar="URL", help="Where its public half is published."),
+    ),
+)
 
 
 def take_site_options(values: dict[str, Any]) -> dict[str, Any]:

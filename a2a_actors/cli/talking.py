@@ -16,7 +16,7 @@ from ..protocol.errors import A2AError, ConfigError, UnsupportedOperation
 from ..protocol.types import Event, Part
 from ..runtime.handle import EventStream
 from .attachments import attached, prepare_folder
-from .calling import Exit, Session, agent_command, report, until_interrupted
+from .calling import Contact, Exit, agent_command, report, until_interrupted
 from .transcript import Transcript
 
 _CANCEL_TIMEOUT = 5
@@ -49,7 +49,7 @@ _max_wait_option = click.option(
 @_max_wait_option
 @save_option
 async def send(
-    session: Session,
+    contact: Contact,
     words: tuple[str, ...],
     files: tuple[Path, ...],
     data: str | None,
@@ -64,7 +64,7 @@ async def send(
 
     With - as TEXT, or with nothing else to send, it reads standard input. Ctrl-C cancels the task.
     """
-    remote, screen = session.remote, session.screen
+    remote, screen = contact.remote, contact.screen
     screen.close()  # no spinner over a terminal that is being read
     parts = _parts(words, files, data)
     screen.spin("Waiting")
@@ -79,7 +79,7 @@ async def send(
             screen.line(task.id or task.text)
         return Exit.after(task) if task.state.is_finished else Exit.OK
     stream = remote.stream(parts, task_id=task_id, context_id=context_id, idempotency_key=key)
-    transcript = Transcript(session, folder)
+    transcript = Transcript(contact, folder)
     with until_interrupted():
         with trio.move_on_after(max_wait):
             try:
@@ -94,7 +94,7 @@ async def send(
             screen.json(stream.task)
         transcript.suggest_next(stream.task)
         return Exit.after(stream.task)
-    await _cancel(session, stream.task_id)
+    await _cancel(contact, stream.task_id)
     return Exit.INTERRUPTED
 
 
@@ -102,9 +102,9 @@ async def send(
 @_task_option
 @_context_option
 @save_option
-async def chat(session: Session, task_id: str, context_id: str, folder: Path | None) -> Exit:
+async def chat(contact: Contact, task_id: str, context_id: str, folder: Path | None) -> Exit:
     """Talk with an agent, a line at a time."""
-    remote, screen = session.remote, session.screen
+    remote, screen = contact.remote, contact.screen
     prepare_folder(folder)
     dialogue = Dialogue(remote, context_id=context_id, task_id=task_id)
     is_live = sys.stdin.isatty()
@@ -115,7 +115,7 @@ async def chat(session: Session, task_id: str, context_id: str, folder: Path | N
         screen.note(_CHAT_HELP)
     code = Exit.OK
     files: list[Part] = []
-    while (line := _next_line(session, is_live)) not in (None, "/quit", "/exit"):
+    while (line := _next_line(contact, is_live)) not in (None, "/quit", "/exit"):
         try:
             if line == "/new":
                 dialogue, files = Dialogue(remote), []
@@ -125,7 +125,7 @@ async def chat(session: Session, task_id: str, context_id: str, folder: Path | N
                 files.append(attached(Path(line.removeprefix("/file").strip().strip("'\"")).expanduser()))
                 screen.note(f"{files[-1].filename} goes with your next message.")
             elif line:
-                code = await _chat_turn(session, dialogue, [Part(text=line), *files], folder)
+                code = await _chat_turn(contact, dialogue, [Part(text=line), *files], folder)
                 files = []
         except (A2AError, ConfigError) as error:
             code = report(screen, error)
@@ -133,7 +133,7 @@ async def chat(session: Session, task_id: str, context_id: str, folder: Path | N
             break  # the rest of a script was written for an answer that did not come
     if dialogue.context_id:
         ids = ["--context", dialogue.context_id, *(["--task", dialogue.task_id] if dialogue.task_id else [])]
-        screen.note(f"To go on: {shlex.join(['a2a-actors', 'chat', session.agent, *ids])}")
+        screen.note(f"To go on: {shlex.join(['a2a-actors', 'chat', contact.agent, *ids])}")
     return Exit.OK if is_live else code
 
 
@@ -143,12 +143,12 @@ async def chat(session: Session, task_id: str, context_id: str, folder: Path | N
 @_max_wait_option
 @save_option
 async def watch(
-    session: Session, task_id: str, after: str | None, max_wait: float, folder: Path | None
+    contact: Contact, task_id: str, after: str | None, max_wait: float, folder: Path | None
 ) -> Exit:
     """Follow a task, across its turns, until it finishes. Ctrl-C leaves it running."""
-    remote, screen = session.remote, session.screen
+    remote, screen = contact.remote, contact.screen
     prepare_folder(folder)
-    transcript = Transcript(session, folder)
+    transcript = Transcript(contact, folder)
 
     def show(event: Event) -> None:
         transcript.show_event(event)
@@ -203,34 +203,34 @@ async def _show_turn(
                 transcript.show_event(event)
 
 
-async def _chat_turn(session: Session, dialogue: Dialogue, parts: list[Part], folder: Path | None) -> Exit:
-    session.screen.spin("Waiting")
-    stream = session.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
+async def _chat_turn(contact: Contact, dialogue: Dialogue, parts: list[Part], folder: Path | None) -> Exit:
+    contact.screen.spin("Waiting")
+    stream = contact.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
     with until_interrupted() as scope:
         await _show_turn(
-            dialogue.follow(stream), Transcript(session, folder), is_answer=bool(dialogue.task_id)
+            dialogue.follow(stream), Transcript(contact, folder), is_answer=bool(dialogue.task_id)
         )
     if scope.cancelled_caught:
-        await _cancel(session, stream.task_id)
+        await _cancel(contact, stream.task_id)
         dialogue.task_id = ""
         return Exit.INTERRUPTED
-    if session.screen.as_json:
-        session.screen.json(stream.task)
+    if contact.screen.as_json:
+        contact.screen.json(stream.task)
     return Exit.after(stream.task)
 
 
-async def _cancel(session: Session, task_id: str) -> None:
+async def _cancel(contact: Contact, task_id: str) -> None:
     if not task_id:
-        return session.screen.note("Interrupted before the agent named a task.")
-    session.screen.spin("Canceling")
+        return contact.screen.note("Interrupted before the agent named a task.")
+    contact.screen.spin("Canceling")
     with trio.move_on_after(_CANCEL_TIMEOUT), suppress(A2AError):
-        task = await session.remote.cancel(task_id)
-        return session.screen.note(f"Task {task.id} is {task.state}.")
-    return session.screen.complain(f"Task {task_id} could not be canceled.")
+        task = await contact.remote.cancel(task_id)
+        return contact.screen.note(f"Task {task.id} is {task.state}.")
+    return contact.screen.complain(f"Task {task_id} could not be canceled.")
 
 
-def _next_line(session: Session, is_live: bool) -> str | None:
-    session.screen.close()
+def _next_line(contact: Contact, is_live: bool) -> str | None:
+    contact.screen.close()
     try:
         # This blocks trio, which has nothing else to do; only the main thread gets line editing and Ctrl-C.
         return input("> " if is_live else "").strip()

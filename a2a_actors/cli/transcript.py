@@ -7,14 +7,14 @@ from typing import final
 
 from ..protocol.types import SETTLED, Artifact, Event, Part, Task, TaskState, TaskStatus
 from .attachments import safe_name, save
-from .calling import Session
+from .calling import Contact
 
 
 @final
 class Transcript:
-    def __init__(self, session: Session, folder: Path | None) -> None:
-        self._session = session
-        self._screen = session.screen
+    def __init__(self, contact: Contact, folder: Path | None) -> None:
+        self._contact = contact
+        self._screen = contact.screen
         self._folder = folder
         self._artifact_ids: set[str] = set()
         self._last_artifact_id = ""
@@ -56,7 +56,7 @@ class Transcript:
             )
 
     def suggest_next(self, task: Task) -> None:
-        agent, task_id = shlex.quote(self._session.agent), shlex.quote(task.id)
+        agent, task_id = shlex.quote(self._contact.agent), shlex.quote(task.id)
         if task.state.is_parked:
             self._screen.note(f"To answer: a2a-actors send {agent} --task {task_id} ANSWER")
         elif not task.state.is_finished:

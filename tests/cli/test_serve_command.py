@@ -122,3 +122,14 @@ def test_a_port_in_use_is_named(tmp_path):
         command = [sys.executable, "-m", "a2a_actors", "serve", PROBE, "--port", url.rpartition(":")[2]]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr.startswith("Error: Cannot listen on 127.0.0.1:")) == (1, True)
+
+
+def test_help_lists_each_option_once_under_its_heading():
+    blocks = CliRunner().invoke(main, ["serve", "--help"]).output.split("\n\n")
+    for flag, heading in {
+        "--port": "Options",
+        "--tokens": "Who may call",
+        "--turn-timeout": "Limits",
+    }.items():
+        (block,) = (block for block in blocks if f"  {flag} " in block)
+        assert block.startswith(heading)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import httpx2
 import psutil
 import pytest
 
+from a2a_actors import connect_blocking
 from tests.cli.test_serve_command import call, send
 from tests.support import PROBE, server_process
 
@@ -62,6 +64,22 @@ def test_workers_act_as_one_agent_are_replaced_and_drain_together(tmp_path):
     assert "exited with -9" in (tmp_path / "server.log").read_text()
 
 
+def test_every_worker_serves_grpc_on_the_one_port(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def listens(worker):
+        return any(c.laddr.port == port and c.status == psutil.CONN_LISTEN for c in worker.net_connections())
+
+    with server_process("--workers", 2, "--grpc-port", port, cwd=tmp_path) as (parent, url):
+        wait_for(lambda: sum(map(listens, serving_workers(parent))) == 2)
+        with connect_blocking(url, binding="grpc") as remote:
+            assert remote.send("echo hello").text == "hello"
+        parent.terminate()
+        assert parent.wait(60) == 0
+    assert "Starting another" not in (tmp_path / "server.log").read_text()
+
+
 def test_workers_do_not_outlive_a_killed_parent(tmp_path):
     with server_process("--workers", 2, cwd=tmp_path) as (parent, _):
         workers = wait_for(lambda: len(found := serving_workers(parent)) == 2 and found)
@@ -73,6 +91,7 @@ def test_workers_do_not_outlive_a_killed_parent(tmp_path):
     ("arguments", "complaint"),
     [
         ([PROBE, "--store", "memory"], "cannot share the memory store"),
+        ([PROBE, "--grpc-port", "0"], "Give --grpc-port a number"),
         (["missing.py:agent"], "no Python file"),
     ],
 )
