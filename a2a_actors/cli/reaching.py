@@ -14,6 +14,7 @@ from ..client import AgentConfig, ClientLimits, RemoteAgent, connect, load_agent
 from ..client.address import Address
 from ..client.bindings import TRANSPORTS
 from ..client.config_file import expanded
+from ..pem import PemContext
 from ..protocol.errors import ConfigError
 from .sections import EXISTING_FILE, section
 
@@ -120,8 +121,13 @@ def _keys_of(settings: tuple[str, ...]) -> dict[str, bytes] | None:
 def _ssl_context(ca_file: Path | None, cert_file: Path | None) -> ssl.SSLContext | None:
     if not (ca_file or cert_file):
         return None
+    context = PemContext(ssl.PROTOCOL_TLS_CLIENT)  # from which gRPC can take the key too
+    context.verify_flags = ssl.create_default_context().verify_flags
     try:
-        context = ssl.create_default_context(cafile=ca_file)
+        if ca_file:
+            context.load_verify_locations(ca_file)
+        else:
+            context.load_default_certs()
         if cert_file:
             context.load_cert_chain(cert_file)
     except OSError as error:

@@ -1,4 +1,6 @@
 import ssl
+import subprocess
+import sys
 
 import pytest
 import trio
@@ -109,3 +111,17 @@ async def test_from_the_command_line(files):
         task = rpc("GetTask", {"id": (await fetch(url, request(echo("a")), tls=alice)).task["id"]})
         assert "result" in (await fetch(url, request(task), tls=alice)).json
         assert (await fetch(url, request(task), tls=bob)).json["error"]["code"] == -32001
+
+
+@pytest.mark.parametrize("binding", ["jsonrpc", "grpc"])
+async def test_a_command_shows_its_client_certificate(files, binding):
+    AUTHORITY.issue_cert("alice").private_key_and_cert_chain_pem.write_to_path(files / "alice.pem")
+    tls = tls_context(files / "cert.pem", files / "key.pem", client_ca=files / "ca.pem")
+    options = {"tls": tls, "authenticator": ClientCertificates(), "grpc_port": 0}
+    async with served(lambda turn: turn.caller, serve_options=options) as (_, url):
+        arguments = f"send {url.replace('127.0.0.1', 'localhost')} hi --ca-file ca.pem --cert-file alice.pem"
+        command = [sys.executable, "-m", "a2a_actors", *arguments.split(), "--binding", binding]
+        done = await trio.run_process(
+            command, cwd=files, capture_stdout=True, stderr=subprocess.STDOUT, check=False
+        )
+    assert (done.returncode, done.stdout) == (0, b"alice\n")
