@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, final
 
-from ..crossing import Side
+from ..crossing import Side, SideClosed
 from ..protocol.errors import A2AError, MethodNotFound, RequestTooLarge
 from ..runtime.embedded import Runtime
 from .asgi_heads import MountedExposure, RawHead, Scope, encoded_headers
@@ -18,6 +18,7 @@ from .http import HEARTBEAT, NO_BODY, EventResponse, Response, Route, Upgrade, t
 from .options import SiteOptions, check_options
 from .relay import Relay, stopping
 from .routes import Routes
+from .uploads import Upload
 from .websocket import POLICY_VIOLATION
 
 # A larger body is not read for a caller who would be refused. Each write of this much has `write_timeout`.
@@ -85,18 +86,27 @@ class AsgiSite:
     async def _read_body(self, size: int | None, receive: Receive) -> bytes | Response:
         most, timeout = self._limits.max_request_size, self._limits.read_timeout
         pieces, total = [], 0
-        while max(total, size or 0) <= most:
-            try:
-                async with asyncio.timeout(timeout):
-                    message = await receive()
-            except TimeoutError:
-                return text_response(408, f"The request stalled past the limit read_timeout={timeout:g}.")
-            if message["type"] != "http.request":
-                raise _PeerGone
-            pieces.append(message.get("body", b""))
-            total += len(pieces[-1])
-            if total <= most and not message.get("more_body"):
-                return b"".join(pieces)
+        upload = None
+        try:
+            while max(total, size or 0) <= most:
+                try:
+                    async with asyncio.timeout(timeout):
+                        message = await receive()
+                except TimeoutError:
+                    return text_response(408, f"The request stalled past the limit read_timeout={timeout:g}.")
+                if message["type"] != "http.request":
+                    raise _PeerGone
+                pieces.append(message.get("body", b""))
+                total += len(pieces[-1])
+                if total <= most and not message.get("more_body"):
+                    return b"".join(pieces)
+                if _PIECE < total <= most:
+                    upload = upload or Upload(self._supervisor)
+                    with suppress(SideClosed):  # which the request is told once it has come
+                        await self._side.run(_hold, upload, total)
+        finally:
+            if upload is not None:
+                self._side.post(upload.hold, 0)
         raise RequestTooLarge.of("The request's body", "max_request_size", most)
 
     async def _respond(self, route: Route, body: bytes, receive: Receive, send: Send) -> Response | None:
@@ -174,6 +184,11 @@ class AsgiSite:
             await self._send_response(response, send, "websocket.http", with_body=True)
         else:
             await send({"type": "websocket.close", "code": POLICY_VIOLATION})
+
+
+async def _hold(upload: Upload, size: int) -> None:
+    """On trio, which keeps the count."""
+    upload.hold(size)
 
 
 class _PeerWatch:

@@ -224,3 +224,23 @@ async def test_alone_on_uvicorn_an_endless_stream_does_not_hold_up_the_stop(tmp_
             assert "Application shutdown complete" in process.communicate(timeout=20)[1]
         finally:
             process.kill()
+
+
+async def test_max_total_upload_size_holds_and_its_room_is_freed(monkeypatch):
+    monkeypatch.setattr(support, "serve", serve_mounted)
+    large = request(echo("x" * 1_000_000), path=f"{PREFIX}/")
+    async with served(limits={"max_total_upload_size": 1_050_000}) as (runtime, url):
+        supervisor = runtime.service.supervisor
+        async with dial(url) as first, dial(url) as second:
+            await first.send(large[:-1])
+            await eventually(lambda: supervisor.uploading > 1_000_000)
+            await second.send(large[:100_000])
+            refusal = await second.reply()
+            assert refusal.status == 503
+            assert "max_total_upload_size=1050000" in refusal.json["error"]["message"]
+            await first.send(large[-1:])
+            assert len((await first.reply()).text) == 1_000_000
+            assert supervisor.uploading == 0
+            await first.send(large[:-1])
+            await eventually(lambda: supervisor.uploading)
+        await eventually(lambda: not supervisor.uploading)
