@@ -6,12 +6,12 @@ forms of a card differ it gets a signature of each, and either is accepted.
 
 import base64
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any, final
 
 import msgspec
 from msgspec import structs
 
+from ..extras import require_extra
 from .card import AgentCard, AgentCardSignature
 from .codec import encode
 from .errors import ConfigError, InvalidSignature
@@ -21,17 +21,12 @@ ALGORITHMS = ("ES256", "ES384", "ES512", "EdDSA", "RS256", "RS384", "RS512", "PS
 _MOST_SIGNATURES = 16
 
 
-def require_jwt_extra() -> None:
-    if not all(map(find_spec, ("jwt", "cryptography", "rfc8785"))):
-        raise ConfigError("JWT and card signatures need an extra: pip install 'a2a-actors[jwt]'")
-
-
 @final
 class CardSigner:
     """Signs with a private key in PEM. `key_id` and `jwks_url` lead readers to its public half."""
 
     def __init__(self, private_key: bytes, *, key_id: str, jwks_url: str = "") -> None:
-        require_jwt_extra()
+        require_extra("jwt", "A signed card")
         from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
         try:
@@ -59,7 +54,7 @@ def verify_card(card: AgentCard, keys: Mapping[str, Any]) -> str:
     `keys` has public keys by id, as PEM or as PyJWT takes them. A signature's `jku` is never followed, since
     whoever forged the card would have chosen it.
     """
-    require_jwt_extra()
+    require_extra("jwt", "A signed card")
     from jwt import PyJWS, PyJWTError
 
     try:

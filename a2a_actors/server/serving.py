@@ -15,8 +15,8 @@ from typing import Unpack
 import trio
 
 from ..actors.supervisor import Supervisor, logger
+from ..extras import require_extra
 from ..protocol.errors import ConfigError, Unavailable
-from ..protocol.grpc import check_installed
 from ..runtime.embedded import Runtime
 from .connection import Connection
 from .exposure import Exposure
@@ -71,7 +71,7 @@ async def serve(
         scheme = "http" if tls is None else "https"
         site.own_url = f"{scheme}://{host_and_port(host, listener.getsockname()[1])}"
         if grpc_port is not None:
-            check_installed()
+            require_extra("grpc", "grpc_port")
             from .grpc_serving import GrpcPorts, serving_grpc
 
             ports = GrpcPorts(str(address[0]), grpc_port, grpc_shares_port, grpc_public_address, tls)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
+from ..extras import missing_extra
 from ..limits import HandlerLimits
 from ..protocol.errors import ConfigError
 from .contract import Store
@@ -37,9 +38,7 @@ def _open_sql(url: str, limits: HandlerLimits, retention: float | None) -> Abstr
         try:
             from .sql.postgres import open_postgres
         except ImportError as error:
-            raise ConfigError(
-                'A PostgreSQL store needs the postgres extra. In the checkout: pip install ".[postgres]"'
-            ) from error
+            raise missing_extra("postgres", "A PostgreSQL store") from error
         return open_postgres(f"postgresql:{rest}", limits, retention)
     raise ConfigError(
         "store must be 'memory', sqlite:///PATH, postgresql://USER:PASSWORD@HOST/DATABASE or a Store object."
