@@ -47,8 +47,10 @@ class PushConfigs:
         if operation is Operation.DELETE_PUSH:
             try:
                 await self._store.call(self._store.backend.delete_push, task_id, request.id)
-            finally:  # it may have been deleted even so; if not, the courier reads it back
-                self._system.directory.send_if_busy(task_id, DropWebhook(request.id))
+            except BaseException:  # it may have been deleted even so, which a read will show
+                self._system.directory.send_if_busy(task_id, Signal.CHANGED)
+                raise
+            self._system.directory.send_if_busy(task_id, DropWebhook(request.id))
             return b"{}"
         for entry in await self._store.call(self._store.backend.push_configs, task_id):
             if entry.id == request.id:
