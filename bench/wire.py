@@ -12,6 +12,8 @@ import httptools
 from bench.answers import BenchError
 
 HOST = "127.0.0.1"
+# Well under our idle_connection_timeout, or a request could cross the server's close.
+_LONGEST_IDLE = 60
 
 
 class Response:
@@ -48,6 +50,7 @@ class _Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self.response = Response()
         self._complete = self._reusable = False
+        self.idle_since = 0.0
 
     def data_received(self, data: bytes) -> None:
         response = self.response
@@ -60,6 +63,7 @@ class _Connection(asyncio.Protocol):
             self._complete = False
             response.end(complete=True)
             if self._reusable:
+                self.idle_since = time.monotonic()
                 self._idle.append(self)
             else:
                 self.transport.close()
@@ -92,7 +96,10 @@ class Pool:
 
     async def _connection(self) -> _Connection:
         while self._idle:
-            if not (connection := self._idle.pop()).transport.is_closing():
+            connection = self._idle.pop()
+            if time.monotonic() - connection.idle_since > _LONGEST_IDLE:
+                connection.transport.close()
+            elif not connection.transport.is_closing():
                 return connection
         loop = asyncio.get_running_loop()
         transport, connection = await loop.create_connection(
