@@ -94,7 +94,9 @@ class Traffic:
         self, group: asyncio.TaskGroup, caller: Callable[[], Awaitable[None]], rate: float
     ) -> None:
         due = time.monotonic()
-        while (due := due + self._random.expovariate(rate)) < self._until:
+        # Each flood holds 8 MB for a minute. By chance they would bunch, and that would look like a leak.
+        is_even = caller in (self.read_slowly, self.stop_reading)
+        while (due := due + (1 / rate if is_even else self._random.expovariate(rate))) < self._until:
             await asyncio.sleep(due - time.monotonic())
             group.create_task(self._attempt(caller.__name__, caller()))
 
