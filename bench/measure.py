@@ -72,8 +72,12 @@ class Meter:
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
+        gc.disable()  # a pause of the load generator would count as the server's lag
         cpu, wall = self._cpu_clock(), time.perf_counter()
-        yield
+        try:
+            yield
+        finally:
+            gc.enable()
         self._wall_seconds += time.perf_counter() - wall
         self.cpu_seconds += self._cpu_clock() - cpu
 

@@ -47,7 +47,8 @@ class Supervisor:
     def spawn(self, function: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
         """Run a task, with none of the caller's context variables."""
         start: Callable[..., None] = self._nursery.start_soon
-        contextvars.Context().run(start, self._guarded, function, args, name=function)
+        name = getattr(function, "__qualname__", function)  # or trio builds a string for each task
+        contextvars.Context().run(start, self._guarded, function, args, name=name)
 
     # Protected, so that Ctrl-C goes to the program's main task and shuts down in good order.
     @trio.lowlevel.enable_ki_protection

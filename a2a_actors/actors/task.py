@@ -19,7 +19,7 @@ from ..protocol.errors import (
 from ..protocol.lifecycle import Phase, Trigger
 from ..protocol.log import ChunkEntry, StatusEntry
 from ..protocol.types import TaskState
-from ..stores.contract import Commit, Mark, Receipt, StoredTask, Verdict
+from ..stores.contract import Commit, Mark, Receipt, Start, StoredTask, Verdict
 from .admission import check_no_deadlock, refusal_by_store, store_is_down
 from .audience import Audience
 from .courier import Courier, CourierMessage, Progress
@@ -50,6 +50,8 @@ if TYPE_CHECKING:
 _SHED: Any = (
     None  # in place of the parts of an actor that has stopped, or is idle and needs no copy of its log
 )
+# Python 3.11 is slow to look a member up in its enum, and every token comes by these.
+_FREE, _COMMITTING, _STARTED, _NO_START = LinkState.FREE, LinkState.COMMITTING, Verdict.STARTED, Start.NO
 
 
 class TaskActor(Actor[TaskMessage]):
@@ -114,7 +116,9 @@ class TaskActor(Actor[TaskMessage]):
     def take_commit(self) -> Commit | None:
         if self._stopped:
             return None
-        return self._journal.take_commit(self._system.limits.lease_duration, self._turns.start_wanted())
+        journal = self._journal
+        start = _NO_START if journal.change is None else self._turns.start_wanted()
+        return journal.take_commit(self._system.limits.lease_duration, start)
 
     # The mailbox.
 
@@ -122,7 +126,7 @@ class TaskActor(Actor[TaskMessage]):
         # Exact types, since `isinstance` is slow on structs and every token comes through here.
         if type(message) is ChunkEntry or type(message) is StatusEntry:
             self._journal.pending.append(message)
-            if self._link.state is LinkState.FREE:
+            if self._link.state is _FREE:
                 self._call_store()
             return
         if self._journal is _SHED:
@@ -156,7 +160,7 @@ class TaskActor(Actor[TaskMessage]):
             self._audience.forget(message.promise)
         else:
             assert_never(message)
-        if not self._stopped and self._link.state is LinkState.FREE:
+        if not self._stopped and self._link.state is _FREE:
             self._call_store()
             if self._turns.current is None:
                 self._tidy()
@@ -221,7 +225,7 @@ class TaskActor(Actor[TaskMessage]):
             has_turn = self._turns.current is not None
             if self._system.store.shared and not has_turn:
                 link.is_stale |= Phase.NEW < journal.phase < Phase.FINISHED
-            is_fresh = not link.is_stale and (has_turn or link.state is LinkState.FREE)
+            is_fresh = not link.is_stale and (has_turn or link.state is _FREE)
         if is_fresh and journal.change is None:
             self._decide(message)
         elif isinstance(message, Request) and link.depth >= self._system.limits.max_connections:
@@ -274,7 +278,7 @@ class TaskActor(Actor[TaskMessage]):
     def _call_store(self, *, has_just_read: bool = False) -> None:
         link, journal = self._link, self._journal
         if (journal.pending or journal.change) and (has_just_read or not link.is_stale):
-            link.state = LinkState.COMMITTING
+            link.state = _COMMITTING
             self._system.store.commits.ask(self)
         elif link.is_stale:
             link.state = LinkState.READING
@@ -282,11 +286,11 @@ class TaskActor(Actor[TaskMessage]):
 
     def _on_receipt(self, receipt: Receipt) -> None:
         journal, link, verdict = self._journal, self._link, receipt.verdict
-        link.state, link.failing_since = LinkState.FREE, None
-        if verdict > Verdict.STARTED or (journal.change is not None and journal.change.revokes):
+        link.state, link.failing_since = _FREE, None
+        if verdict > _STARTED or (journal.change is not None and journal.change.revokes):
             self._on_unconfirmed(verdict)
         else:
-            commit, turn = journal.confirm(started=verdict is Verdict.STARTED), self._turns.current
+            commit, turn = journal.confirm(started=verdict is _STARTED), self._turns.current
             if turn is not None and turn.request is not None:
                 request, turn.request = turn.request, None
                 self._watchers().welcome(request)
@@ -313,7 +317,7 @@ class TaskActor(Actor[TaskMessage]):
             self._abort(TaskNotFound.of(self.task_id))
             return
         journal, link = self._journal, self._link
-        link.state = LinkState.FREE
+        link.state = _FREE
         # Merely reading a task is no reason to ask for its push lease.
         serves_webhooks = self._courier or self.holds_lease or link.is_due
         fresh = len(stored.entries) if journal.entries else 0
@@ -360,7 +364,7 @@ class TaskActor(Actor[TaskMessage]):
     def _is_quiet(self) -> bool:
         link = self._link
         is_in_use = self._turns.current or self._audience or self._courier or link.depth
-        return link.state is LinkState.FREE and not is_in_use
+        return link.state is _FREE and not is_in_use
 
     def _tidy(self) -> None:
         if self._audience is not None and self._audience.is_empty:

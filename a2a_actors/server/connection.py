@@ -77,6 +77,8 @@ class Connection:
     async def run(self, refusal: A2AError | None = None) -> None:
         try:
             with self._scope:
+                # The first request sets the alarm this early. Queueing it there now spares a second entry.
+                self._alarm.set(_PEER_CHECK_INTERVAL)
                 self._await(_Awaiting.REQUEST, self._supervisor.limits.read_timeout)
                 await self._wire.establish()
                 if refusal is not None:

@@ -1,6 +1,7 @@
 """A connected socket that is tried first and waited for only when it is not ready."""
 
 import socket
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ class Wire:
 
     def __init__(self, connected: socket.socket, peer: str) -> None:
         self._socket = connected
-        self.peer = peer
+        self.peer = sys.intern(peer)  # behind a proxy, thousands of connections have the same one
         self.certificate: Mapping[str, Any] | None = None
         self.unsent: memoryview | None = None
         self._read_ahead = b""

@@ -17,7 +17,11 @@ def place(positions: list[Position], position: Position) -> None:
 
 
 def remove(positions: list[Position], position: Position) -> None:
-    del positions[bisect_left(positions, position)]
+    # Mostly it is the oldest, being evicted, or the newest, being updated.
+    if positions[-1] is position:
+        positions.pop()
+    else:
+        del positions[0 if positions[0] is position else bisect_left(positions, position)]
 
 
 def newest(
