@@ -14,6 +14,7 @@ from .directory import Directory
 from .messages import Signal
 from .push_slots import PushSlots
 from .replication import Replication
+from .runners import Runners
 from .store import StoreActor
 from .supervisor import Supervisor
 from .task import TaskActor
@@ -50,6 +51,7 @@ class System:
         self._wall_clock = wall_clock
         self._last_instant = 0
         self.store = StoreActor(supervisor, store, self.owner)
+        self.runners = Runners(supervisor)
         self.directory = Directory(self)
         if store.shared:
             self.store.replication = Replication(self)

@@ -39,8 +39,6 @@ _TIME_SLICE = 0.002
 
 
 class TurnRun:
-    nursery: trio.Nursery
-
     def __init__(
         self, system: "System", task: Recipient, journal: Journal, message: Message, note: Note
     ) -> None:
@@ -61,6 +59,8 @@ class TurnRun:
         self._task = task
         self._journal = journal
         self._now = system.supervisor.now
+        self._nursery: trio.Nursery | None = None
+        self._has_lent_nursery = False
         self._cancel_scope: trio.CancelScope | None = None
         self._turn: Turn | None = None
         self._span: TurnSpan | None = None
@@ -100,25 +100,28 @@ class TurnRun:
         while self._paused:
             self._paused.pop().give(None)
 
-    async def run(self) -> None:
-        try:
-            async with trio.open_nursery() as self.nursery:
-                await self._perform()
-        except BaseException as error:  # from a child task; a cancellation is raised again by its scope
-            self._fail(error)
+    @property
+    def nursery(self) -> trio.Nursery:
+        if self._nursery is None:
+            raise TurnEnded(f"This turn of task {self.message.task_id} has ended, and its nursery with it.")
+        self._has_lent_nursery = True
+        return self._nursery
+
+    def finish(self) -> None:
+        """Its nursery has closed."""
         if not self.has_exited:
             self._exit()
-        CALLING_TURNS.set(())  # or the turn, its nursery and this task would be left as a cycle
 
     def _exit(self) -> None:
-        self._cancel_scope = None
+        self._cancel_scope = self._nursery = None
         self._task.tell(TurnExited(self, self.ending()))
         self._turn = None
 
-    async def _perform(self) -> None:
+    async def perform(self, nursery: trio.Nursery) -> bool:
+        """Returns whether the turn is over and nobody else has seen the nursery, so another may have it."""
         if self.has_ended:
-            return
-        self._cancel_scope = self.nursery.cancel_scope
+            return False
+        self._nursery, self._cancel_scope = nursery, nursery.cancel_scope
         system = self._system
         agent = system.agent
         try:
@@ -139,12 +142,14 @@ class TurnRun:
             self._turn = Turn(self, state, agent.memory, memory, system.resources)
             self._ending = conclude(await step.run(self._turn), self, step, agent.repertoire)
         except BaseException as error:  # even SystemExit stops only its own turn
-            self._fail(error)
-            self.nursery.cancel_scope.cancel()
-        if not (self.nursery.child_tasks or self.nursery.cancel_scope.cancel_called):
+            self.fail(error)
+            nursery.cancel_scope.cancel()
+        if not (nursery.cancel_scope.cancel_called or (self._has_lent_nursery and nursery.child_tasks)):
             self._exit()  # before the nursery's checkpoint, so that output and outcome share a commit
-        elif not self.has_ended:
+            return not self._has_lent_nursery
+        if not self.has_ended:
             self._task.tell(Signal.DRAINING)
+        return False
 
     def ending(self) -> Ending:
         """How the turn ends, as far as the behaviour has got."""
@@ -154,10 +159,10 @@ class TurnRun:
             try:
                 return with_memory(self._ending, self._turn)
             except Exception as error:
-                self._fail(error)
+                self.fail(error)
         return self._ending
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         cause = _first_cause(error)
         if cause is None or (self.has_ended and isinstance(cause, TurnEnded)):
             return

@@ -250,7 +250,7 @@ class Turns:
     def _begin(self, turn: TurnRun) -> None:
         turn.has_begun = True
         self._set_deadline(self._system.limits.turn_timeout)
-        self._system.supervisor.spawn(turn.run)
+        self._system.runners.start(turn)
 
     def _interrupt(self) -> None:
         turn = self.current

@@ -235,6 +235,29 @@ async def test_a_turn_starts_with_clean_context_variables(autojump_clock):
         assert (await runtime.send("go")).text == "clean"
 
 
+async def test_a_turn_gets_nothing_that_an_earlier_one_left_on_its_trio_task(autojump_clock):
+    variable = contextvars.ContextVar("variable", default="clean")
+    turns, trio_tasks = [], []
+
+    async def behaviour(turn):
+        turns.append(turn)
+        trio_tasks.append(trio.lowlevel.current_task())
+        if turn.text == "leave a scope open":
+            trio.move_on_after(1).__enter__()
+            return None
+        found = variable.get()
+        variable.set("left over")
+        await trio.sleep(2)
+        return found
+
+    async with running(behaviour) as runtime:
+        answers = [(await runtime.send(text)).text for text in ("a", "b", "leave a scope open", "c")]
+        assert answers == ["clean", "clean", "", "clean"]
+        assert trio_tasks[0] is trio_tasks[2] is not trio_tasks[3]
+        with pytest.raises(TurnEnded):
+            turns[0].nursery.start_soon(trio.sleep_forever)
+
+
 async def test_a_crashed_actor_answers_its_callers_and_its_task_is_settled(autojump_clock, monkeypatch):
     async with open_runtime(agent_of(work_a_while)) as runtime:
         task, other = [await runtime.send("go", wait=False) for _ in range(2)]
