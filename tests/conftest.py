@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,9 @@ from tests.postgres_cluster import postgres_cluster, postgres_url  # noqa: F401
 
 # Without this, importing a2a-sdk warns about its own tracing.
 os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+
+# A shell's background job ignores Ctrl-C, and so would the servers that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 
