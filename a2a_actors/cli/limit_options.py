@@ -1,7 +1,6 @@
 """Limits from the command line and from a TOML file."""
 
 import difflib
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import click
 from msgspec import structs
 
+from ..client.documents import read_toml
 from ..limits import HandlerLimits
 from ..protocol.errors import ConfigError
 
@@ -37,18 +37,15 @@ def read_limits(file: Path | None, options: Mapping[str, Any]) -> HandlerLimits:
     return limits.replace(**{name: value for name, value in options.items() if value is not None})
 
 
-def read_toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"It cannot be read as TOML in UTF-8: {error}") from None
-
-
 def _known_fields(document: dict[str, Any]) -> dict[str, Any]:
     """The fields may stand at the top or under [limits], spelled as in Python or as options."""
     table = document.pop("limits") if isinstance(document.get("limits"), dict) else {}
-    values = {key.replace("-", "_"): value for key, value in (document | table).items()}
-    for name in values:
+    values = {}
+    for key, value in (*document.items(), *table.items()):
+        name = key.replace("-", "_")
+        if name in values:
+            raise ConfigError(f"{name} is given twice.")
+        values[name] = value
         if name not in HandlerLimits.__struct_fields__:
             similar = difflib.get_close_matches(name, HandlerLimits.__struct_fields__, 1)
             raise ConfigError(

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from ..client.documents import read_toml
 from ..protocol.errors import ConfigError
 from ..server.identity import Tokens
-from .limit_options import read_toml
 
 
 def read_tokens(file: Path) -> Tokens:

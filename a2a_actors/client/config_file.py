@@ -1,16 +1,14 @@
 """Named agents from a TOML or JSON file. A mistake names the file, the agent and the field, never a value."""
 
 import difflib
-import json
 import os
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from ..protocol.errors import ConfigError
 from .config import AgentConfig, Secret
+from .documents import read_json, read_toml
 
 _FIELDS = ("url", "headers", "allow_plaintext_credentials", "binding")
 _PLACEHOLDER = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
@@ -41,7 +39,7 @@ def expanded(value: str, subject: str) -> Secret:
 
 
 def _load(file: Path, names: tuple[str, ...]) -> dict[str, AgentConfig]:
-    document = _read(file)
+    document = read_json(file) if file.suffix.lower() == ".json" else read_toml(file)
     tables = document.get("agents") if isinstance(document, dict) else None
     if not (isinstance(tables, dict) and tables):
         raise ConfigError("It has no agents. Put each under agents.NAME, with its url.")
@@ -51,26 +49,6 @@ def _load(file: Path, names: tuple[str, ...]) -> dict[str, AgentConfig]:
         if name not in tables:
             raise ConfigError(f"There is no agent {name!r}. {_hint(name, tables)}")
     return {name: _agent(name, tables[name]) for name in names or tables}
-
-
-def _read(file: Path) -> Any:
-    is_json = file.suffix.lower() == ".json"
-    try:
-        text = file.read_text("utf-8-sig")
-        return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
-    except OSError as error:
-        raise ConfigError(f"It cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"It is not {'JSON' if is_json else 'TOML'} in UTF-8: {error}") from None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"{key!r} is given twice")
-        table[key] = value
-    return table
 
 
 def _agent(name: str, table: object) -> AgentConfig:

@@ -92,7 +92,8 @@ def test_limits_come_from_a_file_and_options_win(tmp_path):
     [
         ("turn_timout = 1", "Did you mean turn_timeout"),
         ('turn_timeout = "1h"', "turn_timeout must"),
-        ("=", "line 1"),
+        ("=", "not TOML.*line 1"),
+        ("turn_timeout = 1\n[limits]\nturn-timeout = 2", "turn_timeout is given twice"),
     ],
 )
 def test_a_mistake_in_the_limits_file_is_named(tmp_path, text, complaint):
