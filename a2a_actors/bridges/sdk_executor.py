@@ -21,7 +21,8 @@ from ..behaviour.outcomes import Ask, Done, Fail, NeedAuth, Outcome, Pause, Reje
 from ..behaviour.turn import Turn
 from ..protocol.errors import BehaviourError, TurnEnded
 from ..protocol.lifecycle import Trigger
-from .sdk_types import as_json, content_of, parts_of, request_context, send_request, task_so_far
+from .sdk_metadata import Losses, carried, carried_of, content_carrying
+from .sdk_types import as_json, parts_of, request_context, send_request, task_so_far
 
 logger = logging.getLogger("a2a_actors")
 
@@ -47,14 +48,14 @@ _OUTCOMES: Mapping[int, type[Outcome]] = MappingProxyType(
 class ExecutorBehaviour:
     def __init__(self, executor: AgentExecutor) -> None:
         self._executor = executor
-        self._has_warned = False
+        self._losses = Losses(type(executor).__name__)
 
     async def __call__(self, turn: Turn) -> Outcome | None:
         task = None
         if turn.state is not None:  # the task's metadata, which every parked turn leaves
             task = task_so_far(turn, before_this_turn=True)
             task.metadata.update(turn.state)
-        queue = _TurnQueue(turn, task)
+        queue = _TurnQueue(turn, task, self._losses)
         execution = asyncio.ensure_future(self._execute(turn, task, queue))
         try:
             await asyncio.shield(execution)
@@ -64,13 +65,7 @@ class ExecutorBehaviour:
                 await self._cancel(turn, queue, execution)
             raise
         finally:
-            if queue.has_lost_metadata and not self._has_warned:
-                self._has_warned = True
-                logger.warning(
-                    "%s sets metadata that callers will not see: only that of parts and of an artifact's "
-                    "first chunk is sent.",
-                    type(self._executor).__name__,
-                )
+            queue.report_unsent_metadata()
         return queue.outcome()
 
     async def _execute(self, turn: Turn, task: sdk.Task | None, queue: "_TurnQueue") -> None:
@@ -83,7 +78,7 @@ class ExecutorBehaviour:
                 how = "ran past executor_drain_timeout" if deadline.expired() else "raised"
                 logger.exception("The executor %s after it had settled task %s.", how, turn.task_id)
             elif isinstance(error, sdk_errors.A2AError) and not isinstance(error, sdk_errors.InternalError):
-                queue.settled = Fail, error.message  # written for the caller
+                queue.fail(error.message)  # written for the caller
             else:
                 raise
         finally:
@@ -106,11 +101,12 @@ class ExecutorBehaviour:
 
 @final
 class _TurnQueue(EventQueue):
-    def __init__(self, turn: Turn, task: sdk.Task | None) -> None:
+    def __init__(self, turn: Turn, task: sdk.Task | None, losses: Losses) -> None:
         self.deadline = asyncio.timeout(None)
         self.settled: tuple[type[Outcome], Any] | None = None
-        self.is_closed = self.has_lost_metadata = False
+        self.is_closed = False
         self._turn = turn
+        self._losses = losses
         self._has_task = task is not None
         self._metadata = dict(turn.state or {})
         self._stored = {artifact.artifact_id: artifact for artifact in task.artifacts} if task else {}
@@ -126,6 +122,13 @@ class _TurnQueue(EventQueue):
         kind, message = self.settled
         return kind(message, state=self._metadata) if issubclass(kind, Pause) else kind(message)
 
+    def report_unsent_metadata(self) -> None:
+        if self.settled is None or self.settled[1] is None:
+            self._losses.report("metadata on a task and ends its turn without a message", self._metadata)
+
+    def fail(self, reason: str) -> None:
+        self.settled = Fail, self._last_words(sdk.Message(parts=[sdk.Part(text=reason)]))
+
     async def enqueue_event(self, event: Any) -> None:
         if self.is_closed or self.is_finished:  # the SDK drops these too
             await asyncio.sleep(0)
@@ -135,41 +138,45 @@ class _TurnQueue(EventQueue):
 
     async def _apply(self, event: Any) -> None:
         if isinstance(event, sdk.TaskArtifactUpdateEvent):
-            self._check(event.task_id, event.metadata)
-            await self._write(event.artifact, append=event.append, last=event.last_chunk)
+            self._check(event.task_id)
+            await self._write(event.artifact, event.metadata, append=event.append, last=event.last_chunk)
         elif isinstance(event, sdk.TaskStatusUpdateEvent):
-            self._check(event.task_id, event.metadata)
-            await self._set_status(event.status)
+            self._check(event.task_id)
+            await self._set_status(event.status, event.metadata)
         elif isinstance(event, sdk.Message):
-            self._settle((Reply, self._content(event)))
+            self._settle((Reply, self._last_words(event)))
         elif not isinstance(event, sdk.Task):
             raise BehaviourError(f"The executor enqueued a {type(event).__name__}, which is no A2A event.")
         elif not self._has_task:  # as in the SDK, a task is never replaced
-            self._check(event.id, event.metadata)
+            self._check(event.id)
             for artifact in event.artifacts:
-                await self._write(artifact, append=False, last=False)
-            await self._set_status(event.status)
+                await self._write(artifact, None, append=False, last=False)
+            await self._set_status(event.status, event.metadata)
 
-    def _check(self, task_id: str, metadata: Any) -> None:
+    def _check(self, task_id: str) -> None:
         if task_id != self._turn.task_id:
             raise BehaviourError("The executor enqueued an event of another task. Use context.task_id.")
         self._has_task = True
-        if metadata:
-            self._metadata |= as_json(metadata)
-            self.has_lost_metadata = True
 
-    def _content(self, message: sdk.Message) -> Any:
-        self.has_lost_metadata |= bool(message.metadata)
-        return content_of(message.parts) if message.parts else None
+    def _content(self, message: sdk.Message, extra: Mapping[str, Any]) -> Any:
+        if not message.parts:
+            self._losses.report("metadata on a message without parts", message.metadata)
+            return None
+        return content_carrying(message.parts, {**extra, **carried_of(message)})
 
-    async def _set_status(self, status: sdk.TaskStatus) -> None:
-        content = self._content(status.message)
+    def _last_words(self, message: sdk.Message) -> Any:
+        """The status that ends a turn stays in snapshots, so it takes all of the task's metadata."""
+        return self._content(message, {"task": dict(self._metadata)} if self._metadata else {})
+
+    async def _set_status(self, status: sdk.TaskStatus, of_event: Any) -> None:
+        extra = carried(event=of_event)
+        self._metadata |= extra.get("event", {})  # as the SDK does
         if kind := _OUTCOMES.get(status.state):
-            self._settle((kind, content))
+            self._settle((kind, self._last_words(status.message)))
             return
         if self.settled is not None:
             self._settle(None)
-        await self._turn.status(content)
+        await self._turn.status(self._content(status.message, extra))
 
     def _settle(self, settled: tuple[type[Outcome], Any] | None) -> None:
         self.settled = settled
@@ -177,7 +184,7 @@ class _TurnQueue(EventQueue):
         if not self.deadline.expired():
             self.deadline.reschedule(due if settled else None)
 
-    async def _write(self, artifact: sdk.Artifact, *, append: bool, last: bool) -> None:
+    async def _write(self, artifact: sdk.Artifact, of_event: Any, *, append: bool, last: bool) -> None:
         key = artifact.artifact_id
         if not append:
             self._open(artifact)
@@ -187,9 +194,16 @@ class _TurnQueue(EventQueue):
             self._open(self._stored[key])._reopen(parts_of(self._stored[key].parts))
         else:
             raise BehaviourError("The executor appended to an artifact that it had not started.")
-        writer, metadata = self._writers[key]
-        self.has_lost_metadata |= bool(artifact.metadata) and artifact.metadata != metadata
-        await writer.write(content_of(artifact.parts), last=last)
+        writer, at_start = self._writers[key]
+        changed = artifact.metadata if artifact.metadata and artifact.metadata != at_start else None
+        extra = {}
+        if last or not append:
+            extra = carried(event=of_event, artifact=changed)
+        elif of_event or changed:
+            # Text with metadata is a part of its own, so a long answer would pass max_parts_per_artifact.
+            place = "metadata on a chunk that is neither the first nor the last of its artifact"
+            self._losses.report(place, {*(of_event or ()), *(changed or ())})
+        await writer.write(content_carrying(artifact.parts, extra), last=last)
 
     def _open(self, artifact: sdk.Artifact) -> ArtifactWriter:
         writer = self._turn.artifact(
