@@ -99,10 +99,10 @@ def pack_entries(after: int, entries: Sequence[Entry]) -> LogRow:
     )
 
 
-def unpack_entries(statuses: str | None, chunks: str | None, after: int) -> tuple[Entry, ...]:
-    """The entries past `after` of consecutive log rows, whose columns come in any order, joined by commas."""
-    numbered = sorted(pair for row in _split(statuses) for pair in _STATUSES.decode(row))
-    runs = sorted(map(_CHUNKS.decode, _split(chunks)))
+def unpack_entries(statuses: Iterable[bytes], chunks: Iterable[bytes], after: int) -> tuple[Entry, ...]:
+    """The entries past `after` of consecutive log rows, whose values come in any order."""
+    numbered = sorted(pair for row in statuses for pair in _STATUSES.decode(row))
+    runs = sorted(map(_CHUNKS.decode, chunks))
     if not runs:
         return tuple(status for number, status in numbered if number > after)
     first = min(runs[0][0], numbered[0][0]) if numbered else runs[0][0]
@@ -113,7 +113,3 @@ def unpack_entries(statuses: str | None, chunks: str | None, after: int) -> tupl
         entries.append(status)
     entries += between
     return tuple(entries[after + 1 - first :])
-
-
-def _split(joined: str | None) -> Iterable[bytes]:
-    return map(a2b_hex, filter(None, (joined or "").split(",")))

@@ -2,7 +2,7 @@
 
 SQL is written in SQLite's dialect and keeps to what PostgreSQL can do too. A link runs whole lists of
 statements, so that a write costs two round trips whatever its size: lock and read, then write and commit.
-Results hold only integers, text and NULL; binary columns are selected as `hex(column)`.
+But for `fetch`, results hold only integers, text and NULL; binary columns are selected as `hex(column)`.
 `clock()` stands for the time of the statement, as `Link.now` counts it.
 """
 
@@ -21,6 +21,10 @@ class Query(NamedTuple):
     columns: str
     source: str
     parameters: Row = ()
+
+    @property
+    def sql(self) -> str:
+        return f"SELECT {self.columns} FROM {self.source}"
 
 
 class Write(NamedTuple):
@@ -47,6 +51,9 @@ class Link(Protocol):
 
     def read(self, queries: Sequence[Query]) -> list[list[Row]]:
         """The rows of each query, all as of one instant."""
+
+    def fetch(self, query: Query) -> list[Row]:
+        """The rows of a query that selects binary columns as they are, for values that may be large."""
 
     def begin(
         self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()

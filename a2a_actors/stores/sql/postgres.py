@@ -3,7 +3,8 @@
 Each round trip is one message of the simple protocol. The server counts a session as idle until the whole
 message has come, so a replica that freezes at any point of a write loses its locks within `_IDLE_IN_WRITE`.
 Writers lock the names of what they change, all at once and in one order, so they never deadlock.
-A large value is too slow to spell in SQL, so it goes ahead in binary, before any lock is held.
+A large value is too slow to spell in SQL, so it goes ahead in binary, before any lock is held. `fetch` is
+binary too.
 """
 
 import math
@@ -14,7 +15,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 from zlib import crc32
 
 import psycopg
@@ -29,6 +30,8 @@ from .pool import PATIENCE
 from .postgres_listener import CHANNEL, PostgresListener, notifications
 from .schema import upgrade
 from .store import SqlStore, run_store
+
+T = TypeVar("T")
 
 _IDLE_IN_WRITE = 2  # seconds
 _SLOWEST_UPLOAD = 20_000_000  # bytes a second; a large write may stay idle for that much longer
@@ -47,7 +50,7 @@ _SPELLINGS = (
     (r"\?", "%s"),
     (r"clock\(\)", _CLOCK.format("statement_timestamp()")),
     (r"json_each\(", "json_each_text("),
-    (r"group_concat\((hex\([\w.]+\))\)", r"string_agg(\1, ',')"),
+    (r"group_concat\(", "string_agg("),
     (r"hex\(([\w.]+)\)", r"encode(\1, 'hex')"),
     (r"\bBLOB\b", "bytea"),
     (r"\bTEXT\b", 'text COLLATE "C"'),
@@ -152,21 +155,32 @@ class PostgresLink:
             self.connection.execute(_STAGE, row)
         self._staged = values
 
-    def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
-        """An exchange that changes nothing, so it is repeated if an idle connection turns out dead."""
+    def _reconnecting(self, exchange: Callable[[], T]) -> T:
+        """For an exchange that changes nothing: it is repeated if an idle connection turns out dead."""
         kept = self.connection
         try:
-            return self._exchange(statements)
+            return exchange()
         except psycopg.Error:
             if not (kept and kept.broken) or time.monotonic() >= self.deadline:
                 raise
         self.reset()
-        return self._exchange(statements)
+        return exchange()
+
+    def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
+        """The first exchange of a call. It must change nothing that outlives the connection."""
+        return self._reconnecting(partial(self._exchange, statements))
+
+    def fetch(self, query: Query) -> list[Row]:
+        def exchange() -> list[Row]:
+            with (self.connection or self._connect()).cursor(binary=True) as cursor:
+                return cursor.execute(_translate(query.sql), query.parameters).fetchall()
+
+        return self._reconnecting(exchange)
 
     def _select(
         self, before: list[tuple[str, Row]], queries: Sequence[Query], *after: str
     ) -> list[list[Row]]:
-        selects = [(f"SELECT {query.columns} FROM {query.source}", query.parameters) for query in queries]
+        selects = [(query.sql, query.parameters) for query in queries]
         *results, [[self.now]] = self.start([*before, *selects, *((sql, ()) for sql in (_NOW, *after))])
         return results[len(results) - len(queries) :]
 

@@ -1,4 +1,4 @@
-"""The store's reads. Each is one round trip, and costs what it returns, not what is stored."""
+"""The store's reads. Each costs what it returns, not what is stored."""
 
 from collections.abc import Sequence
 
@@ -16,10 +16,10 @@ from .columns import (
     scope_key,
     text_from_hex,
     to_blob,
-    unpack_entries,
     unpack_names,
 )
 from .link import Link, Query, Row
+from .log_reads import LogDeleted, Logs, log_columns, log_size
 from .schema import COUNT_COLUMNS, STATES
 
 # A commit of chunks alone leaves the task's row as it is, so the log may be ahead of the row.
@@ -39,18 +39,15 @@ TASKS = rows_by_key("a2a_tasks")
 
 
 def _task_columns(after: str, with_chunks: bool) -> str:
-    log = f"FROM a2a_log l WHERE l.task = t.key AND l.last_event > {after}"
-    chunks = f"(SELECT group_concat(hex(l.chunks)) {log} AND l.has_status IN (0, 1))"
     return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.owner), t.due_at,
-        hex(t.note), t.push_revision, (SELECT group_concat(hex(l.statuses)) {log} AND l.has_status = 1),
-        {chunks if with_chunks else "NULL"}"""
+        hex(t.note), t.push_revision, {log_columns(after, with_chunks)}"""
 
 
 _LOADED = _task_columns("CAST(w.value AS BIGINT)", with_chunks=True)
 
 
-def _stored_task(row: Row, after: int, now: int) -> StoredTask:
-    _, task_id, names, phase, state, updated, owner, due_at, note, push_revision, statuses, chunks = row
+def _stored_task(row: Row, logs: Logs, after: int, now: int) -> StoredTask:
+    _, task_id, names, phase, state, updated, owner, due_at, note, push_revision, _, _ = row
     return StoredTask(
         text_from_hex(task_id),
         *unpack_names(names),
@@ -61,7 +58,7 @@ def _stored_task(row: Row, after: int, now: int) -> StoredTask:
         None if due_at is None else (due_at - now) / 1e6,
         from_hex(note),
         push_revision,
-        unpack_entries(statuses, chunks, after),
+        logs.entries(row, after),
     )
 
 
@@ -77,9 +74,12 @@ def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | Non
         Query(_LOADED, TASKS, [each_with(dict(items[start : start + _TASKS_PER_QUERY]))])
         for start in range(0, len(items), _TASKS_PER_QUERY)
     ]
-    found = {
-        row[0]: _stored_task(row, lowest[row[0]], link.now) for rows in link.read(queries) for row in rows
-    }
+    rows = [row for result in link.read(queries) for row in result]
+    logs = Logs(link, rows)
+    try:
+        found = {row[0]: _stored_task(row, logs, lowest[row[0]], link.now) for row in rows}
+    except LogDeleted:
+        return load(link, wanted)
     tasks: list[StoredTask | None] = []
     for key, after in keyed:
         task = found.get(key)
@@ -103,7 +103,7 @@ def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
             AND updated BETWEEN ? AND ? AND (updated < ? OR id < ?) {newest}) s"""
         for state in states
     )
-    size = "0" if query.max_size is None else _log_size(query.with_chunks)
+    size = "0" if query.max_size is None else log_size(query.with_chunks)
     sized = f"""SELECT key, count(*) OVER () AS found, sum({size}) OVER (ORDER BY updated DESC, id DESC
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS ahead
         FROM (SELECT * FROM ({candidates}) c {newest}) n"""
@@ -121,23 +121,20 @@ def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
         matches = f"a2a_tasks WHERE {column} = ? AND state IN ({','.join(map(str, states))}) AND updated >= ?"
         queries.append(Query("total", f"(SELECT count(*) AS total FROM {matches}) c", [key, since]))
     page, *totals = link.read(queries)
-    tasks = [_stored_task(row[1:], 0, link.now) for row in page]
+    logs = Logs(link, page)
+    try:
+        tasks = [_stored_task(row[1:], logs, 0, link.now) for row in page]
+    except LogDeleted:
+        return list_tasks(link, query)
     tasks.sort(key=lambda task: (task.updated, task.task_id), reverse=True)
     is_cut = bool(page) and len(page) < page[0][0]
     return TaskPage(tasks, sum(row[0] for rows in totals for row in rows), is_cut)
 
 
-def _log_size(with_chunks: bool) -> str:
-    """Of the task `n`. Neither database reads a blob to tell its length."""
-    chunks, kinds = ("coalesce(length(l.chunks), 0)", "0, 1") if with_chunks else ("0", "1")
-    return f"""(SELECT sum(coalesce(length(l.statuses), 0) + {chunks}) FROM a2a_log l
-        WHERE l.task = n.key AND l.has_status IN ({kinds}))"""
-
-
 def context(link: Link, scope: Scope, context_id: str) -> StoredContext:
     key = key_within(scope_key(scope), context_id)
-    [rows] = link.read([Query("hex(memory), lost_tasks", "a2a_contexts WHERE key = ?", [key])])
-    return StoredContext(from_hex(rows[0][0]), bool(rows[0][1])) if rows else StoredContext()
+    rows = link.fetch(Query("memory, lost_tasks", "a2a_contexts WHERE key = ?", [key]))
+    return StoredContext(rows[0][0] or b"", bool(rows[0][1])) if rows else StoredContext()
 
 
 def find_key(link: Link, scope: Scope, key: str) -> tuple[str, bytes] | None:

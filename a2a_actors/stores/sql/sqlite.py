@@ -95,12 +95,12 @@ class SqliteLink:
             return self._read_row_by_row(queries)
         return [*map(json.decode, row[1:])]
 
+    def fetch(self, query: Query) -> list[Row]:
+        return self.execute(query.sql.replace("clock()", str(self.now)), query.parameters)
+
     def _read_row_by_row(self, queries: Sequence[Query]) -> list[list[Row]]:
         self.execute("SAVEPOINT snapshot")
-        results = [
-            self.execute(f"SELECT {columns} FROM {source}".replace("clock()", str(self.now)), parameters)
-            for columns, source, parameters in queries
-        ]
+        results = [*map(self.fetch, queries)]
         self.execute("RELEASE snapshot")
         return results
 
