@@ -29,6 +29,7 @@ class Supervisor:
         self.has_stopped = False
         self.has_served = False
         self.turns = 0
+        self.turns_begun = 0  # ever
         self.connections = 0
         self.exchanges = 0  # requests that a connection has read and not yet answered in full
         self.uploading = 0  # bytes of large requests that are still arriving

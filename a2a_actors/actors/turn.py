@@ -124,6 +124,7 @@ class TurnRun:
         self._nursery, self._cancel_scope = nursery, nursery.cancel_scope
         system = self._system
         agent = system.agent
+        system.supervisor.turns_begun += 1
         try:
             CALLING_TURNS.set((*self.blocked_turns, self))
             if system.tracer is not None:

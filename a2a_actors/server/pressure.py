@@ -1,9 +1,9 @@
 """Refuses messages while the CPU cannot keep up with them, so that those it takes are answered in time.
 
 `max_running_turns` cannot see this overload: requests wait in sockets and in trio's queue, and all that shows
-is how late the event loop is. Nothing is refused until it has been very late for a while, so a burst of up to
-that much work is served whole. From then on each tick has a quota of messages, which follows what the loop
-can do promptly.
+is how late the event loop is. Nothing is refused until it has been very late for a while, or has taken on
+enough turns to be so, and so a burst of up to that much work is served whole. From then on each tick has a
+quota of messages, which follows what the loop can do promptly.
 """
 
 from math import inf
@@ -18,6 +18,35 @@ _PATIENCE = 3
 
 _FIRST_QUOTA = 16
 _SHRINK, _GROW = 0.7, 1.1
+# A late tick in which fewer turns began was held up by something else, and says nothing of their cost.
+_FAIR_SAMPLE = 16
+
+
+class _Backlog:
+    """The messages that a late loop has taken and not begun, and how many more it can afford.
+
+    Lateness alone tells too late: at five times capacity, each round is five times as long as the last.
+    """
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._max_lag = supervisor.limits.max_loop_lag
+        self._begun = supervisor.turns_begun
+        self._waiting = 0.0
+        self._paces = inf, inf  # turns a second in the last two late ticks
+        self._known_until = -inf
+
+    def room_after(self, took: float, taken: float, *, is_late: bool) -> float:
+        supervisor = self._supervisor
+        begun, self._begun = supervisor.turns_begun - self._begun, supervisor.turns_begun
+        if supervisor.now() - took > self._known_until:
+            self._waiting, self._paces = 0, (inf, inf)
+        self._waiting = max(self._waiting + taken - begun, 0)
+        if is_late and begun >= _FAIR_SAMPLE:
+            self._paces = self._paces[1], begun / took
+            self._known_until = supervisor.now() + self._max_lag
+        # The better pace, so that one pause of the process refuses nothing.
+        return max(self._paces) * _PATIENCE * self._max_lag - min(self._waiting, supervisor.turns)
 
 
 class Pressure:
@@ -27,7 +56,8 @@ class Pressure:
         self._supervisor = supervisor
         self._max_lag = supervisor.limits.max_loop_lag
         self._alarm = supervisor.alarm(self, None)
-        self._is_ticking = False
+        self._backlog = _Backlog(supervisor)
+        self._is_ticking = self._is_rationing = False
         self._last_tick = self._last_busy_tick = self._last_refusal = -inf
         self._lateness = 0.0  # time in very late ticks, less the time in others since
         self._quota = inf
@@ -47,18 +77,21 @@ class Pressure:
         """The alarm."""
         now, max_lag = self._supervisor.now(), self._max_lag
         took = now - self._last_tick
+        is_late, has_refused = took > _PROMPT * max_lag, self._offered > self._quota
         self._lateness = self._lateness + took if took > max_lag else max(self._lateness - took, 0)
-        if self._offered > self._quota:
+        room = self._backlog.room_after(took, min(self._offered, self._quota), is_late=is_late)
+        if has_refused:
             self._last_refusal = now
-        if self._quota == inf:
-            if self._lateness > _PATIENCE * max_lag:
-                self._quota, self._last_refusal = _FIRST_QUOTA, now
-        elif took > _PROMPT * max_lag:
+        if not self._is_rationing:
+            self._quota = max(room, _FIRST_QUOTA)
+            if has_refused or self._lateness > _PATIENCE * max_lag:
+                self._is_rationing, self._quota, self._last_refusal = True, _FIRST_QUOTA, now
+        elif is_late:
             self._quota = max(self._quota * _SHRINK, 1)
-        elif self._offered > self._quota:
+        elif has_refused:
             self._quota *= _GROW
         elif now - self._last_refusal > max_lag:
-            self._quota, self._lateness = inf, 0
+            self._is_rationing, self._quota, self._lateness = False, inf, 0
         if self._offered or self._lateness or self._quota < inf:
             self._last_busy_tick = now
         self._offered, self._is_ticking = 0, False
