@@ -40,7 +40,11 @@ class PushEntry(Struct, frozen=True):
 
 
 class PushQuota(Struct, frozen=True):
-    """Bounds on configs. Replacing one by its id is always within them."""
+    """Bounds on configs. Replacing one by its id is always within them.
+
+    `per_tenant` bounds live configs. It neither counts nor refuses those of a task that is FINISHED and whose
+    webhooks do not fall due at all (see `PushLease`).
+    """
 
     per_task: int
     per_tenant: int
@@ -54,7 +58,8 @@ class Commit(Struct, frozen=True):
     revokes: it applies to any unfinished task, and its entries go after whatever is there.
 
     A task left QUEUED or RUNNING is owned by the committer; any other has no owner. A task that becomes
-    QUEUED gets a ticket above that of every QUEUED or RUNNING task of its context.
+    QUEUED gets a ticket above that of every QUEUED or RUNNING task of its context. A commit that leaves its
+    task FINISHED always has an entry.
     """
 
     task_id: str

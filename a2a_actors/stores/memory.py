@@ -5,7 +5,7 @@ its tasks, so that its memory does, until an eighth of the room for finished tas
 No method awaits, so each is atomic.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
 from typing import TypeAlias, final
 
@@ -39,6 +39,7 @@ _ContextKey: TypeAlias = tuple[str, str, str]
 _ENTRY_OVERHEAD = 100
 _TASK_OVERHEAD = 1000
 _CONTEXT_OVERHEAD = 400
+_CONFIG_OVERHEAD = 200
 _STORED = Receipt(Verdict.STORED)
 _STARTED = Receipt(Verdict.STARTED)
 
@@ -86,7 +87,7 @@ class MemoryStore:
         self._contexts: dict[_ContextKey, _Context] = {}
         self._by_state: dict[Scope, dict[TaskState, list[Position]]] = {}
         self._keys: dict[tuple[Scope, str], tuple[str, bytes]] = {}
-        self._tenant_configs: Counter[str] = Counter()
+        self._live_configs: dict[str, int] = {}  # by tenant
         self._finished: deque[_Task] = deque()
         self._empty_contexts: OrderedDict[_ContextKey, None] = OrderedDict()
         self._finished_size = self._unfinished_size = self._empty_contexts_size = 0
@@ -192,8 +193,11 @@ class MemoryStore:
     def _retire(self, task: _Task) -> None:
         self._unfinished_size -= task.size
         self._finished_size += task.size
+        self._finished.append(task)
+        self._make_room()
+
+    def _make_room(self) -> None:
         finished, limits = self._finished, self._limits
-        finished.append(task)
         while len(finished) > limits.max_memory_finished_tasks or (
             self._finished_size > limits.max_memory_finished_size and len(finished) > 1
         ):
@@ -209,8 +213,8 @@ class MemoryStore:
             del self._by_state[task.scope]
         for key in task.keys:
             del self._keys[task.scope, key]
-        if task.webhooks:
-            self._tenant_configs -= {task.scope.tenant: len(task.webhooks.configs)}
+        if task.webhooks and _is_live(task):
+            self._count_configs(task, -len(task.webhooks.configs))
         context = task.context
         context.lost_tasks = True
         remove(context.positions, task.position)
@@ -274,6 +278,7 @@ class MemoryStore:
         if refusal := self._past_quota(task, task.scope, entry, quota):
             return refusal
         self._put_config(task, entry)
+        self._make_room()
         return Verdict.STORED
 
     def _past_quota(
@@ -284,19 +289,36 @@ class MemoryStore:
             return None
         if len(configs) >= quota.per_task:
             return Verdict.TASK_PUSH_QUOTA
-        return Verdict.TENANT_PUSH_QUOTA if self._tenant_configs[scope.tenant] >= quota.per_tenant else None
+        is_full = self._live_configs.get(scope.tenant, 0) >= quota.per_tenant
+        return Verdict.TENANT_PUSH_QUOTA if is_full and (task is None or _is_live(task)) else None
 
     def _put_config(self, task: _Task, entry: PushEntry) -> None:
         webhooks = task.webhooks = task.webhooks or _Webhooks({})
-        self._tenant_configs[task.scope.tenant] += entry.id not in webhooks.configs
+        if entry.id in webhooks.configs:
+            self._account_for(task, webhooks.configs[entry.id], -1)
+        self._account_for(task, entry, 1)
         webhooks.configs[entry.id] = structs.replace(entry, position=len(task.entries))
         webhooks.revision += 1
 
     async def delete_push(self, task_id: str, config_id: str) -> None:
         task = self._tasks.get(task_id)
-        if task and task.webhooks and task.webhooks.configs.pop(config_id, None):
-            self._tenant_configs -= {task.scope.tenant: 1}
+        if task and task.webhooks and (entry := task.webhooks.configs.pop(config_id, None)):
+            self._account_for(task, entry, -1)
             task.webhooks.revision += 1
+
+    def _account_for(self, task: _Task, entry: PushEntry, sign: int) -> None:
+        added = sign * (_CONFIG_OVERHEAD + len(entry.id) + len(entry.config))
+        task.size += added
+        if task.phase is Phase.FINISHED:
+            self._finished_size += added
+        else:
+            self._unfinished_size += added
+        if _is_live(task):
+            self._count_configs(task, sign)
+
+    def _count_configs(self, task: _Task, change: int) -> None:
+        if total := self._live_configs.pop(task.scope.tenant, 0) + change:
+            self._live_configs[task.scope.tenant] = total
 
     async def push_configs(self, task_id: str) -> Sequence[PushEntry]:
         task = self._tasks.get(task_id)
@@ -319,8 +341,17 @@ class MemoryStore:
                 configs[config_id] = structs.replace(configs[config_id], position=position)
         rests = lease.release and all(config.position >= len(task.entries) for config in configs.values())
         webhooks.owner = "" if lease.release else owner
+        was_live = _is_live(task)
         webhooks.due_at = None if rests else now + lease.due_in
+        self._count_configs(task, len(configs) * (_is_live(task) - was_live))
         return True
+
+
+def _is_live(task: _Task) -> bool:
+    """Whether its configs count for its tenant."""
+    return task.phase is not Phase.FINISHED or (
+        task.webhooks is not None and task.webhooks.due_at is not None
+    )
 
 
 def _held_by_another(holder: _Task | _Webhooks, owner: str, now: float) -> bool:

@@ -86,6 +86,35 @@ class PushRules:
         await store.delete_push("b", "p")
         expect([await _put(store, "a", "q", quota), await _put(store, "a", "r", quota)], [stored, full])
 
+    async def test_a_tenants_configs_count_until_they_have_had_their_last_event(self, store: Store) -> None:
+        quota = PushQuota(per_task=100, per_tenant=2)
+        await _watched_task(store)
+        await _put(store, "a", "q")
+        await apply(store, create("b"))
+        await _lease(store, ME, 0, positions=(("p", 1),), release=True)
+        expect(await _put(store, "b", "p", quota), Verdict.TENANT_PUSH_QUOTA)
+        await move(store, "a", Phase.FINISHED)
+        await _lease(store, ME, LONG, positions=(("p", 2),), release=True)
+        expect(await _put(store, "b", "p", quota), Verdict.TENANT_PUSH_QUOTA)
+        await _lease(store, ME, 0, positions=(("q", 2),), release=True)
+        results = [await _put(store, "b", config_id, quota) for config_id in "pqr"]
+        expect(results, [Verdict.STORED, Verdict.STORED, Verdict.TENANT_PUSH_QUOTA])
+        expect(await positions(store, "a"), {"p": 2, "q": 2})
+
+    async def test_configs_that_will_never_be_called_leave_the_tenants_count_alone(
+        self, store: Store
+    ) -> None:
+        quota = PushQuota(per_task=2, per_tenant=1)
+        await apply(store, create("a", Phase.FINISHED), create("b", push=(PushEntry("p", b"c"), quota)))
+        results = [await _put(store, "a", config_id, quota) for config_id in "pqr"]
+        expect(results, [Verdict.STORED, Verdict.STORED, Verdict.TASK_PUSH_QUOTA])
+        for release in (False, True, True):
+            await _lease(store, ME, LONG, release=release)
+        await store.delete_push("a", "p")
+        expect(await _put(store, "b", "q", quota), Verdict.TENANT_PUSH_QUOTA)
+        await store.delete_push("b", "p")
+        expect(await _put(store, "b", "q", quota), Verdict.STORED)
+
     async def test_a_push_lease_has_one_holder(self, store: Store) -> None:
         await _watched_task(store)
         expect([await _lease(store, ME, LONG), await _lease(store, ME, LONG)], [True, True])

@@ -50,6 +50,18 @@ async def test_a_task_takes_its_keys_and_configs_along():
     assert await verdicts(store, create("c", **extras)) == [Verdict.STORED]
 
 
+async def test_configs_count_towards_the_size_of_their_task():
+    store, quota = store_with(max_memory_finished_size=100_000), PushQuota(100, 1)
+    await apply(store, create("a", Phase.FINISHED), create("b", Phase.FINISHED))
+    for config_id in "ppqq":
+        await store.put_push("b", PushEntry(config_id, LARGE), quota)
+    await store.delete_push("b", "q")
+    await store.put_push("b", PushEntry("r", LARGE), quota)
+    assert await listed(store) == (["b", "a"], 2)
+    await store.put_push("b", PushEntry("s", LARGE), quota)
+    assert await listed(store) == (["b"], 1)
+
+
 async def test_a_context_outlives_its_tasks_and_says_that_they_are_gone():
     store = store_with(max_memory_finished_tasks=1)
     await apply(store, create("a", Phase.FINISHED, memory=b"kept"))

@@ -1,14 +1,17 @@
 """Push configs, their quotas and the lease on their delivery.
 
-Configs are counted in their task's row and in their tenant's, under the locks of both, so a quota costs the
-same to check however many there are.
+Configs are counted in their task's row and in their tenant's, so a quota costs the same to check however
+many there are. The tenant's count leaves out tasks that are done. Only a writer that checks the count holds
+the tenant's lock.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from ...protocol.lifecycle import Phase
 from ..contract import PushEntry, PushLease, PushQuota, Verdict
 from .columns import each, each_with, from_hex, key_of, key_within, microseconds, tenant_key, to_blob
+from .counts import count_configs
 from .link import Link, Query, Row, Write
 from .reads import LAST_EVENT, TASKS, rows_by_key
 
@@ -17,17 +20,16 @@ _PUT = """INSERT INTO a2a_push_configs VALUES {rows}
 _REVISE = (
     "UPDATE a2a_tasks SET push_configs = push_configs + ?, push_revision = push_revision + 1 WHERE key = ?"
 )
-_COUNT = """INSERT INTO a2a_push_counts VALUES {rows}
-    ON CONFLICT (key) DO UPDATE SET configs = a2a_push_counts.configs + excluded.configs"""
 _ADVANCE = """UPDATE a2a_push_configs SET delivered = CAST(w.value AS BIGINT) FROM json_each(?) w
     WHERE a2a_push_configs.key = w.key AND delivered < CAST(w.value AS BIGINT)"""
-_LEASE = f"""UPDATE a2a_tasks AS t SET push_owner = ?, push_due_at = CASE WHEN ? = 0 OR EXISTS (
-        SELECT 1 FROM a2a_push_configs c WHERE c.task = t.key AND c.delivered < {LAST_EVENT}
-    ) THEN ? END WHERE key IN (SELECT key FROM json_each(?))"""
+_LEASE = "UPDATE a2a_tasks SET push_owner = ?, push_due_at = ? WHERE key IN (SELECT key FROM json_each(?))"
+_BEHIND = f"""json_each(?) w CROSS JOIN a2a_tasks t CROSS JOIN a2a_push_configs c
+    WHERE t.key = w.key AND c.task = t.key AND c.delivered < {LAST_EVENT}"""
 
 
-def count_configs(changes: Counter[str]) -> Write:
-    return Write(_COUNT, [row for row in changes.items() if row[1]])
+def _is_live(phase: int, push_due_at: int | None) -> bool:
+    """Whether a task's configs count for its tenant."""
+    return phase != Phase.FINISHED or push_due_at is not None
 
 
 class Puts:
@@ -50,56 +52,63 @@ class Puts:
         ]
 
     def put(
-        self, task: str, tenant: str, configs: int, position: int, entry: PushEntry, quota: PushQuota
+        self,
+        task: str,
+        tenant: str,
+        configs: int,
+        position: int,
+        entry: PushEntry,
+        quota: PushQuota,
+        *,
+        is_live: bool = True,
     ) -> Verdict | None:
         """Put a config into a task that has `configs` of them, or say why not."""
         key = key_within(task, entry.id)
         is_new = key not in self._existing
         if is_new and configs >= quota.per_task:
             return Verdict.TASK_PUSH_QUOTA
-        if is_new and self._totals.get(tenant, 0) + self._added[tenant] >= quota.per_tenant:
-            return Verdict.TENANT_PUSH_QUOTA
-        self._added[tenant] += is_new
+        if is_new and is_live:
+            if self._totals.get(tenant, 0) + self._added[tenant] >= quota.per_tenant:
+                return Verdict.TENANT_PUSH_QUOTA
+            self._added[tenant] += 1
         self._configs.append((key, task, position, to_blob(entry.id), entry.config))
         self._revisions.append((int(is_new), task))
         return None
 
-    def writes(self) -> list[Write]:
-        return [Write(_PUT, self._configs), Write(_REVISE, self._revisions), count_configs(self._added)]
-
-
-def _tenant_of(link: Link, task: str) -> str | None:
-    """Read before the locks are taken, since it names one of them. It never changes."""
-    [rows] = link.read([Query("scope", "a2a_tasks WHERE key = ?", [task])])
-    return tenant_key(rows[0][0]) if rows else None
+    def writes(self) -> Iterator[Write]:
+        yield Write(_PUT, self._configs)
+        yield Write(_REVISE, self._revisions)
+        yield from count_configs(self._added)
 
 
 def put_push(link: Link, task_id: str, entry: PushEntry, quota: PushQuota) -> Verdict:
     task = key_of(task_id)
-    tenant = _tenant_of(link, task)
-    if tenant is None:
+    # Read before the locks are taken, since it names one of them. It never changes.
+    [scopes] = link.read([Query("scope", "a2a_tasks WHERE key = ?", [task])])
+    if not scopes:
         return Verdict.CONFLICT
-    head = Query(f"t.push_configs, {LAST_EVENT}", TASKS, [each([task])])
+    tenant = tenant_key(scopes[0][0])
+    head = Query(f"t.push_configs, {LAST_EVENT}, t.phase, t.push_due_at", TASKS, [each([task])])
     heads, *known = link.begin([task, tenant], [head, *Puts.queries([(task, tenant, entry)])], [entry.config])
     puts = Puts(*known)
-    refusal = puts.put(task, tenant, heads[0][0], heads[0][1], entry, quota) if heads else Verdict.CONFLICT
+    refusal: Verdict | None = Verdict.CONFLICT
+    for configs, last_event, phase, due_at in heads:
+        refusal = puts.put(task, tenant, configs, last_event, entry, quota, is_live=_is_live(phase, due_at))
     link.commit(puts.writes(), () if refusal else [task_id])
     return refusal or Verdict.STORED
 
 
 def delete_push(link: Link, task_id: str, config_id: str) -> None:
     task = key_of(task_id)
-    tenant = _tenant_of(link, task)
-    if tenant is None:
-        return
     key = key_within(task, config_id)
-    [found] = link.begin([task, tenant], [Query("key", "a2a_push_configs WHERE key = ?", [key])])
-    writes = [
-        Write("DELETE FROM a2a_push_configs WHERE key = ?", [[key]]),
-        Write(_REVISE, [(-1, task)]),
-        count_configs(Counter({tenant: -1})),
-    ]
-    link.commit(writes if found else (), [task_id] if found else ())
+    source = "a2a_push_configs c JOIN a2a_tasks t ON t.key = c.task WHERE c.key = ?"
+    [found] = link.begin([task], [Query("t.scope, t.phase, t.push_due_at", source, [key])])
+    writes = []
+    for scope, phase, due_at in found:
+        writes += Write("DELETE FROM a2a_push_configs WHERE key = ?", [[key]]), Write(_REVISE, [(-1, task)])
+        if _is_live(phase, due_at):
+            writes += count_configs({tenant_key(scope): -1})
+    link.commit(writes, [task_id] if found else ())
 
 
 def is_held_by_another(holder: bytes, due_at: int | None, owner: bytes, now: int) -> bool:
@@ -109,20 +118,35 @@ def is_held_by_another(holder: bytes, due_at: int | None, owner: bytes, now: int
 def lease_push(link: Link, owner: str, leases: Sequence[PushLease]) -> list[bool]:
     me = to_blob(owner)
     keys = [key_of(lease.task_id) for lease in leases]
-    [rows] = link.begin(keys, [Query("t.key, hex(t.push_owner), t.push_due_at", TASKS, [each(keys)])])
-    free = {key for key, holder, due in rows if not is_held_by_another(from_hex(holder), due, me, link.now)}
+    released = each(key for key, lease in zip(keys, leases, strict=True) if lease.release)
+    queries = [
+        Query(
+            "t.key, hex(t.push_owner), t.push_due_at, t.scope, t.phase, t.push_configs", TASKS, [each(keys)]
+        ),
+        Query(f"t.key, c.key, {LAST_EVENT}", _BEHIND, [released]),
+    ]
+    rows, behind = link.begin(keys, queries)
+    free = {row[0]: row for row in rows if not is_held_by_another(from_hex(row[1]), row[2], me, link.now)}
     granted = [(key, lease) for key, lease in zip(keys, leases, strict=True) if key in free]
     positions: dict[str, int] = {}
     for task, lease in granted:
         for config_id, position in lease.positions:
             config = key_within(task, config_id)
             positions[config] = max(position, positions.get(config, 0))
-    by_terms: dict[tuple[bool, float], list[str]] = {}
+    still_behind = {task for task, config, last_event in behind if positions.get(config, 0) < last_event}
+    by_terms: dict[tuple[bytes, int | None], list[str]] = {}
+    live_configs = Counter[str]()
     for task, lease in dict(granted).items():
-        by_terms.setdefault((lease.release, lease.due_in), []).append(task)
-    terms = [
-        (b"" if release else me, int(release), link.now + microseconds(due_in), each(tasks))
-        for (release, due_in), tasks in by_terms.items()
-    ]
-    link.commit([Write(_ADVANCE, [[each_with(positions)]] if positions else []), Write(_LEASE, terms)])
+        _, _, was_due_at, scope, phase, configs = free[task]
+        rests = lease.release and task not in still_behind
+        due_at = None if rests else link.now + microseconds(lease.due_in)
+        by_terms.setdefault((b"" if lease.release else me, due_at), []).append(task)
+        live_configs[tenant_key(scope)] += configs * (_is_live(phase, due_at) - _is_live(phase, was_due_at))
+    link.commit(
+        [
+            Write(_ADVANCE, [[each_with(positions)]] if positions else []),
+            Write(_LEASE, [(*terms, each(tasks)) for terms, tasks in by_terms.items()]),
+            *count_configs(live_configs),
+        ]
+    )
     return [key in free for key in keys]

@@ -4,13 +4,11 @@ Candidates are found without a lock, so a store with nothing to delete writes no
 under locks, because any number of replicas may sweep at once.
 """
 
-from collections import Counter
 from itertools import accumulate
 
-from .columns import each, microseconds, tenant_key
+from .columns import each, microseconds
 from .counts import Counts
 from .link import Link, Query, Write
-from .push import count_configs
 from .reads import TASKS, rows_by_key
 from .schema import COUNT_COLUMNS
 
@@ -19,9 +17,8 @@ _EVENTS_PER_SWEEP = 20_000
 
 _IN_KEYS = "IN (SELECT key FROM json_each(?))"
 _IS_DONE = "phase = 4 AND push_due_at IS NULL"
-_OLD_TASKS = (
-    f"(SELECT * FROM a2a_tasks WHERE {_IS_DONE} AND updated < clock() - ? ORDER BY updated LIMIT ?) t"
-)
+_OLD_TASKS = f"""(SELECT key, context, last_event FROM a2a_tasks
+    WHERE {_IS_DONE} AND updated < clock() - ? ORDER BY updated LIMIT ?) t"""
 _OLD_CONTEXTS = "(SELECT key FROM a2a_contexts WHERE swept_at < clock() - ? ORDER BY swept_at LIMIT ?) c"
 _MARK_CONTEXTS = """INSERT INTO a2a_contexts (key, lost_tasks, swept_at) VALUES {rows}
     ON CONFLICT (key) DO UPDATE SET lost_tasks = 1, swept_at = excluded.swept_at"""
@@ -35,18 +32,17 @@ def sweep(link: Link, retention: float) -> bool:
 
 
 def _sweep_tasks(link: Link, age: int) -> bool:
-    [old] = link.read([Query("key, scope, context, last_event", _OLD_TASKS, [age, _ROWS_PER_SWEEP])])
+    [old] = link.read([Query("key, context, last_event", _OLD_TASKS, [age, _ROWS_PER_SWEEP])])
     if not old:
         return False
-    events_before = accumulate((row[3] for row in old), initial=0)
+    events_before = accumulate((row[2] for row in old), initial=0)
     old = [row for row, events in zip(old, events_before, strict=False) if events < _EVENTS_PER_SWEEP]
-    locks = (name for key, scope, context, _ in old for name in (key, tenant_key(scope), context))
-    columns = "t.key, t.scope, t.context, t.state, t.push_configs"
+    locks = (name for key, context, _ in old for name in (key, context))
+    columns = "t.key, t.scope, t.context, t.state"
     [tasks] = link.begin(locks, [Query(columns, f"{TASKS} AND {_IS_DONE}", [each(row[0] for row in old)])])
-    counts, configs = Counts(), Counter[str]()
-    for _, scope, context, state, push_configs in tasks:
+    counts = Counts()
+    for _, scope, context, state in tasks:
         counts.move(scope, context, state, None)
-        configs[tenant_key(scope)] -= push_configs
     keys = [[each(row[0] for row in tasks)]]
     link.commit(
         [
@@ -55,8 +51,6 @@ def _sweep_tasks(link: Link, age: int) -> bool:
             Write(f"DELETE FROM a2a_send_keys WHERE task {_IN_KEYS}", keys),
             Write(f"DELETE FROM a2a_push_configs WHERE task {_IN_KEYS}", keys),
             Write(_MARK_CONTEXTS, [(context, 1, link.now) for context in {row[2] for row in tasks}]),
-            count_configs(configs),
-            Write(f"DELETE FROM a2a_push_counts WHERE key {_IN_KEYS} AND configs = 0", [[each(configs)]]),
             counts.write(),
             Write(_DROP_EMPTY_COUNTS, [[each(counts.changes)]]),
         ]
