@@ -47,9 +47,10 @@ from .turns import Turns
 if TYPE_CHECKING:
     from .system import System
 
-_SHED: Any = (
-    None  # in place of the parts of an actor that has stopped, or is idle and needs no copy of its log
-)
+# In place of the parts of an actor that has stopped, or is idle and needs no copy of its log.
+_SHED: Any = None
+# A copy of a log in memory shares its entries. From this length, keeping it is cheaper than making it anew.
+_LONG_LOG = 200
 # Python 3.11 is slow to look a member up in its enum, and every token comes by these.
 _FREE, _COMMITTING, _STARTED, _NO_START = LinkState.FREE, LinkState.COMMITTING, Verdict.STARTED, Start.NO
 
@@ -375,7 +376,7 @@ class TaskActor(Actor[TaskMessage]):
         if journal.phase is not Phase.RESTING:
             self._exit()
         elif is_shared or not self._turns.has_deadline:  # otherwise nothing else would keep its timeout
-            if not is_shared:  # a copy would spare it no read from a database
+            if not is_shared and len(journal.entries) < _LONG_LOG:
                 self._shed()
             self._system.directory.task_is_idle(self, journal.size() if is_shared else 0)
 
