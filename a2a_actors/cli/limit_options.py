@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 from msgspec import structs
 
-from ..client.documents import read_toml
+from ..documents import read_toml
 from ..limits import HandlerLimits
 from ..protocol.errors import ConfigError
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..client.documents import read_toml
+from ..documents import read_toml
 from ..protocol.errors import ConfigError
 from ..server.identity import Tokens
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..documents import read_json, read_toml
 from ..protocol.errors import ConfigError
 from .config import AgentConfig, Secret
-from .documents import read_json, read_toml
 
 _FIELDS = ("url", "headers", "allow_plaintext_credentials", "binding")
 _PLACEHOLDER = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")

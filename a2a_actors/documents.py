@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..protocol.errors import ConfigError
+from .protocol.errors import ConfigError
 
 T = TypeVar("T")
 
