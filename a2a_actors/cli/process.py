@@ -11,6 +11,8 @@ from types import FrameType
 
 from ..actors.logs import add_task_ids
 
+STOPPED_EARLY = "Stopped without waiting for work that is still running."
+
 
 class _NamingTasks(logging.Formatter):
     """Ends the line of each record about a task with its ids."""
@@ -42,7 +44,7 @@ def exit_at_the_latest(seconds: float) -> None:
     """Call when shutdown begins. Trio cannot stop code that shields itself or blocks; the process can."""
 
     def leave(_signal: int = 0, _frame: FrameType | None = None) -> None:
-        os.write(sys.stderr.fileno(), b"Stopped without waiting for work that is still running.\n")
+        os.write(sys.stderr.fileno(), f"{STOPPED_EARLY}\n".encode())
         os._exit(1)
 
     signal.signal(signal.SIGINT, leave)

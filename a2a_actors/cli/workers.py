@@ -18,7 +18,9 @@ from typing import NamedTuple
 import click
 import trio
 
+from ..exception_groups import without_lone_groups
 from ..extras import require_extra
+from .process import STOPPED_EARLY
 
 _VARIABLE = "A2A_ACTORS_WORKER"
 _RESTART_DELAY = 1
@@ -53,7 +55,7 @@ def take_assignment() -> Assignment | None:
 
 @asynccontextmanager
 async def _worker(
-    listener: socket.socket, number: int, *, announces: bool
+    listener: socket.socket, number: int, hurry: trio.Event, *, announces: bool
 ) -> AsyncIterator[trio.Process | None]:
     """The process once it serves, or None if it exits before that. Leaving the block drains it."""
     ours, theirs = socket.socketpair()
@@ -72,16 +74,28 @@ async def _worker(
         finally:
             ours.close()
             with trio.CancelScope(shield=True):  # a worker bounds its own shutdown
-                await process.wait()
+                await _wait_or_kill(process, hurry)
+
+
+async def _wait_or_kill(process: trio.Process, hurry: trio.Event) -> None:
+    async def kill_if_hurried() -> None:
+        await hurry.wait()
+        process.kill()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(kill_if_hurried)
+        await process.wait()
+        nursery.cancel_scope.cancel()
 
 
 async def run_workers(listener: socket.socket, count: int) -> None:
     """Keep `count` workers running until a signal comes."""
+    hurry = trio.Event()
 
     async def keep_one(number: int, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         is_very_first = number == 0
         while True:
-            async with _worker(listener, number, announces=is_very_first) as process:
+            async with _worker(listener, number, hurry, announces=is_very_first) as process:
                 if is_very_first:
                     if process is None:  # it has said why, and the others would only repeat that
                         raise click.exceptions.Exit(1)
@@ -96,7 +110,7 @@ async def run_workers(listener: socket.socket, count: int) -> None:
         for number in range(1, count):
             nursery.start_soon(keep_one, number)
 
-    await _until_signalled(listener, keep_all)
+    await _until_signalled(listener, hurry, keep_all)
 
 
 async def run_reloading(listener: socket.socket, folders: Sequence[Path]) -> None:
@@ -104,7 +118,7 @@ async def run_reloading(listener: socket.socket, folders: Sequence[Path]) -> Non
     require_extra("reload", "--reload")
     import watchfiles
 
-    saved = trio.Event()
+    saved, hurry = trio.Event(), trio.Event()
 
     async def watch() -> None:
         async for _ in watchfiles.awatch(*folders, watch_filter=watchfiles.PythonFilter(), rust_timeout=200):
@@ -116,7 +130,7 @@ async def run_reloading(listener: socket.socket, folders: Sequence[Path]) -> Non
         has_announced = False
         while True:
             saved = trio.Event()
-            async with _worker(listener, 0, announces=not has_announced) as process:
+            async with _worker(listener, 0, hurry, announces=not has_announced) as process:
                 if process is None:
                     click.echo("The agent did not start. Waiting for a change.", err=True)
                 elif has_announced:
@@ -124,13 +138,27 @@ async def run_reloading(listener: socket.socket, folders: Sequence[Path]) -> Non
                 has_announced |= process is not None
                 await saved.wait()
 
-    await _until_signalled(listener, keep_current)
+    await _until_signalled(listener, hurry, keep_current)
 
 
-async def _until_signalled(listener: socket.socket, start: Callable[[trio.Nursery], Awaitable[None]]) -> None:
-    with listener, trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(start, nursery)
-            await anext(signals)
-            nursery.cancel_scope.cancel()
-            listener.close()  # so that connections are refused once the workers have closed theirs
+async def _until_signalled(
+    listener: socket.socket, hurry: trio.Event, start: Callable[[trio.Nursery], Awaitable[None]]
+) -> None:
+    """The first signal drains the workers, and a second sets `hurry`."""
+
+    async def heed_signals(work: trio.CancelScope) -> None:
+        await anext(signals)
+        work.cancel()
+        listener.close()  # so that connections are refused once the workers have closed theirs
+        async for _ in signals:
+            hurry.set()
+
+    with listener, trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, without_lone_groups():
+        async with trio.open_nursery() as heeding:
+            async with trio.open_nursery() as workers:
+                heeding.start_soon(heed_signals, workers.cancel_scope)
+                await start(workers)
+            heeding.cancel_scope.cancel()
+    if hurry.is_set():
+        click.echo(STOPPED_EARLY, err=True)
+        raise click.exceptions.Exit(1)

@@ -64,6 +64,26 @@ def test_workers_act_as_one_agent_are_replaced_and_drain_together(tmp_path):
     assert "exited with -9" in (tmp_path / "server.log").read_text()
 
 
+def test_a_second_signal_stops_the_workers_without_their_grace(tmp_path):
+    def is_refusing():
+        try:
+            call(url, "ListTasks")
+        except httpx2.TransportError:
+            return True
+        return False
+
+    with server_process("--workers", 2, "--shutdown-grace", 600, cwd=tmp_path) as (parent, url):
+        workers = wait_for(lambda: len(found := serving_workers(parent)) == 2 and found)
+        with connect_blocking(url) as remote:
+            remote.send("sleep 600000", wait=False)
+        parent.terminate()
+        wait_for(is_refusing)
+        parent.terminate()
+        assert parent.wait(60) == 1
+        assert not any(worker.is_running() for worker in workers)
+    assert "Stopped without waiting" in (tmp_path / "server.log").read_text()
+
+
 def test_every_worker_serves_grpc_on_the_one_port(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
