@@ -1,17 +1,19 @@
 """How a SQL store's reads grow with its size: `python -m bench.large_store [--tasks N] [--postgres URL URL]`.
 
 Fills a small and a large store through `commit`, then times the same reads on both in turn. One task in ten
-is parked, and one in five is in one huge context. There are two passes over the same random places: the first
-may have to wait for the disk, and the second finds them in the operating system's cache. Exits with 1 if
-opening the large store takes 2 s, or a read of the second pass takes more than twice as long on it.
+is parked, and one in five is in one huge context. Each read is timed with both stores in the operating
+system's cache and, for SQLite on Linux, with neither. Exits with 1 if opening the large store takes 2 s, or a
+read takes more than twice as long on it.
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import trio
@@ -85,35 +87,38 @@ READS = {
 }
 
 
-async def median_times(read, stores):
+async def median_times(read, stores, files_to_forget=()):
     """In milliseconds, for each (store, size). Every call reads the same places."""
     random.seed(repr(read))
     times = [[] for _ in stores]
     for _ in range(ROUNDS):
+        for file in files_to_forget:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         for (store, size), samples in zip(stores, times, strict=True):
             started = time.perf_counter()
             await read(store, size)
             samples.append((time.perf_counter() - started) * 1000)
-    return map(statistics.median, times)
+    return [*map(statistics.median, times)]
 
 
-async def compare(small_url, large_url, count):
-    await fill(small_url, SMALL)
-    await fill(large_url, count)
+async def compare(small_url, large_url, count, files):
     started = time.perf_counter()
     async with open_store(large_url, LIMITS) as large:
         await load(large, count)
         opening = time.perf_counter() - started
         print(f"Opening {count:,} tasks and reading one: {opening * 1000:.0f} ms")
-        print(f"{'Median, ms':24}{SMALL:>10,}{count:>12,}{'ratio':>8}{'ratio in the first pass':>26}")
+        print(f"{'Median, ms':36}{SMALL:>10,}{count:>12,}{'ratio':>8}")
         ratios = []
         async with open_store(small_url, LIMITS) as small:
             stores = (small, SMALL), (large, count)
             for name, read in READS.items():
-                first_few, first_many = await median_times(read, stores)
-                few, many = await median_times(read, stores)
-                ratios.append(many / few)
-                print(f"{name:24}{few:10.2f}{many:12.2f}{many / few:8.2f}{first_many / first_few:26.2f}")
+                await median_times(read, stores)
+                passes = {"cached": await median_times(read, stores)}
+                if files:
+                    passes["not cached"] = await median_times(read, stores, files)
+                for cache, (few, many) in passes.items():
+                    ratios.append(many / few)
+                    print(f"{f'{name}, {cache}':36}{few:10.2f}{many:12.2f}{many / few:8.2f}")
     return opening < 2 and max(ratios) <= 2
 
 
@@ -124,9 +129,14 @@ def main():
     options = parser.parse_args()
     if options.tasks < SMALL:
         parser.error(f"--tasks must be {SMALL} or more")
-    with tempfile.TemporaryDirectory() as folder:
-        urls = options.postgres or [f"sqlite:///{folder}/{name}.db" for name in ("small", "large")]
-        sys.exit(0 if trio.run(compare, *urls, options.tasks) else 1)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        paths = [] if options.postgres else [f"{folder}/{name}.db" for name in ("small", "large")]
+        urls = options.postgres or [f"sqlite:///{path}" for path in paths]
+        for url, count in zip(urls, (SMALL, options.tasks), strict=True):
+            trio.run(fill, url, count)
+        # They stay open to the end, since closing a file drops this process's locks on it.
+        files = [stack.enter_context(open(path, "rb")) for path in paths if sys.platform == "linux"]
+        sys.exit(0 if trio.run(compare, *urls, options.tasks, files) else 1)
 
 
 if __name__ == "__main__":

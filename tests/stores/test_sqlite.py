@@ -7,11 +7,13 @@ import sys
 import threading
 from contextlib import closing
 
+import psutil
 import pytest
 import trio
 
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.protocol.types import PARKED
 from a2a_actors.testing.store_contract_steps import apply, chunk, create, listed, load, output
 from tests.stores.helpers import opened
 
@@ -116,6 +118,22 @@ async def test_chunks_leave_the_row_of_their_task_alone(sqlite_url, sqlite_path)
             await apply(store, await output(store, "a", [chunk(1), chunk(2)]))
             assert watcher.execute("SELECT * FROM a2a_tasks").fetchall() == before
             assert watcher.execute("SELECT count(*) FROM a2a_log").fetchall() == [(2,)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the process's reads")
+async def test_a_page_reads_no_rows_of_older_tasks_in_other_states(sqlite_url):
+    def count_reads():
+        return psutil.Process().io_counters().read_count
+
+    async with opened(sqlite_url) as store:
+        for state in PARKED:  # each row fills a page of the file
+            old = (create(f"{state}-{n}", Phase.RESTING, state=state, note=bytes(3000)) for n in range(50))
+            await apply(store, *old)
+        await apply(store, *(create(str(n), Phase.FINISHED, updated=2 + n) for n in range(50)))
+        await listed(store, limit=1, context_id="connects a reader")
+        before = count_reads()
+        assert await listed(store, limit=50) == ([str(n) for n in reversed(range(50))], 150)
+        assert count_reads() - before < 50
 
 
 async def test_a_locked_file_fails_writes_and_serves_reads(sqlite_url, sqlite_path):

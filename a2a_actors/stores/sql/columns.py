@@ -16,6 +16,8 @@ from msgspec import json, msgpack
 from ...protocol.ids import Scope
 from ...protocol.log import ChunkEntry, Entry, StatusEntry
 
+EARLIEST, LATEST = -(2**63) + 1, 2**63 - 1
+
 _PLAIN = re.compile(r"[A-Za-z0-9_.:@-]{0,64}")
 _SEPARATOR = b"\xff"  # never part of UTF-8
 _FOR_EVER = 1e11  # seconds; keeps any duration within 64 bits of microseconds
@@ -70,6 +72,10 @@ def unpack_names(column: str) -> tuple[Scope, str]:
         name.decode(errors="surrogatepass") for name in from_hex(column).split(_SEPARATOR)
     )
     return Scope(tenant, caller), context_id
+
+
+def in_range(number: int) -> int:
+    return max(EARLIEST, min(number, LATEST))
 
 
 def microseconds(seconds: float) -> int:

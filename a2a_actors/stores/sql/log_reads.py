@@ -14,7 +14,7 @@ from .columns import each_with, unpack_entries
 from .link import Link, Query, Row
 
 _LARGE_VALUE = 16 * 1024
-_MARK = "'@' || l.last_event || ' ' || l.task"
+_MARK = "'@' || CAST(l.last_event AS VARCHAR) || ' ' || l.task"
 
 
 class _Column(NamedTuple):

@@ -11,22 +11,22 @@ from .columns import (
     each,
     each_with,
     from_hex,
+    in_range,
     key_of,
     key_within,
     scope_key,
     text_from_hex,
-    to_blob,
     unpack_names,
 )
 from .link import Link, Query, Row
 from .log_reads import LogDeleted, Logs, log_columns, log_size
-from .schema import COUNT_COLUMNS, STATES
+from .schema import STATES
+from .selection import Selection
 
 # A commit of chunks alone leaves the task's row as it is, so the log may be ahead of the row.
 LAST_EVENT = """coalesce((SELECT max(l.last_event) FROM a2a_log l
     WHERE l.task = t.key AND l.has_status = 0 AND l.last_event > t.last_event), t.last_event)"""
 
-_EARLIEST, _LATEST = -(2**63) + 1, 2**63 - 1
 _TASKS_PER_QUERY = 500
 
 
@@ -62,12 +62,8 @@ def _stored_task(row: Row, logs: Logs, after: int, now: int) -> StoredTask:
     )
 
 
-def _in_range(number: int) -> int:
-    return max(_EARLIEST, min(number, _LATEST))
-
-
 def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
-    keyed = [(key_of(task_id), _in_range(after)) for task_id, after in wanted]
+    keyed = [(key_of(task_id), in_range(after)) for task_id, after in wanted]
     lowest = dict(sorted(keyed, reverse=True))  # a task may be wanted twice
     items = [*lowest.items()]
     queries = [
@@ -90,36 +86,21 @@ def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | Non
 
 
 def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
-    scope = scope_key(query.scope)
-    column, key = ("context", key_within(scope, query.context_id)) if query.context_id else ("scope", scope)
-    states = [number for number, state in enumerate(STATES) if query.state in (None, state)]
-    since = _EARLIEST if query.updated_since is None else _in_range(query.updated_since)
-    until, until_id = query.before or (_LATEST, "")
-    until = _in_range(until)
-    # The index is ordered by state first, so a page is the best of each state's best.
-    newest = "ORDER BY updated DESC, id DESC LIMIT ?"
-    candidates = " UNION ALL ".join(
-        f"""SELECT * FROM (SELECT key, updated, id FROM a2a_tasks WHERE {column} = ? AND state = {state}
-            AND updated BETWEEN ? AND ? AND (updated < ? OR id < ?) {newest}) s"""
-        for state in states
-    )
+    selection = Selection(query)
+    newest, of_newest = selection.page()
     size = "0" if query.max_size is None else log_size(query.with_chunks)
     sized = f"""SELECT key, count(*) OVER () AS found, sum({size}) OVER (ORDER BY updated DESC, id DESC
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS ahead
-        FROM (SELECT * FROM ({candidates}) c {newest}) n"""
-    places = [key, since, until, until, to_blob(until_id), query.limit] * len(states)
+        FROM ({newest}) n"""
     queries = [
         Query(
             f"p.found, {_task_columns('0', query.with_chunks)}",
             f"({sized}) p CROSS JOIN a2a_tasks t WHERE t.key = p.key AND coalesce(p.ahead, 0) <= ?",
-            [*places, query.limit, query.max_size or 0],
+            [*of_newest, query.max_size or 0],
         )
     ]
-    if query.with_total and query.updated_since is None:
-        queries.append(Query("+".join(COUNT_COLUMNS[n] for n in states), "a2a_counts WHERE key = ?", [key]))
-    elif query.with_total:
-        matches = f"a2a_tasks WHERE {column} = ? AND state IN ({','.join(map(str, states))}) AND updated >= ?"
-        queries.append(Query("total", f"(SELECT count(*) AS total FROM {matches}) c", [key, since]))
+    if query.with_total:
+        queries.append(selection.total())
     page, *totals = link.read(queries)
     logs = Logs(link, page)
     try:
