@@ -6,9 +6,10 @@ import click
 from msgspec import structs
 
 from ..client.address import redacted
+from ..protocol import codec
 from ..protocol.card import AgentCard
-from ..protocol.types import Task, TaskState
-from .attachments import prepare_folder
+from ..protocol.types import Message, Part, Task, TaskState
+from .attachments import prepare_folder, safe_name
 from .calling import Contact, Exit, agent_command
 from .screen import one_line
 from .talking import save_option
@@ -49,7 +50,7 @@ async def get(contact: Contact, task_id: str, history: bool, folder: Path | None
     else:
         screen.note(f"Task {task.id} of context {task.context_id} is {task.state}.")
         for message in task.history if history else ():
-            screen.line(f"{message.role.name.lower()}: {one_line(message.text)}")
+            screen.line(f"{message.role.name.lower()}: {_summary(message)}")
     transcript = Transcript(contact, folder)
     transcript.show_task(task)
     if task.state.is_parked:
@@ -120,9 +121,19 @@ def _facts(card: AgentCard) -> dict[str, list[str]]:
     }
 
 
+def _summary(message: Message) -> str:
+    return one_line(" ".join(map(_in_words, message.parts)))
+
+
+def _in_words(part: Part) -> str:
+    if part.text is not None:
+        return part.text
+    return f"[{part.url or safe_name(part)}]" if part.is_file else codec.encode(part.data).decode()
+
+
 def _row(task: Task) -> str:
     at = task.status.timestamp
     when = f"{at.astimezone():%Y-%m-%d %H:%M:%S}" if at and 1970 < at.year < 9999 else "-"
-    about = one_line(task.history[0].text if task.history else task.status.text)
+    about = _summary(task.history[0]) if task.history else one_line(task.status.text)
     about = about if len(about) <= _PREVIEW else about[: _PREVIEW - 3] + "..."
     return f"{one_line(task.id)}  {task.state!s:<14}  {when}  {about}".rstrip()

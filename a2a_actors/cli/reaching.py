@@ -83,7 +83,10 @@ def _config_of(agent: str, file: Path | None) -> AgentConfig:
         # Never the working directory's: a file that came with a download must not pick variables to send.
         file = file or Path(click.get_app_dir("a2a-actors")) / "agents.toml"
         if not file.exists():
-            raise ConfigError(f"{agent!r} is not a URL, and there is no file {file} to look it up in.")
+            raise ConfigError(
+                f"{agent!r} is not a URL, and there is no file {file} to look it up in. "
+                "The agent comes first, as in: a2a-actors send localhost:8000 hello"
+            )
         return load_agents(file, agent)[agent]
     if "://" not in agent:
         scheme = "https"
@@ -128,8 +131,11 @@ def _ssl_context(ca_file: Path | None, cert_file: Path | None) -> ssl.SSLContext
             context.load_verify_locations(ca_file)
         else:
             context.load_default_certs()
+    except OSError as error:
+        raise ConfigError(f"--ca-file must hold certificates as PEM: {error}") from None
+    try:
         if cert_file:
             context.load_cert_chain(cert_file)
     except OSError as error:
-        raise ConfigError(f"--ca-file or --cert-file cannot be read as PEM: {error}") from None
+        raise ConfigError(f"--cert-file must hold both a certificate and its key, as PEM: {error}") from None
     return context

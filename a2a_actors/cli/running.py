@@ -1,5 +1,6 @@
 """The two ways in which `a2a-actors serve` runs: serving agents, or as the parent of workers that do."""
 
+import errno
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
@@ -50,9 +51,9 @@ def _naming_listen_errors(options: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConfigError(
-            f"Cannot listen on {options['host']}:{options['port']}: {error.strerror}."
-        ) from None
+        is_taken = error.errno == errno.EADDRINUSE
+        why = "the port is in use. Stop what listens there, or give --port" if is_taken else error.strerror
+        raise ConfigError(f"Cannot listen on {options['host']}:{options['port']}: {why}.") from None
 
 
 async def serve_agents(

@@ -63,7 +63,7 @@ from .workers import take_assignment
     option(
         "--log-level",
         default="warning",
-        type=click.Choice(["debug", "info", "warning", "error"]),
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         metavar="LEVEL",
         help="debug, info, warning or error. Default: warning.",
     ),

@@ -131,9 +131,17 @@ def first_cause(error: BaseException) -> BaseException:
 
 def _explained(error: BaseException) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({getattr(error, 'verify_message', 'by this system')})"
+        why = getattr(error, "verify_message", "by this system")
+        return f"its certificate is not trusted ({why}). Name a private authority in ssl_context or --ca-file"
     if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({error.reason})"
+        match error.reason:
+            case "WRONG_VERSION_NUMBER":  # OpenSSL's words for a plaintext reply
+                hint = ". If the agent does not use TLS, its URL starts with http"
+            case "TLSV13_ALERT_CERTIFICATE_REQUIRED":
+                hint = ". Give a client certificate in ssl_context or --cert-file"
+            case _:
+                hint = ""
+        return f"TLS failed ({error.reason}){hint}"
     if isinstance(error, OSError):
         number = error.errno or 0  # a resolver's are negative, and not the system's
         return os.strerror(number) if number > 0 else error.strerror or str(error)

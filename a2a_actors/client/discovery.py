@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import trio
 
-from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface
+from ..protocol.card import CARD_PATH, PROTOCOL_VERSION, AgentCard, AgentInterface
 from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedOperation, VersionNotSupported
 from ..protocol.v03_card import card_up
 from .address import Address, redacted
@@ -15,11 +15,12 @@ from .calling import hide_secrets, standing_headers, with_retries
 from .config import AgentConfig, is_header_value
 from .dialing import Dialer
 from .errors import (
+    ConnectionFailed,
     invalid_response,
     no_answer,
     not_a2a,
 )
-from .http import HttpClient
+from .http import HttpClient, Response
 from .http_reply import CALL_HEADERS, refusal
 from .transport import Transport, decoded
 
@@ -45,13 +46,11 @@ async def fetch_card(config: AgentConfig, dialer: Dialer, known: FetchedCard | N
     async def attempt() -> FetchedCard:
         with trio.move_on_after(limits.request_timeout), closing(HttpClient(address, dialer)) as http:
             response = await http.start("GET", address, headers)
-            await response.read_head()
+            await _read_first_head(response, address)
             if response.status == 304 and known:
                 return known
             if response.status in (404, 405):
-                hint = (
-                    "" if address.target not in config.url else " A URL with a path must be the card's own."
-                )
+                hint = _hint_on_path(address)
                 raise invalid_response(f"{subject} is not there (HTTP status {response.status}).{hint}")
             body = await response.read_all(limits.max_response_bytes)
             if response.status != 200:
@@ -68,6 +67,22 @@ async def fetch_card(config: AgentConfig, dialer: Dialer, known: FetchedCard | N
     except A2AError as error:
         hide_secrets(error, config)
         raise
+
+
+async def _read_first_head(response: Response, address: Address) -> None:
+    try:
+        await response.read_head()
+    except ConnectionFailed as error:
+        if not address.is_encrypted:  # a TLS server hangs up on plaintext without a word
+            error.args = (f"{error} If the agent uses TLS, its URL starts with https.",)
+        raise
+
+
+def _hint_on_path(address: Address) -> str:
+    path = address.target.partition("?")[0].rstrip("/")
+    if path.endswith(CARD_PATH):
+        return ""
+    return f" A URL with a path must be the card's own, such as {address.origin}{path}{CARD_PATH}"
 
 
 def choose_interface(config: AgentConfig, card: AgentCard) -> Choice:

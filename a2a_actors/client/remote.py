@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from contextlib import asynccontextmanager
 from typing import Any, Unpack, final
 
+import trio
 from msgspec import structs
 
 from ..observability.tracing import TURN_TRACER, tracer_for
@@ -50,6 +51,8 @@ async def connect(
     `header_hook(operation)` is called in the calling task for each request, and returns more headers.
     It is not for credentials. Calls made in a traced turn pass its trace on; with `tracing`, all calls do.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError("connect runs on trio. On asyncio, use connect_asyncio.")
     config = AgentConfig("agent", config) if isinstance(config, str) else config
     if not isinstance(config, AgentConfig):
         raise ConfigError("connect takes an AgentConfig or a URL.")

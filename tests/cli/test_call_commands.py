@@ -91,9 +91,12 @@ def test_exit_codes(url):
             (2, "not JSON", ("send", url, "--data", "{")),
             (2, "cannot be read", ("send", url, "--file", "/none/such")),
             (2, "NAME=NUMBER", ("card", url, "--limit", "speed=1")),
-            (2, "is not a URL", ("card", "name", "--config", "/none/such")),
+            (2, "The agent comes first", ("send", "hello", "--config", "/none/such")),
+            (2, "--ca-file must hold", ("card", url, "--ca-file", __file__)),
+            (2, "a certificate and its key", ("card", url, "--cert-file", __file__)),
+            (3, "starts with http.", ("card", url.replace("http:", "https:"))),
             (3, "refused", ("send", nobody, "x", "--limit", "max_retries=0")),
-            (3, "must be the card's own", ("card", f"{url}/agent")),
+            (3, f"own, such as {url}/agent/.well-known/agent-card.json", ("card", f"{url}/agent")),
             (4, "was not found", ("get", url, "none")),
             (6, "a2a-actors watch", ("send", url, "sleep 60000", "--max-wait", 0.1)),
         ]:
@@ -113,6 +116,13 @@ def test_list_watch_and_cancel(url):
         "canceled",
     ]
     assert [len(as_json("list", url, "--context", "mine", "-n", count)) for count in (1, 9)] == [1, 2]
+
+
+def test_history_and_listing_show_data_and_name_files(url, tmp_path):
+    (file := tmp_path / "a.png").write_bytes(b"\xff")
+    (task,) = as_json("send", url, "mirror", "-f", file, "--data", '{"a": 1}', "--context", "parts")
+    for shown in run("get", url, task["id"], "--history"), run("list", url, "--context", "parts"):
+        assert 'mirror [a.png] {"a":1}' in shown.stdout
 
 
 def test_files_go_there_and_back(url, tmp_path):

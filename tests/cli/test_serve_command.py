@@ -109,7 +109,7 @@ def test_a_mistake_in_the_limits_file_is_named(tmp_path, text, complaint):
         (["missing:agent"], "no module missing"),
         (["json"], "json has no Agent"),
         (["bench.probe:other"], "bench.probe:agent"),
-        ([PROBE, "--max-connections", "0"], "max_connections"),
+        ([PROBE, "--log-level", "INFO", "--max-connections", "0"], "max_connections"),
     ],
 )
 def test_a_mistake_on_the_command_line_is_named(arguments, complaint, monkeypatch):
@@ -123,6 +123,7 @@ def test_a_port_in_use_is_named(tmp_path):
         command = [sys.executable, "-m", "a2a_actors", "serve", PROBE, "--port", url.rpartition(":")[2]]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr.startswith("Error: Cannot listen on 127.0.0.1:")) == (1, True)
+    assert "give --port" in result.stderr
 
 
 def test_help_lists_each_option_once_under_its_heading():

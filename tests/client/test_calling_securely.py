@@ -96,8 +96,7 @@ async def test_tls_and_client_certificates(binding):
     async with served(whoami, serve_options=options) as (_, url):
         async with connect(url, binding=binding, ssl_context=known) as remote:
             assert await text_of(remote.stream("x" * 200_000)) == "/alice.test"
-        lacking = "client certificate" if binding == "grpc" else "CERTIFICATE_REQUIRED"
-        for context, words in (None, "certificate is not trusted"), (unknown, lacking):
+        for context, words in (None, "certificate is not trusted"), (unknown, "client certificate"):
             async with connect(url, card=remote.card, binding=binding, ssl_context=context) as refused:
                 with pytest.raises(ConnectionFailed, match=words):
                     await refused.get("t")

@@ -1,5 +1,6 @@
 """Peers that break the protocol or a limit, and the ways of reaching one: TLS and proxies."""
 
+import asyncio
 import gzip
 import json
 import logging
@@ -271,9 +272,21 @@ async def test_a_private_authority_and_a_client_certificate(virtual_network, con
     async with mock_agent(events(snapshot("completed", "ok")), tls=contexts[0]) as (url, _):
         async with connect(url, ssl_context=contexts[1]) as remote:
             assert (await remote.send("x")).text == "ok"
-        with pytest.raises(ConnectionFailed, match="certificate is not trusted"):
+        with pytest.raises(ConnectionFailed, match=r"certificate is not trusted.*ssl_context"):
             async with connect(url):
                 pass
+        with pytest.raises(ConnectionFailed, match="starts with https"):
+            async with connect(url.replace("https:", "http:")):
+                pass
+
+
+def test_connect_on_asyncio_names_its_twin():
+    async def main():
+        async with connect("http://127.0.0.1:1"):
+            pass
+
+    with pytest.raises(a2a.ConfigError, match="connect_asyncio"):
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize("is_encrypted", [False, True])
