@@ -3,49 +3,27 @@
 These are hints: the runtime polls as well, so one that is lost while reconnecting only costs time.
 """
 
-from binascii import a2b_base64, b2a_base64
-from collections.abc import Callable, Collection, Iterable, Iterator
+from binascii import a2b_base64
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import trio
 
-from .columns import to_blob
 from .pool import Pool
+from .postgres_link import CHANNEL, PostgresLink
 
-if TYPE_CHECKING:
-    from .postgres import PostgresLink
-
-CHANNEL = "a2a_changes"
-
-_LONGEST_PAYLOAD = 7900  # PostgreSQL's limit is 8,000 bytes
 _MOST_HINTS = 50_000
 _CHECK_INTERVAL = 5  # a connection that was cut silently looks like a quiet one
 _RECONNECT_PAUSE = 0.25
 
 
-def notifications(sender: str, changed: Iterable[str]) -> Iterator[str]:
-    """Payloads of the form `sender id id ...`, with each id in base64."""
-    payload = sender
-    for name in changed:
-        word = " " + b2a_base64(to_blob(name), newline=False).decode()
-        if len(sender) + len(word) > _LONGEST_PAYLOAD:
-            continue
-        if len(payload) + len(word) > _LONGEST_PAYLOAD:
-            yield payload
-            payload = sender
-        payload += word
-    if payload != sender:
-        yield payload
-
-
-def _listen(link: "PostgresLink") -> "PostgresLink":
+def _listen(link: PostgresLink) -> PostgresLink:
     link.start([(f"LISTEN {CHANNEL}", ())])
     return link
 
 
 class PostgresListener:
-    def __init__(self, new_link: Callable[[], "PostgresLink"], timeout: float, sender: str) -> None:
+    def __init__(self, new_link: Callable[[], PostgresLink], timeout: float, sender: str) -> None:
         self._new_link = new_link
         self._timeout = timeout
         self._sender = sender
@@ -73,7 +51,7 @@ class PostgresListener:
         finally:
             await pool.aclose()
 
-    async def _receive(self, link: "PostgresLink") -> None:
+    async def _receive(self, link: PostgresLink) -> None:
         while link.connection:
             for notification in link.connection.notifies(timeout=0):
                 sender, *words = notification.payload.split(" ")
