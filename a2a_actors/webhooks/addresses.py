@@ -37,6 +37,8 @@ def parse_target(url: str) -> Target:
         host, port = _ascii_host(parts.hostname or ""), parts.port
     except ValueError:
         raise InvalidParams("The webhook's url is not a valid URL.") from None
+    if port == 0:
+        raise InvalidParams("The webhook's url must not have port 0.")
     is_host = _HOST_NAME.fullmatch(host) or (_IPV6.fullmatch(host) and literal_address(host))
     if parts.scheme not in ("http", "https") or not is_host:
         raise InvalidParams("The webhook's url must be http or https, with a host.")

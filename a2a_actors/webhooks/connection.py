@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection to a webhook, on h11. It has no timeouts: the push actor's scope bounds it."""
 
 import ssl
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import h11
 import trio
@@ -48,28 +48,31 @@ class WebhookConnection:
                 if isinstance(error.__cause__, ssl.SSLCertVerificationError)
                 else Disconnected()
             ) from None
+        return await self._read_reply()
+
+    async def _read_reply(self) -> int:
+        """The status is the answer. The body is read only so that the connection can be used again."""
+        connection = self._h11
         status, room = 0, _LARGEST_REPLY
-        while room > 0:
-            data = await self._receive(is_body=status > 0)
-            if not data:
-                break
-            room -= len(data)
-            connection.receive_data(data)
-            while (event := connection.next_event()) is not h11.NEED_DATA:
-                if type(event) is h11.Response:
-                    status = event.status_code
-                elif type(event) is h11.EndOfMessage or event is h11.PAUSED:
-                    self._prepare_for_reuse()
-                    return status
+        try:
+            with trio.CancelScope() as reading, suppress(trio.BrokenResourceError):
+                while room > 0 and (data := await self._stream.receive_some(_READ_SIZE)):
+                    room -= len(data)
+                    connection.receive_data(data)
+                    while (event := connection.next_event()) is not h11.NEED_DATA:
+                        if type(event) is h11.Response:
+                            status = event.status_code
+                        elif type(event) is h11.EndOfMessage or event is h11.PAUSED:
+                            self._prepare_for_reuse()
+                            return status
+                    if status:
+                        reading.deadline = min(reading.deadline, trio.current_time() + _BODY_WAIT)
+        except h11.RemoteProtocolError:
+            if not status:
+                raise
         if not status:
             raise Disconnected
         return status
-
-    async def _receive(self, *, is_body: bool) -> bytes:
-        # The status is the answer. The body is read only so that the connection can be used again.
-        with suppress(trio.BrokenResourceError), trio.move_on_after(_BODY_WAIT) if is_body else nullcontext():
-            return bytes(await self._stream.receive_some(_READ_SIZE))
-        return b""
 
     def _prepare_for_reuse(self) -> None:
         connection = self._h11

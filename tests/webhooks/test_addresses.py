@@ -56,6 +56,11 @@ def test_a_bad_allowance_is_named(entry):
         AddressPolicy([entry])
 
 
+def test_port_0_is_not_taken_for_the_default_port():
+    with pytest.raises(InvalidParams, match="port 0"):
+        parse_target("https://hooks.test:0/")
+
+
 def test_a_url_as_typed_becomes_a_legal_request():
     assert parse_target(" HTTPS://Bücher.example/a b?q=ü#part ")[1:] == (
         "xn--bcher-kva.example", 443, "xn--bcher-kva.example", "/a%20b?q=%C3%BC",

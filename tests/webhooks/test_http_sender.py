@@ -17,8 +17,8 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
 
 class Receiver:
-    def __init__(self, reply=OK, *, closes=False, endless=False):
-        self.reply, self.closes, self.endless = reply, closes, endless
+    def __init__(self, reply=OK, *, closes=False, endless=b"", pause=0):
+        self.reply, self.closes, self.endless, self.pause = reply, closes, endless, pause
         self.requests = []
         self.accepted = self.open = 0
 
@@ -35,7 +35,8 @@ class Receiver:
                     elif isinstance(event, h11.EndOfMessage):
                         await stream.send_all(self.reply)
                         while self.endless:
-                            await stream.send_all(b"x" * 10_000)
+                            await stream.send_all(self.endless)
+                            await trio.sleep(self.pause)
                         if self.closes:
                             return
                         parser = h11.Connection(h11.SERVER)
@@ -111,11 +112,20 @@ async def test_tls_checks_the_name_even_when_the_address_is_pooled():
     ("receiver", "status"),
     [
         (Receiver(b"HTTP/1.1 302 Found\r\nLocation: /elsewhere\r\nContent-Length: 0\r\n\r\n"), 302),
-        (Receiver(b"HTTP/1.1 200 OK\r\n\r\n", endless=True), 200),
+        (Receiver(b"HTTP/1.1 200 OK\r\n\r\n", endless=b"x" * 10_000), 200),
+        (Receiver(b"HTTP/1.1 200 OK\r\n\r\n", endless=b"x", pause=0.01), 200),
+        (Receiver(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nno chunk\r\n"), 200),
         (Receiver(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n"), 200),
         (Receiver(closes=True), 200),
     ],
-    ids=["redirect", "endless body", "body that never comes", "closed while idle"],
+    ids=[
+        "redirect",
+        "endless body",
+        "dripping body",
+        "malformed body",
+        "body that never comes",
+        "closed while idle",
+    ],
 )
 async def test_awkward_replies(receiver, status):
     async with listening(receiver) as port:
