@@ -7,7 +7,7 @@ only so deep. A value that would not arrive as it is, is refused in both directi
 import math
 from base64 import b64decode
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from . import codec
 from .descriptors import ErrorInfo, Status, message_class
 from .errors import DOMAIN, ERROR_INFO, A2AError, InvalidParams, LimitExceeded, ParseError
+from .log import EPOCH
 
 T = TypeVar("T")
 
@@ -24,7 +25,6 @@ T = TypeVar("T")
 MAX_STRUCT_DEPTH = 30
 MAX_STRUCT_INTEGER = 2**53
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # An error travels in headers, of which gRPC's clients take 8 KiB. Its text is there twice, once escaped.
 _LONGEST_ERROR_TEXT = 1100
 
@@ -134,7 +134,7 @@ def _writer_of(field: Any) -> _Writer | None:
 
 
 def _fill_timestamp(message: Any, text: str) -> None:
-    since = datetime.fromisoformat(text) - _EPOCH
+    since = datetime.fromisoformat(text) - EPOCH
     message.seconds, message.nanos = since.days * 86400 + since.seconds, since.microseconds * 1000
 
 
@@ -213,7 +213,7 @@ def _field_reader(field: Any) -> _Reader | None:
 
 def _read_timestamp(message: Any) -> datetime:
     try:
-        return _EPOCH + timedelta(seconds=message.seconds, microseconds=message.nanos // 1000)
+        return EPOCH + timedelta(seconds=message.seconds, microseconds=message.nanos // 1000)
     except OverflowError:
         raise InvalidParams("A timestamp lies outside the years 1 to 9999.") from None
 
