@@ -25,6 +25,7 @@ from ..runtime.call import Call
 from .convoy import Convoy
 from .endpoint import Endpoint, Mount
 from .exposure import Arrival, Exposure
+from .grpc_reads import Reads
 from .http import RequestHead, joined_headers
 from .parameters import version_of, wrong_version
 from .relay import Relay
@@ -37,8 +38,6 @@ _Certificate: TypeAlias = tuple[tuple[str, tuple[bytes, ...]], ...]
 # Converting more than this may take long enough to hold up other calls.
 _LARGE = 256 * 1024
 _DEEPEST = protobuf.MAX_STRUCT_DEPTH + 10  # no request that can be read nests this deep
-# Nearly every request has come whole by then, and is spared a timer of its own.
-_UNTIMED = 0.1
 _NAME_KINDS = (("peer_dns", "DNS"), ("peer_uri", "URI"), ("peer_email", "email"), ("peer_ip", "IP Address"))
 _CERTIFIED = ("x509_common_name", "x509_subject_alternative_name", *(key for key, _ in _NAME_KINDS))
 
@@ -53,8 +52,7 @@ class Handlers:
         self._supervisor = mount.gate.supervisor
         self._limits = self._supervisor.limits
         self._convoy = Convoy()
-        self._untimed_reads: set[asyncio.Timeout] = set()
-        self._is_timer_set = False
+        self._reads = Reads(side, self._supervisor)
         # As on HTTP, the same credentials on the same connection keep their checked identity.
         self._endpoint_for = lru_cache(maxsize=256)(self._endpoint)
 
@@ -109,18 +107,7 @@ class Handlers:
             return await relay.answer()
 
     async def _read(self, operation: Operation, context: _Context) -> Any:
-        self._untimed_reads.add(reading := asyncio.timeout(None))
-        try:
-            async with reading:
-                if not self._is_timer_set:
-                    self._is_timer_set = True
-                    asyncio.get_running_loop().call_later(_UNTIMED, self._time_slow_reads)
-                payload = await context.read()
-        except TimeoutError:
-            timeout = self._limits.read_timeout
-            raise LimitExceeded.of("The time to send the request", "read_timeout", timeout) from None
-        finally:
-            self._untimed_reads.discard(reading)
+        payload = await self._reads.bounded(context.read())
         if not isinstance(payload, bytes):
             raise InvalidRequest("The call has no request.")
         await self._convoy.join()
@@ -128,11 +115,6 @@ class Handlers:
         if (most := self._mount.service.limits.max_json_depth) < _DEEPEST:
             codec.check_depth(codec.encode(request), most)
         return request
-
-    def _time_slow_reads(self) -> None:
-        slow, self._untimed_reads, self._is_timer_set = self._untimed_reads, set(), False
-        for reading in slow:
-            reading.reschedule(asyncio.get_running_loop().time() + self._limits.read_timeout)
 
     async def _stream(self, relay: Relay[Any], endpoint: Endpoint, context: _Context) -> None:
         now, timeout, has_begun = asyncio.get_running_loop().time, self._limits.write_timeout, False

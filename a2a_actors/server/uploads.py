@@ -30,4 +30,8 @@ class Upload:
         supervisor.uploading = others + self._held
         if self._held != size:
             supervisor.count("errors", "max_total_upload_size")
-            raise Unavailable(f"The server is at its limit max_total_upload_size={most}.")
+            raise no_room(most)
+
+
+def no_room(max_total_upload_size: int) -> Unavailable:
+    return Unavailable(f"The server is at its limit max_total_upload_size={max_total_upload_size}.")

@@ -156,6 +156,19 @@ async def test_a_request_that_never_comes(options, error):
             await client.call("SendMessage", never())
 
 
+async def test_max_total_upload_size_bounds_slow_requests_and_no_prompt_one():
+    limits = {"max_total_upload_size": 2500, "max_request_size": 1000}
+    async with with_grpc(limits=limits) as (runtime, url), Grpc.open(url) as client:
+        calls = [await client.start("SendMessage", never()) for _ in range(5)]
+        await eventually(lambda: sum(call.done() for call in calls) == 3)
+        for call in [call for call in calls if call.done()]:
+            with refused("UNAVAILABLE.*max_total_upload_size=2500"):
+                await client.wait(lambda call=call: call)
+        assert state(await send(client, "quit")) == "COMPLETED"
+        assert sum(call.done() for call in calls) == 3
+        assert runtime.statistics().counters["errors.max_total_upload_size"] == 3
+
+
 async def test_a_cancelled_call_leaves_nothing_and_its_task_goes_on():
     async with with_grpc(limits={"max_connections": 3}) as (runtime, url):
         async with Grpc.open(url) as client:
