@@ -12,9 +12,19 @@ from typing import Any, final
 from ..crossing import Side, SideClosed
 from ..protocol.errors import A2AError, MethodNotFound, RequestTooLarge
 from ..runtime.embedded import Runtime
-from .asgi_heads import MountedExposure, RawHead, Scope, encoded_headers
+from .asgi_heads import MountedExposure, RawHead, Scope
 from .asgi_line import AsgiLine, Receive, Send
-from .http import HEARTBEAT, NO_BODY, EventResponse, Response, Route, Upgrade, text_response
+from .http import (
+    HEARTBEAT,
+    NO_BODY,
+    EventResponse,
+    Response,
+    Route,
+    Upgrade,
+    encoded_headers,
+    stalled_request,
+    text_response,
+)
 from .options import SiteOptions, check_options
 from .relay import Relay, stopping
 from .routes import Routes
@@ -93,7 +103,7 @@ class AsgiSite:
                     async with asyncio.timeout(timeout):
                         message = await receive()
                 except TimeoutError:
-                    return text_response(408, f"The request stalled past the limit read_timeout={timeout:g}.")
+                    return stalled_request(timeout)
                 if message["type"] != "http.request":
                     raise _PeerGone
                 pieces.append(message.get("body", b""))

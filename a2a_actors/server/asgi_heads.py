@@ -7,7 +7,7 @@ from urllib.parse import quote
 from ..hosts import ip_of, is_loopback
 from ..protocol.errors import ConfigError, PermissionDenied
 from .exposure import Arrival, Exposure
-from .http import Headers, RequestHead, joined_headers
+from .http import RequestHead, joined_headers
 from .options import SiteOptions
 
 Scope: TypeAlias = MutableMapping[str, Any]
@@ -75,10 +75,6 @@ class RawHead(NamedTuple):
             elif name == b"transfer-encoding":
                 return None
         return size
-
-
-def encoded_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in headers]
 
 
 class MountedExposure(Exposure):

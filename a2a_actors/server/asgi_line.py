@@ -12,8 +12,7 @@ from ..actors.supervisor import Supervisor
 from ..crossing import Feed, Side
 from ..crossing.asyncio_side import AsyncioSide
 from ..protocol.websocket import SUBPROTOCOL
-from .asgi_heads import encoded_headers
-from .http import LineUser, Upgrade
+from .http import LineUser, Upgrade, encoded_headers
 from .websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
 
 Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
@@ -55,20 +54,24 @@ class AsgiLine:
         self._outbox.put_nowait((GOING_AWAY, str(error)))
 
     async def _read(self, receive: Receive) -> None:
-        most = self._supervisor.limits.max_request_size
         while (event := await receive())["type"] == "websocket.receive":
-            if event.get("text") is None:
-                self._outbox.put_nowait(NOT_TEXT)
-            elif len(message := event["text"].encode()) > most:
-                self._outbox.put_nowait(too_big(most))
-            else:
-                await self._incoming.put(message)
+            await self._pass_on(event.get("text"))
+            del event  # not to be held while the line is quiet
+
+    async def _pass_on(self, text: str | None) -> None:
+        if text is None:
+            self._outbox.put_nowait(NOT_TEXT)
+        elif len(message := text.encode()) > (most := self._supervisor.limits.max_request_size):
+            self._outbox.put_nowait(too_big(most))
+        else:
+            await self._incoming.put(message, fills=len(message) > FULL)
 
     async def _write(self) -> None:
         while isinstance(mail := await self._outbox.get(), list):
             for message in mail:
                 await self._send({"type": "websocket.send", "text": message.decode()})
             self._trio.post(self._on_sent, sum(map(len, mail)))
+            del mail, message
         await self._send({"type": "websocket.close", "code": mail[0], "reason": mail[1]})
 
     # On trio.
@@ -81,6 +84,7 @@ class AsgiLine:
                 if self._supervisor.has_stopped:
                     return
                 self._user.receive(message)
+                del message
                 while self._backlog > OVERFULL:
                     self._has_drained = Promise()
                     await self._has_drained.wait()

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection: requests in order, every wait under one alarm and one cancel scope.
+"""One HTTP/1.1 connection: requests in order, all under one alarm and one cancel scope.
 
 An event stream needs nothing of the connection's task. Its subscriber writes to the socket in the
 publisher's step, while the task waits for the next request, which is also how it sees the peer leave.
@@ -6,6 +6,7 @@ publisher's step, while the task waits for the next request, which is also how i
 
 from contextlib import suppress
 from enum import Enum, auto
+from math import inf
 from typing import NoReturn
 
 import trio
@@ -15,15 +16,27 @@ from ..actors.subscriber import Attach, Batch, Flow
 from ..actors.supervisor import Supervisor
 from ..protocol.errors import A2AError, InternalError
 from .heads import CONTINUE, LAST_CHUNK, response_bytes, stream_head
-from .http import HEARTBEAT, EventResponse, RequestHead, Response, Route, Site, Upgrade, text_response
+from .http import (
+    HEARTBEAT,
+    EventResponse,
+    RequestHead,
+    Response,
+    Route,
+    Site,
+    Upgrade,
+    stalled_request,
+    text_response,
+)
 from .parsing import MalformedHttp, RequestParser
 from .uploads import Upload
 from .wire import Wire
 
 # How often a connection whose request is still being worked on looks for its peer.
 _PEER_CHECK_INTERVAL = 1
-# How long a refused body is read and dropped. Closing on unread bytes would reset the refusal away.
+# How long a refused body is read and dropped.
 _LINGER = 5
+# A late event loop may ring the alarm just before it reads bytes that came in time. This lets them be read.
+_RESPITE = 0.01
 
 
 class _Awaiting(Enum):
@@ -42,6 +55,7 @@ class Connection:
         "_head",
         "_is_chunked",
         "_is_in_exchange",
+        "_is_overdue",
         "_is_screened",
         "_parser",
         "_route",
@@ -64,7 +78,7 @@ class Connection:
         self._upload = Upload(supervisor)
         self._head: RequestHead | None = None
         self._route: Route | None = None  # of that head
-        self._is_screened = False
+        self._is_screened = self._is_overdue = False
         self._scope = trio.CancelScope()
         self._alarm = supervisor.alarm(self, None)
         self._awaiting = _Awaiting.REQUEST
@@ -80,10 +94,11 @@ class Connection:
                 # The first request sets the alarm this early. Queueing it there now spares a second entry.
                 self._alarm.set(_PEER_CHECK_INTERVAL)
                 self._await(_Awaiting.REQUEST, self._supervisor.limits.read_timeout)
-                await self._wire.establish()
+                await self._wire.establish(self._supervisor)
                 if refusal is not None:
                     await self._refuse(self._site.refuse(refusal), _PEER_CHECK_INTERVAL)
-                while data := await self._wire.receive():
+                # A request that crosses the closing is not run, since it could not be answered.
+                while (data := await self._wire.receive()) and not self._scope.cancel_called:
                     self._parser.feed(data)
                     del data  # not to be held while a stream is open
                     await self._serve_buffered()
@@ -103,7 +118,7 @@ class Connection:
                 self._stream_done = Promise()
                 await self._stream_done.wait()
             if self._closes:
-                await trio.sleep_forever()  # the scope is cancelled
+                await self._leave()
             try:
                 body = parser.next_body()
                 self._upload.hold(parser.body_size)
@@ -178,27 +193,23 @@ class Connection:
             await self._refuse(refusal, _LINGER)
         self._alarm.clear()
         self._end_exchange()
-        await WebSocketLine(self._supervisor, self._wire, head, self._parser.buffer).run(upgrade)
-        self._scope.cancel()
-        await trio.sleep_forever()
+        await WebSocketLine(self._supervisor, self._wire).run(head, upgrade, self._parser.buffer)
+        await self._leave()
 
     async def _flush(self) -> None:
-        wire, timeout = self._wire, self._supervisor.limits.write_timeout
-        self._await(_Awaiting.ROOM, timeout)
-        while wire.unsent is not None:
-            await wire.wait_writable()
-            if wire.push():
-                self._alarm.set(timeout)
+        self._await(_Awaiting.ROOM, inf)
+        await self._wire.flush(self._supervisor)
 
     async def _refuse(self, response: Response, linger: float, *, with_body: bool = True) -> NoReturn:
         self._parser.abandon()
         self._upload.hold(0)
         self._wire.write(response_bytes(response, closes=True, with_body=with_body))
         await self._flush()
-        self._wire.end_writing()
-        self._await(_Awaiting.REQUEST, linger)
-        while await self._wire.receive():
-            pass
+        with self._supervisor.deadline(linger):
+            await self._wire.linger()
+        await self._leave()
+
+    async def _leave(self) -> NoReturn:
         self._scope.cancel()
         await trio.sleep_forever()
 
@@ -218,31 +229,28 @@ class Connection:
                 self._stream_done.give(None)
 
     def _await(self, what: _Awaiting, seconds: float) -> None:
-        self._awaiting = what
+        self._awaiting, self._is_overdue = what, False
         self._alarm.set(seconds)
 
     def tell(self, _: None) -> None:
         """The alarm."""
-        awaiting, limits = self._awaiting, self._supervisor.limits
-        with suppress(OSError):
-            if awaiting is _Awaiting.EVENTS:
-                self._send(HEARTBEAT)
-                return
-            if awaiting is _Awaiting.ANSWER and not self._wire.has_hung_up():
+        awaiting = self._awaiting
+        if awaiting is _Awaiting.EVENTS:
+            self._send(HEARTBEAT)
+        elif awaiting is _Awaiting.ANSWER:
+            if self._wire.has_hung_up():
+                self._scope.cancel()
+            else:
                 self._alarm.set(_PEER_CHECK_INTERVAL)
-                return
-            # The kernel reports room only once much of its buffer is free, which is late for a slow reader.
-            if awaiting is _Awaiting.ROOM and self._wire.push():
-                self._alarm.set(limits.write_timeout)
-                return
+        elif not self._is_overdue:
+            self._is_overdue = True
+            self._alarm.set(_RESPITE)
+        else:
             if awaiting is _Awaiting.REST_OF_REQUEST:
-                late = text_response(
-                    408, f"The request stalled past the limit read_timeout={limits.read_timeout:g}."
-                )
-                self._wire.write(response_bytes(late, closes=True))
-        if awaiting is _Awaiting.ROOM:
-            self._supervisor.count("errors", "write_timeout")
-        self._scope.cancel()
+                with suppress(OSError):
+                    late = stalled_request(self._supervisor.limits.read_timeout)
+                    self._wire.write(response_bytes(late, closes=True))
+            self._scope.cancel()
 
     # The connection as the sink of a subscriber.
 
@@ -272,15 +280,14 @@ class Connection:
         if self._unsent_head:
             data, self._unsent_head = self._unsent_head + data, b""
         try:
-            # While `_drain` runs it alone says when there is room, even if the alarm has emptied the wire.
-            if self._wire.write(data) and self._awaiting is not _Awaiting.ROOM:
+            if self._wire.write(data):
                 self._alarm.set(self._supervisor.limits.heartbeat_interval)
                 return True
         except OSError:
             self._scope.cancel()
             return False
         if self._awaiting is not _Awaiting.ROOM:
-            self._await(_Awaiting.ROOM, self._supervisor.limits.write_timeout)
+            self._await(_Awaiting.ROOM, inf)
             self._supervisor.spawn(self._drain)
         return False
 

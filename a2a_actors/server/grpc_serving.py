@@ -21,6 +21,7 @@ from ..limits import HandlerLimits
 from ..pem import PemContext
 from ..protocol.errors import ConfigError
 from ..protocol.grpc import SERVICE
+from .capacity import REFUSALS
 from .exposure import Exposure
 from .grpc import Handlers
 from .http import host_and_port
@@ -31,8 +32,6 @@ _LAST_PORT = 65535
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 # How long the last replies get to reach their peers once the runtime has stopped.
 _FAREWELL = 1
-# How many calls past the limit may be open just to be told so.
-_REFUSALS = 256
 
 
 class GrpcPorts(NamedTuple):
@@ -107,7 +106,7 @@ class _Server:
         credentials: grpc.ServerCredentials | None,
         is_shared: bool,
     ) -> int:
-        most_calls = min(limits.max_connections + _REFUSALS, _INT32)
+        most_calls = min(limits.max_connections + REFUSALS, _INT32)
         server = self._server = grpc.aio.server(
             options=_options(limits, is_shared), maximum_concurrent_rpcs=most_calls
         )

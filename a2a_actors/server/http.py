@@ -110,9 +110,17 @@ def joined_headers(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
     return headers
 
 
+def encoded_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers]
+
+
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def text_response(status: int, text: str, headers: Headers = ()) -> Response:
     return Response(status, TEXT + headers, f"{text}\n".encode())
+
+
+def stalled_request(read_timeout: float) -> Response:
+    return text_response(408, f"The request stalled past the limit read_timeout={read_timeout:g}.")

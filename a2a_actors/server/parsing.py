@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import h11
 
 from ..protocol.errors import InvalidRequest, RequestTooLarge
-from .http import RequestHead
+from .http import RequestHead, joined_headers
 
 MAX_HEAD_SIZE = 64 * 1024
 
@@ -156,10 +156,7 @@ class RequestParser:
         return False
 
     def _read_head(self, request: h11.Request, connection: h11.Connection, data: bytes) -> None:
-        headers: dict[str, str] = {}
-        for raw_name, raw_value in request.headers:
-            name, value = raw_name.decode(), raw_value.decode("latin-1")
-            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+        headers = joined_headers((name.decode(), value.decode("latin-1")) for name, value in request.headers)
         length = headers.pop("content-length", None)
         path, query = _split_target(request.target.decode("latin-1"))
         method, is_old = request.method.decode(), request.http_version < b"1.1"
@@ -171,9 +168,8 @@ class RequestParser:
         if is_chunked and length is not None:
             raise MalformedHttp("Send Content-Length or Transfer-Encoding, not both.")
         self._check_size(int(length or 0))
-        if (
-            self._size - len(rest := connection.trailing_data[0]) > MAX_HEAD_SIZE
-        ):  # h11 checks only unfinished ones
+        rest = connection.trailing_data[0]
+        if self._size - len(rest) > MAX_HEAD_SIZE:  # h11 checks only unfinished ones
             raise MalformedHttp(f"The request's head is past the limit of {MAX_HEAD_SIZE} bytes.", 431)
         self.wants_continue = connection.they_are_waiting_for_100_continue
         if self._size == len(data) and not (is_chunked or self.wants_continue):

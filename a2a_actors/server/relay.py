@@ -14,6 +14,7 @@ from ..actors.supervisor import Supervisor
 from ..crossing import Feed, Side, SideClosed
 from ..protocol.errors import A2AError, InternalError, Unavailable
 from ..runtime.reader import BatchReader
+from .capacity import refusal_if_full
 from .http import EventResponse
 
 T = TypeVar("T")
@@ -21,12 +22,6 @@ T = TypeVar("T")
 
 def stopping() -> Unavailable:
     return Unavailable("The server is stopping. Try again.")
-
-
-def check_room(supervisor: Supervisor) -> None:
-    """The sockets are not ours, so each request under way counts as a connection."""
-    if supervisor.connections >= (most := supervisor.limits.max_connections):
-        raise Unavailable(f"The server is at its limit max_connections={most}.")
 
 
 @final
@@ -72,8 +67,9 @@ class Relay(Generic[T]):
         supervisor = self._supervisor
         if supervisor.has_stopped:
             raise stopping()
-        check_room(supervisor)
-        supervisor.connections += 1
+        if refusal := refusal_if_full(supervisor):
+            raise refusal
+        supervisor.connections += 1  # the sockets are not ours, so each request under way counts as one
         supervisor.exchanges += 1
         try:
             answer = await respond()

@@ -16,8 +16,9 @@ import trio
 
 from ..actors.supervisor import Supervisor, logger
 from ..extras import require_extra
-from ..protocol.errors import ConfigError, Unavailable
+from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
+from .capacity import REFUSALS, refusal_if_full
 from .connection import Connection
 from .exposure import Exposure
 from .http import Site, host_and_port
@@ -28,8 +29,6 @@ from .wire import Wire
 
 BACKLOG = 4096
 _ACCEPTS_PER_STEP = 64
-# How many connections past the limit may be open just to be told so.
-_REFUSALS = 256
 _PAUSE_WHEN_OUT_OF_DESCRIPTORS = 0.1
 
 
@@ -119,16 +118,13 @@ async def _accept_forever(
 def _adopt(
     connected: socket.socket, peer: str, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
 ) -> None:
-    most = supervisor.limits.max_connections
-    if supervisor.connections >= most + _REFUSALS or supervisor.stopping:
+    if supervisor.connections >= supervisor.limits.max_connections + REFUSALS or supervisor.stopping:
         connected.close()
         return
     connected.setblocking(False)
     with suppress(OSError):  # the peer may be gone already
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    refusal = None
-    if supervisor.connections >= most:
-        refusal = Unavailable(f"The server is at its limit max_connections={most}.")
+    refusal = refusal_if_full(supervisor)  # before this connection is counted
     if connected.family == socket.AF_INET6 and "." in peer:
         peer = peer.removeprefix("::ffff:")
     wire = Wire(connected, peer) if tls is None else TlsWire(connected, peer, tls)

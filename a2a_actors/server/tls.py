@@ -6,6 +6,7 @@ from contextlib import suppress
 from os import PathLike, fspath
 from typing import NoReturn
 
+from ..actors.supervisor import Supervisor
 from ..pem import PemContext
 from ..protocol.errors import ConfigError
 from .wire import READ_SIZE, Wire
@@ -55,7 +56,7 @@ class TlsWire(Wire):
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._is_established = False
 
-    async def establish(self) -> None:
+    async def establish(self, supervisor: Supervisor) -> None:
         while not self._is_established:
             if not (data := await super().receive()):
                 raise ConnectionResetError
@@ -66,9 +67,7 @@ class TlsWire(Wire):
                     self._is_established = True
             finally:
                 self._send_records()  # after a failure, the alert that says why
-            while self.unsent is not None:
-                await self.wait_writable()
-                self.push()
+            await self.flush(supervisor)
         self.certificate = self._tls.getpeercert()
 
     async def receive(self) -> bytes:

@@ -1,41 +1,41 @@
 """Carries a line of text messages on an upgraded connection.
 
-trio-websocket does the handshake, the reading and the control frames. It sends one message at a time, from
-a task. So text frames join its frames in one outbox, where a whole batch of events is one write.
+wsproto does the handshake, the reading and the control frames. Every frame that goes out joins one outbox,
+so that the answers and events of one round of the loop are one write.
 """
 
 import re
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NoReturn
 
 import trio
-from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_server_stream
+import wsproto
+from wsproto.events import AcceptConnection, BytesMessage, CloseConnection, Ping, TextMessage
 
 from ..actors.mailbox import Promise
 from ..actors.supervisor import Supervisor
 from ..protocol.errors import Unavailable
 from ..protocol.websocket import SUBPROTOCOL
-from .http import LineUser, RequestHead, Response, Upgrade, text_response
+from .http import LineUser, RequestHead, Response, Upgrade, encoded_headers, text_response
 from .uploads import Upload
 from .websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
 from .wire import Wire
 
 _KEY = re.compile(r"[A-Za-z0-9+/]{22}==")
 _HANDSHAKE = (
-    b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %b\r\n%b\r\n"
+    ("host", "localhost"),
+    ("upgrade", "websocket"),
+    ("connection", "upgrade"),
+    ("sec-websocket-version", "13"),
+    ("sec-websocket-protocol", SUBPROTOCOL),
 )
-_FRAMING_ALLOWANCE = 1024 * 1024
-_TEXT_FRAME, _CLOSE_FRAME = 0x81, 0x88
-_UNSENDABLE_CODES = (1005, 1006)
+_TEXT_FRAME = 0x81
 _TRY_AGAIN_LATER = 1013
 _FAREWELL = 1
 
 
 def refuse_handshake(head: RequestHead) -> Response | None:
-    """The library hangs on a bad handshake, so it only ever sees a good one."""
     headers = head.headers
     if headers.get("sec-websocket-version") != "13":
         return text_response(426, "Use version 13 of WebSocket.", (("sec-websocket-version", "13"),))
@@ -45,86 +45,98 @@ def refuse_handshake(head: RequestHead) -> Response | None:
     return None
 
 
-class WebSocketLine(trio.abc.Stream):
-    """A `Line` to its user, and the underlying stream to the library."""
+class WebSocketLine:
+    """A `Line`. The connection's task reads; one task of its own writes, and one pings."""
 
-    def __init__(self, supervisor: Supervisor, wire: Wire, head: RequestHead, early: bytes) -> None:
+    def __init__(self, supervisor: Supervisor, wire: Wire) -> None:
         self._supervisor, self._limits, self._wire = supervisor, supervisor.limits, wire
-        offers = head.headers.get("sec-websocket-protocol", "").split(",")
-        self._subprotocol = SUBPROTOCOL if SUBPROTOCOL in map(str.strip, offers) else None
-        offer = f"Sec-WebSocket-Protocol: {SUBPROTOCOL}\r\n" if self._subprotocol else ""
-        self._handshake = _HANDSHAKE % (head.headers["sec-websocket-key"].encode(), offer.encode())
-        self._early = early
-        self._accepted = trio.Event()
+        self._protocol = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         self._scope = trio.CancelScope()
-        self._inbox: list[bytes] = []
-        self._outbox: list[bytes] = []
-        self._undelivered = 0  # bytes read since the last whole message
+        self._unfinished = bytearray()  # the message that is arriving
         self._upload = Upload(supervisor)
+        self._outbox: list[bytes] = []
         self._backlog = 0  # bytes in the outbox or on their way out
         self._has_mail: Promise[None] = Promise()
         self._has_drained: Promise[None] = Promise()
-        self._is_reading = self._is_closed = self._is_peer_alive = False
+        self._sign_of_life = trio.Event()
+        self._is_closed = False
         self._user: LineUser
 
-    async def run(self, upgrade: Upgrade) -> None:
+    async def run(self, head: RequestHead, upgrade: Upgrade, early: bytes) -> None:
+        """For a head that was not refused. `early` came behind it. Raises OSError."""
+        self._accept(head, upgrade)
         self._user = upgrade.start(self)
         try:
             with self._scope:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._write_forever)
-                    request = await wrap_server_stream(nursery, self, FULL, self._limits.max_request_size)
-                    headers = [(name.encode(), value.encode()) for name, value in upgrade.headers]
-                    connection = await request.accept(subprotocol=self._subprotocol, extra_headers=headers)
-                    self._accepted.set()
-                    nursery.start_soon(self._ping_forever, connection)
-                    await self._read(connection)
+                    nursery.start_soon(self._ping_forever)
+                    await self._read(early)
         finally:
             self.close(GOING_AWAY, "")
+            self._unfinished.clear()
             self._upload.hold(0)
             self._user.close()
             with suppress(OSError):
                 self._wire.write(b"".join(self._outbox))
-        with self._supervisor.deadline(self._limits.write_timeout):
-            while self._wire.unsent is not None:
-                await self._wire.wait_writable()
-                self._wire.push()
-        self._wire.end_writing()
-        with self._supervisor.deadline(_FAREWELL):  # closing on unread bytes would reset the close frame away
-            while await self._wire.receive():
-                pass
+        await self._wire.flush(self._supervisor)
+        with self._supervisor.deadline(_FAREWELL):
+            await self._wire.linger()
 
-    async def _read(self, connection: WebSocketConnection) -> None:
+    def _accept(self, head: RequestHead, upgrade: Upgrade) -> None:
+        """wsproto raises on odd headers that do not matter here, so it is shown only the peer's key."""
+        key = ("sec-websocket-key", head.headers["sec-websocket-key"])
+        self._protocol.initiate_upgrade_connection(encoded_headers((*_HANDSHAKE, key)), "/")
+        offers = head.headers.get("sec-websocket-protocol", "").split(",")
+        subprotocol = SUBPROTOCOL if SUBPROTOCOL in map(str.strip, offers) else None
+        acceptance = AcceptConnection(subprotocol, extra_headers=encoded_headers(upgrade.headers))
+        self._post(self._protocol.send(acceptance))
+
+    async def _read(self, early: bytes) -> None:
+        self._receive(early)
         try:
-            while isinstance(text := await connection.get_message(), str):
-                self._undelivered = 0
-                self._upload.hold(0)
-                if (
-                    len(message := text.encode()) > self._limits.max_request_size
-                ):  # the library counts characters
-                    self._close_as_too_big()
-                    return
-                self._inbox.append(message)
-                del text, message
-                if self._is_reading:
-                    self._hand_over()
-            self.close(*NOT_TEXT)
-        except ConnectionClosed as closed:
-            # Of a fault in the peer's frames the library tells us, and not the peer.
-            code = closed.reason.code if closed.reason else GOING_AWAY
-            self.close(GOING_AWAY if code in _UNSENDABLE_CODES else code, "")
+            while data := await self._wire.receive():
+                self._sign_of_life.set()
+                self._receive(data)
+                del data  # not to be held while the line is quiet
+                if self._backlog > OVERFULL:
+                    self._has_drained = Promise()
+                    await self._has_drained.wait()
+        except OSError:
+            self._abandon()
+        self.close(GOING_AWAY, "")
 
-    def _close_as_too_big(self) -> None:
-        self.close(*too_big(self._limits.max_request_size))
-
-    def _hand_over(self) -> None:
+    def _receive(self, data: bytes) -> None:
         """Calls that came in one read start together, so that they share a commit and a write."""
-        inbox, self._inbox = self._inbox, []
-        for message in inbox:
+        if self._is_closed:
+            return
+        self._protocol.receive_data(data)
+        for event in self._protocol.events():
+            if isinstance(event, TextMessage):
+                self._receive_text(event)
+            elif isinstance(event, Ping):
+                self._post(self._protocol.send(event.response()))
+            elif isinstance(event, BytesMessage):
+                self.close(*NOT_TEXT)
+            elif isinstance(event, CloseConnection):  # the peer's own, or a fault in its frames
+                self.close(event.code, "")
+            if self._is_closed:
+                return
+        try:
+            self._upload.hold(len(self._unfinished))
+        except Unavailable as error:
+            self.close(_TRY_AGAIN_LATER, str(error))
+
+    def _receive_text(self, piece: TextMessage) -> None:
+        self._unfinished += piece.data.encode()
+        if len(self._unfinished) > self._limits.max_request_size:
+            self.close(*too_big(self._limits.max_request_size))
+        elif piece.message_finished:
+            message = bytes(self._unfinished)
+            self._unfinished.clear()
             self._user.receive(message)
 
     async def _write_forever(self) -> None:
-        wire = self._wire
         while True:
             if not self._outbox:
                 self._has_mail = Promise()
@@ -132,10 +144,12 @@ class WebSocketLine(trio.abc.Stream):
             data, self._outbox = b"".join(self._outbox), []
             self._supervisor.exchanges += 1
             try:
-                if not wire.write(data):
-                    await self._flush()
+                if not self._wire.write(data):
+                    await self._wire.flush(self._supervisor)
+                    self._sign_of_life.set()
             except OSError:
-                await self._abandon()
+                self._abandon()
+                return
             finally:
                 self._supervisor.exchanges -= 1
             self._backlog -= len(data)
@@ -145,34 +159,23 @@ class WebSocketLine(trio.abc.Stream):
             if self._outbox:
                 await trio.lowlevel.checkpoint()
 
-    async def _flush(self) -> None:
-        while self._wire.unsent is not None:
-            with self._supervisor.deadline(self._limits.write_timeout) as waiting:
-                await self._wire.wait_writable()
-            if self._wire.push():
-                self._is_peer_alive = True
-            elif waiting.cancelled_caught:
-                self._supervisor.count("errors", "write_timeout")
-                await self._abandon()
-
-    async def _abandon(self) -> NoReturn:
+    def _abandon(self) -> None:
         self._wire.unsent, self._outbox, self._is_closed = None, [], True
-        with suppress(OSError):
-            self._wire.end_writing()
         self._scope.cancel()
-        await trio.sleep_forever()
 
-    async def _ping_forever(self, connection: WebSocketConnection) -> None:
-        with suppress(ConnectionClosed):
-            while True:
-                await trio.sleep(self._limits.heartbeat_interval)
-                if self._backlog:  # the write timeout watches this peer
-                    continue
-                self._is_peer_alive = False
-                with self._supervisor.deadline(self._limits.read_timeout):
-                    await connection.ping()
-                if not self._is_peer_alive:
-                    self.close(GOING_AWAY, "No answer to a ping within read_timeout.")
+    async def _ping_forever(self) -> None:
+        while True:
+            await trio.sleep(self._limits.heartbeat_interval)
+            if self._backlog:
+                continue
+            self._sign_of_life = trio.Event()
+            self._post(self._protocol.send(Ping()))
+            with self._supervisor.deadline(self._limits.read_timeout):
+                await self._sign_of_life.wait()
+            await trio.lowlevel.checkpoint()  # if the loop was late, the answer may be about to be read
+            # While a write is blocked, the write timeout watches the peer.
+            if not self._sign_of_life.is_set() and self._wire.unsent is None:
+                self.close(GOING_AWAY, "No answer to a ping within read_timeout.")
 
     # As a line.
 
@@ -181,67 +184,26 @@ class WebSocketLine(trio.abc.Stream):
         return self._backlog < FULL and not self._is_closed
 
     def send(self, messages: Iterable[bytes]) -> None:
-        self._post(b"".join([_frame(_TEXT_FRAME, message) for message in messages]))
+        self._post(b"".join([_text_frame(message) for message in messages]))
 
     def close(self, code: int, reason: str) -> None:
-        self._post(_frame(_CLOSE_FRAME, code.to_bytes(2) + reason.encode()))
-
-    def _post(self, frames: bytes) -> None:
-        if self._is_closed or not frames:
-            return
-        self._outbox.append(frames)
-        self._backlog += len(frames)
-        self._has_mail.give(None)
-        if frames[0] == _CLOSE_FRAME:
+        if not self._is_closed:
+            self._post(self._protocol.send(CloseConnection(code, reason)))
             self._is_closed = True
             self._scope.cancel()
 
-    # As a stream.
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if self._handshake:
-            data, self._handshake = self._handshake, b""
-            return data
-        if not self._accepted.is_set():  # or the library would lose frames that came with the handshake
-            await self._accepted.wait()
-            if self._early:
-                data, self._early = self._early, b""
-                return data
-        self._hand_over()
-        self._is_reading = True
-        try:
-            if self._backlog > OVERFULL:
-                self._has_drained = Promise()
-                await self._has_drained.wait()
-            data = await self._wire.receive()
-        except OSError:
-            await self._abandon()
-        self._is_reading, self._is_peer_alive = False, True
-        self._undelivered += len(data)
-        # The library keeps every fragment, and its own limit does not see empty ones.
-        if self._undelivered > self._limits.max_request_size + _FRAMING_ALLOWANCE:
-            self._close_as_too_big()
-        try:
-            self._upload.hold(self._undelivered)
-        except Unavailable as error:
-            self.close(_TRY_AGAIN_LATER, str(error))
-        return data
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        self._post(bytes(data))
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await trio.lowlevel.checkpoint()
-
-    async def aclose(self) -> None:
-        """The connection closes its own socket."""
+    def _post(self, frames: bytes) -> None:
+        if frames and not self._is_closed:
+            self._outbox.append(frames)
+            self._backlog += len(frames)
+            self._has_mail.give(None)
 
 
-def _frame(first_byte: int, payload: bytes) -> bytes:
-    """A whole, unmasked frame (RFC 6455, section 5.2)."""
+def _text_frame(payload: bytes) -> bytes:
+    """Whole and unmasked (RFC 6455, section 5.2). wsproto takes text only as `str`, to encode it again."""
     size = len(payload)
     if size < 126:
-        return struct.pack("!BB", first_byte, size) + payload
+        return struct.pack("!BB", _TEXT_FRAME, size) + payload
     if size < 1 << 16:
-        return struct.pack("!BBH", first_byte, 126, size) + payload
-    return struct.pack("!BBQ", first_byte, 127, size) + payload
+        return struct.pack("!BBH", _TEXT_FRAME, 126, size) + payload
+    return struct.pack("!BBQ", _TEXT_FRAME, 127, size) + payload

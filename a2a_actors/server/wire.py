@@ -7,7 +7,11 @@ from typing import Any
 
 import trio
 
+from ..actors.supervisor import Supervisor
+
 READ_SIZE = 64 * 1024
+
+_TRIES_PER_TIMEOUT = 16
 
 
 class Wire:
@@ -22,7 +26,7 @@ class Wire:
         self.unsent: memoryview | None = None
         self._read_ahead = b""
 
-    async def establish(self) -> None:
+    async def establish(self, supervisor: Supervisor) -> None:
         """Comes before any other use."""
 
     async def receive(self) -> bytes:
@@ -39,7 +43,7 @@ class Wire:
                 continue
 
     def write(self, data: bytes) -> bool:
-        """Send what fits now and keep the rest for `push`. Returns whether it all fitted."""
+        """Send what fits now and keep the rest for `flush`. Returns whether it all fitted."""
         if self.unsent is not None:
             self.unsent = memoryview(b"".join((self.unsent, data)))
             return False
@@ -52,14 +56,29 @@ class Wire:
         self.unsent = memoryview(data)[sent:]
         return False
 
-    def push(self) -> bool:
-        """Send more of what is unsent. Returns whether any of it went."""
-        if self.unsent is None:
-            return False
-        try:
-            self.unsent = self.unsent[self._socket.send(self.unsent) :] or None
-        except BlockingIOError:
-            return False
+    async def flush(self, supervisor: Supervisor) -> None:
+        """Send all that is unsent. Raises TimeoutError once no byte has gone for `write_timeout`.
+
+        The kernel takes bytes long before it reports room, so it is also tried unasked. That finds a slow
+        reader's progress, and early on uses up the slack that would later pass for a stalled one's.
+        """
+        timeout, last_progress = supervisor.limits.write_timeout, supervisor.now()
+        while self.unsent is not None:
+            with supervisor.deadline(timeout / _TRIES_PER_TIMEOUT):
+                await self.wait_writable()
+            if self._push():
+                last_progress = supervisor.now()
+            elif supervisor.now() - last_progress >= timeout:
+                supervisor.count("errors", "write_timeout")
+                raise TimeoutError
+
+    def _push(self) -> bool:
+        """False if the kernel takes nothing."""
+        if self.unsent is not None:
+            try:
+                self.unsent = self.unsent[self._socket.send(self.unsent) :] or None
+            except BlockingIOError:
+                return False
         return True
 
     async def wait_writable(self) -> None:
@@ -78,8 +97,11 @@ class Wire:
             return True
         return False
 
-    def end_writing(self) -> None:
+    async def linger(self) -> None:
+        """Drop what comes until the peer closes. Closing on unread bytes would reset the last words away."""
         self._socket.shutdown(socket.SHUT_WR)
+        while await self.receive():
+            pass
 
     def close(self) -> None:
         trio.lowlevel.notify_closing(self._socket)

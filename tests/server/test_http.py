@@ -8,7 +8,6 @@ import pytest
 import trio
 
 from a2a_actors import serve
-from a2a_actors.server.wire import Wire
 from tests.server.helpers import CARD, chunk_numbers, left_nothing
 from tests.server.raw import dial, echo, fetch, get, message, request, rpc
 from tests.support import eventually, running, served
@@ -217,33 +216,6 @@ async def test_hanging_up_on_a_blocking_send_leaves_only_the_task(leftover, rese
                 client.stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         await left_nothing(runtime)
         assert runtime.statistics().turns == 1
-
-
-async def test_a_stream_that_ends_just_as_its_backlog_is_sent_spares_the_next_call(monkeypatch):
-    """The write timeout's last try may empty the wire while the task that waits for room still waits."""
-    writable = trio.Event()
-
-    def hold_back_once(wire, data):
-        monkeypatch.setattr(Wire, "write", write)
-        wire.unsent = memoryview(data)
-        return False
-
-    write = Wire.write
-    monkeypatch.setattr(Wire, "wait_writable", lambda _: writable.wait())
-    limits = {"write_timeout": 1, "heartbeat_interval": 0.02, "idle_connection_timeout": 0.2}
-    async with served(limits=limits) as (runtime, url), dial(url) as client:
-        await client.send(streaming("sleep 9e6"))
-        await client.head()
-        await client.send(request(rpc("SendMessage", message("sleep 500"))))
-        (task,) = (await runtime.list()).tasks
-        monkeypatch.setattr(Wire, "write", hold_back_once)
-        await eventually(lambda: Wire.write is write)
-        await trio.sleep(1.05)
-        await runtime.cancel(task.id)
-        await trio.sleep(0.05)
-        writable.set()
-        assert b"CANCELED" in await client.body()
-        assert b"COMPLETED" in (await client.reply()).body
 
 
 async def test_hanging_up_at_any_point_leaves_nothing():

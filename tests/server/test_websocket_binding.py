@@ -1,6 +1,7 @@
 """What is particular to WebSocket: many calls on one connection, and the connection's own life."""
 
 import json
+import tracemalloc
 
 import pytest
 import trio
@@ -8,8 +9,10 @@ import trio_websocket
 from wsproto import events
 
 from a2a_actors import Identity, Unauthenticated
+from tests import support
 from tests.server.drivers import Socket, open_socket
 from tests.server.helpers import Scripted, chunk_numbers, left_nothing, state, text
+from tests.server.mounting import serve_mounted
 from tests.server.raw import dial, echo, fetch, message, request, rpc
 from tests.support import eventually, served
 
@@ -97,6 +100,23 @@ async def test_a_closed_connection_leaves_no_trio_task():
         await eventually(lambda: len(tasks.child_tasks) <= before)
 
 
+@pytest.mark.parametrize("serve", [support.serve, serve_mounted])
+async def test_a_quiet_connection_does_not_hold_its_last_request(serve, monkeypatch):
+    def held_by_us():
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/a2a_actors/server/*")])
+        return sum(trace.size for trace in ours.traces)
+
+    monkeypatch.setattr(support, "serve", serve)
+    async with served() as (_, url), open_socket(url) as socket:
+        tracemalloc.start()
+        try:
+            await socket.send(rpc("ListTasks", {}).ljust(4_000_000))
+            assert "result" in await socket.receive()
+            await eventually(lambda: held_by_us() < 2_000_000)
+        finally:
+            tracemalloc.stop()
+
+
 async def test_max_websocket_calls():
     async with served(serve_options={"max_websocket_calls": 2}) as (_, url), open_socket(url) as socket:
         for call_id in (1, 2, 3):
@@ -148,7 +168,9 @@ async def test_a_bad_request_does_not_end_the_connection():
         (b"\x81\x02{}", 1002),
         (masked(0x81, b"x" * 101), 1009),
         (masked(0x81, "é".encode() * 51), 1009),
+        (masked(0x01, b"x" * 60) + masked(0x00, b"x" * 60), 1009),
         (masked(0x88, (4000).to_bytes(2)), 4000),
+        (masked(0x88, b""), 1005),
     ],
 )
 async def test_a_bad_frame_closes_with_its_code(frame, code):
@@ -159,11 +181,16 @@ async def test_a_bad_frame_closes_with_its_code(frame, code):
         await left_nothing(runtime)
 
 
-async def test_a_message_of_endless_empty_fragments_is_cut(monkeypatch):
-    monkeypatch.setattr("a2a_actors.server.websocket_line._FRAMING_ALLOWANCE", 1000)
-    async with served(limits={"max_request_size": 100}) as (_, url), open_socket(url) as socket:
-        await socket.stream.send_all(masked(0x01, b"") + masked(0x00, b"") * 200)
-        assert (await socket.receive()).code == 1009
+async def test_fragments_are_joined_even_within_a_character_and_around_a_ping():
+    first, *middle, last = (bytes([byte]) for byte in echo("@").replace(b"@", "é".encode()))
+    between = masked(0x00, b"") + masked(0x89, b"hello")
+    async with served() as (_, url), open_socket(url) as socket:
+        await socket.stream.send_all(
+            masked(0x01, first) + between + b"".join(masked(0x00, byte) for byte in middle)
+        )
+        assert await socket.event() == events.Pong(b"hello")
+        await socket.stream.send_all(masked(0x80, last))
+        assert text((await socket.receive())["result"]) == "é"
 
 
 @pytest.mark.parametrize(
