@@ -58,7 +58,7 @@ class WebhookConnection:
             with trio.CancelScope() as reading, suppress(trio.BrokenResourceError):
                 while room > 0 and (data := await self._stream.receive_some(_READ_SIZE)):
                     room -= len(data)
-                    connection.receive_data(data)
+                    connection.receive_data(bytes(data))
                     while (event := connection.next_event()) is not h11.NEED_DATA:
                         if type(event) is h11.Response:
                             status = event.status_code

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+from a2a_actors.protocol.ids import Scope
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, SendKey, Start, Verdict
 from a2a_actors.testing.store_contract_steps import LONG, apply, create, listed, move, step, verdicts
@@ -57,6 +58,28 @@ async def test_a_tenants_quota_holds(sql_url):
         await apply(stores[0], *(create(f"replica-{n}", Phase.RESTING, context_id=str(n)) for n in range(3)))
         for n in ROUNDS:  # noqa: B007
             assert await race(stores, put) == {Verdict.STORED: 1, Verdict.TENANT_PUSH_QUOTA: 2}
+
+
+async def test_tenants_counts_stay_exact_while_replicas_add_and_retire_configs(sql_url):
+    config = PushEntry("p", b"")
+    scopes = [Scope(f"tenant-{number}") for number in range(8)]
+
+    async def add_and_retire(store, me):
+        generator = random.Random(me)
+        for n in ROUNDS:
+            tasks = {f"{me}-{n}-{scope.tenant}": scope for scope in generator.sample(scopes, 4)}
+            push = config, PushQuota(per_task=1, per_tenant=3)
+            await apply(store, *(create(i, Phase.FINISHED, scope=s, push=push) for i, s in tasks.items()))
+            await store.delete_push(tasks.popitem()[0], "p")
+            await store.lease_push(me, [PushLease(i, 0, (("p", 1),), release=True) for i in tasks])
+        return []
+
+    async with replicas(sql_url, 3) as stores:
+        await race(stores, add_and_retire)
+        for scope in scopes:
+            push = config, PushQuota(per_task=1, per_tenant=1)
+            last = (create(f"{scope.tenant}-{n}", scope=scope, push=push) for n in range(2))
+            assert await verdicts(stores[0], *last) == [Verdict.STORED, Verdict.TENANT_PUSH_QUOTA]
 
 
 async def test_crossing_batches_neither_deadlock_nor_share_a_ticket(sql_url):

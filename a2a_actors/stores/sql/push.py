@@ -103,7 +103,7 @@ def delete_push(link: Link, task_id: str, config_id: str) -> None:
     key = key_within(task, config_id)
     source = "a2a_push_configs c JOIN a2a_tasks t ON t.key = c.task WHERE c.key = ?"
     [found] = link.begin([task], [Query("t.scope, t.phase, t.push_due_at", source, [key])])
-    writes = []
+    writes: list[Write] = []
     for scope, phase, due_at in found:
         writes += Write("DELETE FROM a2a_push_configs WHERE key = ?", [[key]]), Write(_REVISE, [(-1, task)])
         if _is_live(phase, due_at):
