@@ -2,8 +2,8 @@
 
 Fills a small and a large store through `commit`, then times the same reads on both in turn. One task in ten
 is parked, and one in five is in one huge context. Each read is timed with both stores in the operating
-system's cache and, for SQLite on Linux, with neither. Exits with 1 if opening the large store takes 2 s, or a
-read takes more than twice as long on it.
+system's cache and, for SQLite on Linux, with neither. SQLite's own cache stays, and holds much of the small
+store. Exits with 1 if opening the large store takes 2 s, or a cached read takes over twice as long on it.
 """
 
 import argparse
@@ -114,10 +114,10 @@ async def compare(small_url, large_url, count, files):
             for name, read in READS.items():
                 await median_times(read, stores)
                 passes = {"cached": await median_times(read, stores)}
+                ratios.append(passes["cached"][1] / passes["cached"][0])
                 if files:
                     passes["not cached"] = await median_times(read, stores, files)
                 for cache, (few, many) in passes.items():
-                    ratios.append(many / few)
                     print(f"{f'{name}, {cache}':36}{few:10.2f}{many:12.2f}{many / few:8.2f}")
     return opening < 2 and max(ratios) <= 2
 
