@@ -1,10 +1,10 @@
-"""Calls an agent: python docs/examples/calling.py URL MESSAGE..."""
+"""Calls an agent: python docs/examples/calling.py http://127.0.0.1:8000 MESSAGE..."""
 
 import sys
 
 import trio
 
-from a2a_actors.client import AgentConfig, Dialogue, connect
+from a2a_actors import AgentConfig, Dialogue, connect
 
 
 async def main(url: str, first: str, *others: str) -> None:
@@ -19,4 +19,7 @@ async def main(url: str, first: str, *others: str) -> None:
                     print(event.text, end="", flush=True)
 
 
-trio.run(main, *sys.argv[1:])
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    trio.run(main, *sys.argv[1:])

@@ -1,5 +1,6 @@
 """A chat agent on Anthropic's SDK. It streams its answers, and remembers each conversation.
 
+pip install anthropic
 export ANTHROPIC_API_KEY=... CHAT_MODEL=...
 a2a-actors serve docs/examples/chat_agent.py --store sqlite:///chat.db
 a2a-actors chat localhost:8000

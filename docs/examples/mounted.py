@@ -1,4 +1,9 @@
-"""An agent inside a FastAPI app: uvicorn mounted:app"""
+"""An agent inside a FastAPI app.
+
+pip install fastapi uvicorn
+uvicorn --app-dir docs/examples mounted:app
+a2a-actors send localhost:8000/agent/.well-known/agent-card.json hello
+"""
 
 from fastapi import FastAPI
 

@@ -1,5 +1,6 @@
 """An agent with metrics, traces and logs, all set up from Python.
 
+pip install ".[otel,prometheus]"
 python docs/examples/observed.py
 """
 

@@ -1,5 +1,6 @@
 """Puts a question to three agents at once. Cancelling its task cancels all of theirs.
 
+for port in 8001 8002 8003; do a2a-actors serve docs/examples/shout.py --port $port --store memory & done
 PANEL=docs/examples/panel.toml a2a-actors serve docs/examples/orchestrator.py
 a2a-actors send localhost:8000 "Should we ship on Friday?"
 """
@@ -10,8 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
-from a2a_actors import A2AError, Agent, Done, Fail, TaskState, Turn
-from a2a_actors.client import RemoteAgent, connect, load_agents
+from a2a_actors import A2AError, Agent, Done, Fail, RemoteAgent, TaskState, Turn, connect, load_agents
 
 
 @asynccontextmanager

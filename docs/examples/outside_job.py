@@ -33,4 +33,5 @@ async def main() -> None:
         print((await runtime.wait(task.id)).text)
 
 
-trio.run(main)
+if __name__ == "__main__":
+    trio.run(main)

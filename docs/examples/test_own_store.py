@@ -2,8 +2,8 @@
 
 import pytest
 
-from a2a_actors.stores.memory import MemoryStore
-from a2a_actors.testing.store_contract import StoreContract
+from a2a_actors import MemoryStore
+from a2a_actors.testing import StoreContract
 
 
 class TestMyStore(StoreContract):

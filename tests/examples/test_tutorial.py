@@ -24,6 +24,13 @@ def test_agents(example, messages, answer):
     assert converse(agent, *messages)[-1].text == answer
 
 
+@pytest.mark.parametrize("example", ["embedded", "outside_job", "calling"])
+def test_importing_a_program_does_not_run_it(example, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    assert "main" in runpy.run_path(EXAMPLES / f"{example}.py")
+    assert capsys.readouterr().out == ""
+
+
 @pytest.mark.parametrize(
     ("arguments", "output"),
     [
