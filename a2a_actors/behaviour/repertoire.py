@@ -50,6 +50,8 @@ class Repertoire:
         for step in self._steps.values():
             if step.function == function:
                 return step
+        if not callable(function):
+            raise BehaviourError(f"then= takes the function itself, not a {type(function).__name__}.")
         name = _name_of(function)
         raise BehaviourError(f"then={name} is not listed. Add it: Agent(..., behaviours=[{name}]).")
 

@@ -49,7 +49,11 @@ async def open_runtime(
     """
     if not isinstance(agent, Agent):
         raise ConfigError("open_runtime takes an Agent: Agent(behaviour, name=..., description=...).")
-    limits = limits or HandlerLimits()
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError("open_runtime runs on trio. On asyncio, use open_asyncio_runtime.")
+    limits = HandlerLimits() if limits is None else limits
+    if not isinstance(limits, HandlerLimits):
+        raise ConfigError("limits takes a HandlerLimits, such as HandlerLimits(turn_timeout=60).")
     if push_sender is not None and allow_webhooks:
         raise ConfigError("allow_webhooks is for the default sender. Give it to your push_sender instead.")
     tracer = tracer_for(tracing, agent.card.name)

@@ -52,7 +52,11 @@ async def serve(
     `port`; it is closed in the end. `grpc_port` serves gRPC too, on the same address, as docs/grpc.md
     describes. docs/security.md has the other options.
     """
-    runtimes = {"": runtime} if isinstance(runtime, Runtime) else runtime
+    runtimes = runtime if isinstance(runtime, Mapping) else {"": runtime}
+    if not all(isinstance(each, Runtime) for each in runtimes.values()):
+        raise ConfigError(
+            "serve takes a runtime: async with open_runtime(agent) as runtime: await serve(runtime)"
+        )
     async with AsyncExitStack() as stack:
         if listener is None:
             family, *_, address = (await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))[0]
