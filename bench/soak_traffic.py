@@ -27,8 +27,7 @@ PATIENCE = 300
 
 _BROADCAST_CHUNKS, _BROADCAST_GAP_MS = 20, 8000
 _FLOOD = "stream 800 0 0 10000"  # 8 MB, more than the kernel holds for one socket
-# The kernel may still take a few bytes at the first timeouts, which counts as progress.
-_PAST_WRITE_TIMEOUT = 130
+_PAST_WRITE_TIMEOUT = 45
 _AT_ONCE = {"returnImmediately": True}
 
 
