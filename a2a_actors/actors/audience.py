@@ -6,7 +6,7 @@ import trio
 
 from ..protocol.errors import A2AError, UnsupportedOperation
 from ..protocol.lifecycle import Phase
-from ..protocol.log import StatusEntry, TaskLog, encode_events, encode_task, state_of
+from ..protocol.log import StatusEntry, TaskLog, encode_events, encode_task, size_of, state_of
 from ..protocol.types import SETTLED
 from .alarms import Recipient
 from .journal import Journal
@@ -153,10 +153,9 @@ class Audience:
         entries = journal.entries[after : min(end, after + self._supervisor.limits.subscribe_replay_limit)]
         size, state = 0, None
         for count, entry in enumerate(entries, 1):
+            size += size_of(entry)
             if type(entry) is StatusEntry:
-                size, state = size + len(entry.message), entry.state
-            else:
-                size += len(entry.content)
+                state = entry.state
             if size > _BATCH_BYTES or (state is not None and state in SETTLED):
                 del entries[count:]
                 break

@@ -4,11 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import itemgetter
 
+from msgspec import structs
+
 from ..limits import HandlerLimits
 from ..protocol.log import Entry, StatusEntry, TaskLog, encode_events, encode_task
 
 _LARGEST_SNAPSHOT = 1024 * 1024
-_STATUS_ONLY = b',"metadata":{"a2a-actors/status-only":true}}'
+_STATUS_ONLY = b'{"a2a-actors/status-only":true}'
 
 
 class PushFeed:
@@ -61,6 +63,8 @@ class PushFeed:
             log = TaskLog(self._task_id, self._context_id, self._entries[:at])
             task = encode_task(log)
             if len(task) > _LARGEST_SNAPSHOT:
-                task = encode_task(log, 0, with_artifacts=False).removesuffix(b"}") + _STATUS_ONLY
+                status = next(entry for entry in reversed(log.entries) if type(entry) is StatusEntry)
+                alone = structs.replace(status, metadata=_STATUS_ONLY)
+                task = encode_task(structs.replace(log, entries=(alone,)), 0)
             self._snapshot = at, b'{"task":%b}' % task
         return self._snapshot[1]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ..behaviour.encoding import SILENCE, Remark
 from ..behaviour.ending import Ending, conclude, failure, with_memory
 from ..behaviour.hosting import wrong_loop_advice
 from ..behaviour.note import Note
@@ -18,7 +19,7 @@ from ..behaviour.turn import Turn
 from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded, TurnEnded
 from ..protocol.lifecycle import Phase
-from ..protocol.log import ENTRY_OVERHEAD, ChunkEntry, Entry, StatusEntry, TaskLog, size_of
+from ..protocol.log import ChunkEntry, Entry, TaskLog, size_of
 from ..protocol.types import STATE_NAMES, Message, TaskState
 from .alarms import Recipient
 from .context import ContextActor
@@ -65,7 +66,7 @@ class TurnRun:
         self._turn: Turn | None = None
         self._span: TurnSpan | None = None
         self._ending: Ending | None = None
-        self._last_status: bytes | None = None
+        self._last_remark: Remark | None = None
         self.artifact_ids: set[bytes] = set()
         self.room = self._ahead = 0
         self._unsent_since = 0.0
@@ -135,7 +136,7 @@ class TurnRun:
             entries = self._journal.entries
             self.room = self.limits.max_task_size - self._journal.size()
             self.artifact_ids.update([e.artifact_id for e in entries if type(e) is ChunkEntry])
-            self.write_status(b"")
+            self.write_status(SILENCE)
             step, state = agent.repertoire.recall(self.note)
             memory = b""
             if not self.is_first_in_context:
@@ -181,16 +182,15 @@ class TurnRun:
         self._ending = failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
         self._turn = None  # its memory is not saved
 
-    def write_status(self, message: bytes) -> bool:
-        if not message and self._last_status == b"":
+    def write_status(self, remark: Remark) -> bool:
+        if remark is SILENCE and self._last_remark is SILENCE:
             return not self.has_ended
-        self._last_status = message
-        entry = StatusEntry(TaskState.WORKING, self._system.wall_clock(), message)
-        return self._write(entry, size_of(entry) if message else 0)
+        self._last_remark = remark
+        return self._write(remark.entry(TaskState.WORKING, self._system.wall_clock()), remark.size)
 
     def write_chunk(self, chunk: ChunkEntry) -> bool:
         if chunk.append:
-            return self._write(chunk, len(chunk.content) + ENTRY_OVERHEAD)
+            return self._write(chunk, size_of(chunk))
         known = self.artifact_ids
         if known:
             check_artifact_count(known, chunk, self.limits)

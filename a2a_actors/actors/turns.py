@@ -264,9 +264,7 @@ class Turns:
         journal = self._journal
         stage = journal.after(ending.trigger)
         assert stage is not None
-        journal.pending.append(
-            StatusEntry(stage.state, self._system.wall_clock(), ending.message, b"", ending.is_reply)
-        )
+        journal.pending.append(ending.remark.entry(stage.state, self._system.wall_clock(), ending.is_reply))
         journal.change = Change(stage.phase, ending.timeout, ending.note, ending.memory, None, None, revokes)
         self._set_deadline(None)
         if self.current is not None:

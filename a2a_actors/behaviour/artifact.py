@@ -10,7 +10,7 @@ from ..protocol.errors import BehaviourError, LimitExceeded
 from ..protocol.ids import new_local_id
 from ..protocol.log import ChunkEntry
 from ..protocol.types import JsonObject, Part
-from .encoding import encode_content, encode_metadata, encode_value
+from .encoding import encode_content, encode_header, encode_metadata, encode_text
 from .port import TurnPort
 
 
@@ -30,8 +30,14 @@ class ArtifactWriter:
         extensions: Sequence[str] = (),
     ) -> None:
         self._port = port
-        self._id = _encode_text(artifact_id, "id", port) if artifact_id else encode(new_local_id())
-        self._header = _header(name, description, metadata, extensions, port)
+        limits = port.limits
+        self._id = (
+            encode_text(artifact_id, "An artifact's id", limits) if artifact_id else encode(new_local_id())
+        )
+        self._header = b""  # for the next chunk
+        if name or description or extensions or metadata is not None:
+            texts = {"name": name, "description": description}
+            self._header = encode_header("An artifact", limits, metadata, texts, {"extensions": extensions})
         self._parts = 0
         self._ends_in_text = self._closed = False
 
@@ -52,49 +58,35 @@ class ArtifactWriter:
         """Go on appending after a last chunk, or after the parts that an earlier turn has stored."""
         self._closed = False
         if stored:
+            self._header = b""
             self._parts, self._ends_in_text = len(stored), stored[-1] == Part(text=stored[-1].text or "")
 
-    async def write(self, content: Content, *, last: bool = False) -> None:
-        """Add a chunk. This waits when the behaviour is too far ahead of the store."""
-        if not self.write_nowait(content, last=last):
+    def _amend(self, metadata: JsonObject) -> None:
+        """Have the next chunk add these keys to the metadata of an artifact that has begun."""
+        self._header = encode_header("An artifact", self._port.limits, metadata, {}, {})
+
+    async def write(
+        self, content: Content, *, last: bool = False, metadata: JsonObject | None = None
+    ) -> None:
+        """Add a chunk, with `metadata` on its event. This waits when it is too far ahead of the store."""
+        if not self.write_nowait(content, last=last, metadata=metadata):
             await self._port.pause()
 
-    def write_nowait(self, content: Content, *, last: bool = False) -> bool:
+    def write_nowait(
+        self, content: Content, *, last: bool = False, metadata: JsonObject | None = None
+    ) -> bool:
         if self._closed:
             raise BehaviourError("This artifact is closed. Write inside its `async with` block.")
         limits = self._port.limits
         payload, count = encode_content(content, limits)
-        if self._ends_in_text and type(content) is str and not last:  # the next token, which adds no part
-            return self._port.write_chunk(ChunkEntry(self._id, payload))
-        is_first = not self._parts
-        chunk = ChunkEntry(self._id, payload, not is_first, last, self._header if is_first else b"")
+        if self._ends_in_text and type(content) is str and metadata is None and not (last or self._header):
+            return self._port.write_chunk(ChunkEntry(self._id, payload))  # the next token, which adds no part
+        of_event = b"" if metadata is None else encode_metadata(metadata, limits)
+        chunk = ChunkEntry(self._id, payload, self._parts > 0, last, self._header, of_event)
         is_text = chunk.is_text
         parts = self._parts + (0 if is_text and self._ends_in_text else count)
         if parts > limits.max_parts_per_artifact:
             raise LimitExceeded.of("This artifact", "max_parts_per_artifact", limits.max_parts_per_artifact)
         may_go_on = self._port.write_chunk(chunk)
-        self._parts, self._ends_in_text, self._closed = parts, is_text, last
+        self._parts, self._ends_in_text, self._closed, self._header = parts, is_text, last, b""
         return may_go_on
-
-
-def _header(
-    name: str, description: str, metadata: JsonObject | None, extensions: Sequence[str], port: TurnPort
-) -> bytes:
-    header = b""
-    if name:
-        header += b'"name":%b,' % _encode_text(name, "name", port)
-    if description:
-        header += b'"description":%b,' % _encode_text(description, "description", port)
-    if metadata is not None:
-        header += b'"metadata":%b,' % encode_metadata(metadata, port.limits)
-    if extensions:
-        header += b'"extensions":[%b],' % b",".join(
-            _encode_text(uri, "extension", port) for uri in extensions
-        )
-    return header
-
-
-def _encode_text(text: str, field: str, port: TurnPort) -> bytes:
-    if not isinstance(text, str):
-        raise BehaviourError(f"An artifact's {field} must be a str, not {type(text).__name__}.")
-    return encode_value(text, f"An artifact's {field}", port.limits)

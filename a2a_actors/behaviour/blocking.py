@@ -11,7 +11,7 @@ from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError
 from ..protocol.types import JsonObject
 from .artifact import ArtifactWriter
-from .encoding import encode_message
+from .encoding import encode_remark
 from .relay import Children, Relay
 from .turn import Memory, Resources, State, Turn, TurnInput
 
@@ -32,10 +32,10 @@ class BlockingArtifactWriter:
     ) -> None:
         self._writer._close(is_whole=error is None)
 
-    def write(self, content: Content, *, last: bool = False) -> None:
-        """Add a chunk. This blocks when the behaviour is too far ahead of the store."""
+    def write(self, content: Content, *, last: bool = False, metadata: JsonObject | None = None) -> None:
+        """Add a chunk, with `metadata` on its event. This blocks when it is too far ahead of the store."""
         check_cancelled()
-        if not self._writer.write_nowait(content, last=last):
+        if not self._writer.write_nowait(content, last=last, metadata=metadata):
             self._relay.pause_blocking()
 
 
@@ -79,10 +79,10 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
         self._check_count(last)
         return self._relay.trio_side.run_blocking(self._relay.source.conversation, last)
 
-    def status(self, content: Content | None = None) -> None:
-        """Report that the task is working, with a note on its progress."""
+    def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
+        """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""
         check_cancelled()
-        if not self._relay.write_status(encode_message(content, self._relay.limits)):
+        if not self._relay.write_status(encode_remark(content, metadata, self._relay.limits)):
             self._relay.pause_blocking()
 
     def artifact(

@@ -1,6 +1,7 @@
 """Checks and encodes what a behaviour writes, at the moment it writes it."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -8,9 +9,30 @@ from ..limits import HandlerLimits
 from ..protocol.codec import encode, encode_checked
 from ..protocol.content import Content, as_parts
 from ..protocol.errors import BehaviourError, LimitExceeded
-from ..protocol.types import JsonObject, Part
+from ..protocol.log import ENTRY_OVERHEAD, StatusEntry
+from ..protocol.types import JsonObject, Message, Part, TaskState
 
 _decode_parts = msgspec.json.Decoder(tuple[Part, ...]).decode
+
+
+class Remark(NamedTuple):
+    """What a behaviour says with a status, as the fields of a StatusEntry."""
+
+    message: bytes = b""
+    header: bytes = b""
+    metadata: bytes = b""
+
+    @property
+    def size(self) -> int:
+        """What it takes of the task's room. Silence is free, so that a full task can still start a turn."""
+        size = len(self.message) + len(self.header) + len(self.metadata)
+        return size and size + ENTRY_OVERHEAD
+
+    def entry(self, state: TaskState, at: int, is_reply: bool = False) -> StatusEntry:
+        return StatusEntry(state, at, self.message, b"", is_reply, self.header, self.metadata)
+
+
+SILENCE = Remark()
 
 
 def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]:
@@ -33,15 +55,58 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
         raise BehaviourError("The agent's output cannot be sent: its text holds a lone surrogate.") from None
     except (ValueError, msgspec.DecodeError) as error:
         raise BehaviourError(f"The agent's output cannot be sent: {error}.") from None
-    # A line break, which only `msgspec.Raw` can bring, would end an SSE event early.
-    if b"\n" in payload or b"\r" in payload:
-        payload = msgspec.json.format(payload, indent=-1)
-    return payload[1:-1], len(parts)
+    return _on_one_line(payload)[1:-1], len(parts)
 
 
-def encode_message(content: Content | None, limits: HandlerLimits) -> bytes:
-    """The `message` of a StatusEntry."""
-    return b"" if content is None else encode_content(content, limits)[0]
+def _on_one_line(payload: bytes) -> bytes:
+    """A line break, which only `msgspec.Raw` can bring, would end an SSE event early."""
+    return msgspec.json.format(payload, indent=-1) if b"\n" in payload or b"\r" in payload else payload
+
+
+def encode_remark(content: Content | None, metadata: JsonObject | None, limits: HandlerLimits) -> Remark:
+    if content is None and metadata is None:
+        return SILENCE
+    header = b""
+    if isinstance(content, Message):
+        header = encode_header(
+            "A message",
+            limits,
+            content.metadata,
+            {"messageId": content.message_id},
+            {"extensions": content.extensions, "referenceTaskIds": content.reference_task_ids},
+        )
+        content = content.parts
+    message = b"" if content is None else encode_content(content, limits)[0]
+    return Remark(message, header, b"" if metadata is None else encode_metadata(metadata, limits))
+
+
+def encode_header(
+    subject: str,
+    limits: HandlerLimits,
+    metadata: JsonObject | None,
+    texts: dict[str, str],
+    lists: dict[str, Sequence[str]],
+) -> bytes:
+    """The `header` of an entry, without the members that are empty."""
+    header = b""
+    for name, text in texts.items():
+        if text:
+            header += b'"%b":%b,' % (name.encode(), encode_text(text, f"{subject}'s {name}", limits))
+    if metadata is not None:
+        header += b'"metadata":%b,' % encode_metadata(metadata, limits)
+    for name, items in lists.items():
+        if isinstance(items, str):
+            raise BehaviourError(f"{subject}'s {name} must be a list of str, not one str.")
+        if items:
+            encoded = [encode_text(item, f"{subject}'s {name}", limits) for item in items]
+            header += b'"%b":[%b],' % (name.encode(), b",".join(encoded))
+    return header
+
+
+def encode_text(text: str, subject: str, limits: HandlerLimits) -> bytes:
+    if not isinstance(text, str):
+        raise BehaviourError(f"{subject} must be a str, not {type(text).__name__}.")
+    return encode_value(text, subject, limits)
 
 
 def encode_metadata(metadata: JsonObject, limits: HandlerLimits) -> bytes:
@@ -50,7 +115,7 @@ def encode_metadata(metadata: JsonObject, limits: HandlerLimits) -> bytes:
     payload = encode_value(metadata, "Metadata", limits)
     if len(payload) > limits.max_metadata_size:
         raise LimitExceeded.of("The agent's metadata", "max_metadata_size", limits.max_metadata_size)
-    return payload
+    return _on_one_line(payload)
 
 
 def encode_value(value: object, subject: str, limits: HandlerLimits) -> bytes:

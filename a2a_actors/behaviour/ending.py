@@ -10,7 +10,7 @@ from ..protocol.codec import encode
 from ..protocol.errors import BehaviourError
 from ..protocol.lifecycle import Trigger
 from .artifact import ArtifactWriter
-from .encoding import encode_message, encode_stored
+from .encoding import SILENCE, Remark, encode_remark, encode_stored
 from .note import Note, encode_note
 from .outcomes import Outcome, Pause, Reply
 from .port import TurnPort
@@ -20,7 +20,7 @@ from .turn import Turn
 
 class Ending(Struct, frozen=True):
     trigger: Trigger
-    message: bytes = b""
+    remark: Remark = SILENCE
     is_reply: bool = False
     note: bytes = b""
     timeout: float | None = None
@@ -31,7 +31,7 @@ _COMPLETED = Ending(Trigger.COMPLETE)
 
 
 def failure(reason: str) -> Ending:
-    return Ending(Trigger.FAIL, encode(reason))
+    return Ending(Trigger.FAIL, Remark(encode(reason)))
 
 
 def conclude(result: Any, port: TurnPort, step: Step, repertoire: Repertoire) -> Ending:
@@ -40,12 +40,14 @@ def conclude(result: Any, port: TurnPort, step: Step, repertoire: Repertoire) ->
         if inspect.iscoroutine(result):
             result.close()
             raise BehaviourError("The behaviour returned a coroutine. Write `return await ...`.")
+        if isinstance(result, type) and issubclass(result, Outcome):
+            raise BehaviourError(f"The behaviour returned a class. Write `return {result.__name__}(...)`.")
         if result is not None:
             ArtifactWriter(port).write_nowait(result, last=True)
         return _COMPLETED
-    message = encode_message(result.message, port.limits)
+    remark = encode_remark(result.message, result.metadata, port.limits)
     if not isinstance(result, Pause):
-        return Ending(result.trigger, message, isinstance(result, Reply))
+        return Ending(result.trigger, remark, isinstance(result, Reply))
     timeout = result.timeout
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise BehaviourError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
@@ -55,7 +57,7 @@ def conclude(result: Any, port: TurnPort, step: Step, repertoire: Repertoire) ->
         hint = f"Annotate the next behaviour's argument as Turn[{type(result.state).__name__}]."
         state = encode_stored(result.state, then.state_type, "The state", hint, port.limits)
     note = encode_note(Note(then.name, state.decode()))
-    return Ending(result.trigger, message, False, note, None if timeout == math.inf else timeout)
+    return Ending(result.trigger, remark, False, note, None if timeout == math.inf else timeout)
 
 
 def with_memory(ending: Ending, turn: Turn) -> Ending:

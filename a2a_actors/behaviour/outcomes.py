@@ -6,11 +6,16 @@ from typing import Any, ClassVar, final
 
 from ..protocol.content import Content
 from ..protocol.lifecycle import Trigger
+from ..protocol.types import JsonObject
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """`message` may be a whole `Message`. `metadata` goes on the event, and is merged into the task's."""
+
     message: Content | None = None
+    _: KW_ONLY
+    metadata: JsonObject | None = None
 
     trigger: ClassVar[Trigger]
 

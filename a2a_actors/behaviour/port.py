@@ -11,6 +11,7 @@ from ..protocol.errors import LimitExceeded, TurnEnded
 from ..protocol.ids import Scope
 from ..protocol.log import ChunkEntry, TaskLog
 from ..protocol.types import Message
+from .encoding import Remark
 from .note import Note
 
 # What an event counts for, beside its bytes, in how far a behaviour has run ahead.
@@ -28,7 +29,7 @@ class TurnPort(Protocol):
     @property
     def nursery(self) -> trio.Nursery: ...
 
-    def write_status(self, message: bytes) -> bool: ...
+    def write_status(self, remark: Remark) -> bool: ...
 
     def write_chunk(self, chunk: ChunkEntry) -> bool: ...
 

@@ -14,7 +14,8 @@ import trio
 from ..crossing import TrioSide
 from ..protocol.conversation import Conversation
 from ..protocol.errors import LimitExceeded
-from ..protocol.log import ENTRY_OVERHEAD, ChunkEntry, TaskLog, size_of
+from ..protocol.log import ChunkEntry, TaskLog, size_of
+from .encoding import Remark
 from .port import EVENT_WEIGHT, TurnSource, check_artifact_count, task_is_full, turn_has_ended
 
 # Runs a function of the behaviour's kind with these arguments, from trio.
@@ -43,8 +44,8 @@ class Relay:
     def nursery(self) -> trio.Nursery:
         return cast(trio.Nursery, Children(self))
 
-    def write_status(self, message: bytes) -> bool:
-        return self._write(self.source.write_status, message, len(message) + ENTRY_OVERHEAD if message else 0)
+    def write_status(self, remark: Remark) -> bool:
+        return self._write(self.source.write_status, remark, remark.size)
 
     def write_chunk(self, chunk: ChunkEntry) -> bool:
         if not chunk.append:

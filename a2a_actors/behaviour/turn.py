@@ -15,7 +15,7 @@ from ..protocol.errors import BehaviourError
 from ..protocol.log import encode_task
 from ..protocol.types import JsonObject, Message, Part, Task
 from .artifact import ArtifactWriter
-from .encoding import encode_message, encode_stored
+from .encoding import encode_remark, encode_stored
 from .port import TurnPort
 
 State = TypeVar("State", default=Any)
@@ -64,7 +64,7 @@ class TurnInput(Generic[State, Memory, Resources]):
             # Not strict, because callers built on protobuf send 3 as 3.0.
             return msgspec.convert(part.data, kind, strict=False)
         except msgspec.ValidationError as error:
-            raise BehaviourError(f"The message's data is wrong: {error}") from None
+            raise BehaviourError(f"The message's data is wrong: {error}.") from None
 
     @property
     def task_id(self) -> str:
@@ -159,10 +159,10 @@ class Turn(TurnInput[State, Memory, Resources]):
         self._check_count(last)
         return await self._port.conversation(last)
 
-    async def status(self, content: Content | None = None) -> None:
-        """Report that the task is working, with a note on its progress."""
+    async def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
+        """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""
         port = self._port
-        if not port.write_status(encode_message(content, port.limits)):
+        if not port.write_status(encode_remark(content, metadata, port.limits)):
             await port.pause()
 
     def artifact(

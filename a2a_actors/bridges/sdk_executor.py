@@ -9,7 +9,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 from a2a import types as sdk
 from a2a.server.agent_execution import AgentExecutor
@@ -21,16 +21,28 @@ from ..behaviour.outcomes import Ask, Done, Fail, NeedAuth, Outcome, Pause, Reje
 from ..behaviour.turn import Turn
 from ..protocol.errors import BehaviourError, TurnEnded
 from ..protocol.lifecycle import Trigger
-from .sdk_metadata import Losses, carried, carried_of, content_carrying
-from .sdk_types import as_json, parts_of, request_context, send_request, task_so_far
+from ..protocol.types import JsonObject, Message
+from .sdk_types import (
+    content_of,
+    message_of,
+    metadata_of,
+    parts_of,
+    request_context,
+    send_request,
+    task_so_far,
+)
 
 logger = logging.getLogger("a2a_actors")
+
+_HAS_PARKED = True  # the state that a turn leaves for the next
 
 
 @final
 class _Canceled(Outcome):
     trigger = Trigger.CANCEL
 
+
+_Settled: TypeAlias = tuple[type[Outcome], Message | str | None]
 
 _OUTCOMES: Mapping[int, type[Outcome]] = MappingProxyType(
     {
@@ -48,14 +60,10 @@ _OUTCOMES: Mapping[int, type[Outcome]] = MappingProxyType(
 class ExecutorBehaviour:
     def __init__(self, executor: AgentExecutor) -> None:
         self._executor = executor
-        self._losses = Losses(type(executor).__name__)
 
     async def __call__(self, turn: Turn) -> Outcome | None:
-        task = None
-        if turn.state is not None:  # the task's metadata, which every parked turn leaves
-            task = task_so_far(turn, before_this_turn=True)
-            task.metadata.update(turn.state)
-        queue = _TurnQueue(turn, task, self._losses)
+        task = task_so_far(turn, before_this_turn=True) if turn.state is _HAS_PARKED else None
+        queue = _TurnQueue(turn, task)
         execution = asyncio.ensure_future(self._execute(turn, task, queue))
         try:
             await asyncio.shield(execution)
@@ -64,8 +72,6 @@ class ExecutorBehaviour:
                 queue.is_closed = True
                 await self._cancel(turn, queue, execution)
             raise
-        finally:
-            queue.report_unsent_metadata()
         return queue.outcome()
 
     async def _execute(self, turn: Turn, task: sdk.Task | None, queue: "_TurnQueue") -> None:
@@ -101,16 +107,15 @@ class ExecutorBehaviour:
 
 @final
 class _TurnQueue(EventQueue):
-    def __init__(self, turn: Turn, task: sdk.Task | None, losses: Losses) -> None:
+    def __init__(self, turn: Turn, task: sdk.Task | None) -> None:
         self.deadline = asyncio.timeout(None)
-        self.settled: tuple[type[Outcome], Any] | None = None
+        self.settled: _Settled | None = None
         self.is_closed = False
         self._turn = turn
-        self._losses = losses
         self._has_task = task is not None
-        self._metadata = dict(turn.state or {})
+        self._unsent: JsonObject = {}  # the metadata of a settling event, which waits for the outcome
         self._stored = {artifact.artifact_id: artifact for artifact in task.artifacts} if task else {}
-        self._writers: dict[str, tuple[ArtifactWriter, Any]] = {}
+        self._writers: dict[str, ArtifactWriter] = {}
 
     @property
     def is_finished(self) -> bool:
@@ -120,14 +125,12 @@ class _TurnQueue(EventQueue):
         if self.settled is None:
             return None
         kind, message = self.settled
-        return kind(message, state=self._metadata) if issubclass(kind, Pause) else kind(message)
-
-    def report_unsent_metadata(self) -> None:
-        if self.settled is None or self.settled[1] is None:
-            self._losses.report("metadata on a task and ends its turn without a message", self._metadata)
+        if issubclass(kind, Pause):
+            return kind(message, metadata=self._unsent or None, state=_HAS_PARKED)
+        return kind(message, metadata=self._unsent or None)
 
     def fail(self, reason: str) -> None:
-        self.settled = Fail, self._last_words(sdk.Message(parts=[sdk.Part(text=reason)]))
+        self.settled = Fail, reason
 
     async def enqueue_event(self, event: Any) -> None:
         if self.is_closed or self.is_finished:  # the SDK drops these too
@@ -139,79 +142,66 @@ class _TurnQueue(EventQueue):
     async def _apply(self, event: Any) -> None:
         if isinstance(event, sdk.TaskArtifactUpdateEvent):
             self._check(event.task_id)
-            await self._write(event.artifact, event.metadata, append=event.append, last=event.last_chunk)
+            await self._write(event.artifact, metadata_of(event), append=event.append, last=event.last_chunk)
         elif isinstance(event, sdk.TaskStatusUpdateEvent):
             self._check(event.task_id)
-            await self._set_status(event.status, event.metadata)
+            await self._set_status(event.status, metadata_of(event))
         elif isinstance(event, sdk.Message):
-            self._settle((Reply, self._last_words(event)))
+            self._settle((Reply, message_of(event)))
         elif not isinstance(event, sdk.Task):
             raise BehaviourError(f"The executor enqueued a {type(event).__name__}, which is no A2A event.")
         elif not self._has_task:  # as in the SDK, a task is never replaced
             self._check(event.id)
             for artifact in event.artifacts:
                 await self._write(artifact, None, append=False, last=False)
-            await self._set_status(event.status, event.metadata)
+            await self._set_status(event.status, metadata_of(event))
 
     def _check(self, task_id: str) -> None:
         if task_id != self._turn.task_id:
             raise BehaviourError("The executor enqueued an event of another task. Use context.task_id.")
         self._has_task = True
 
-    def _content(self, message: sdk.Message, extra: Mapping[str, Any]) -> Any:
-        if not message.parts:
-            self._losses.report("metadata on a message without parts", message.metadata)
-            return None
-        return content_carrying(message.parts, {**extra, **carried_of(message)})
-
-    def _last_words(self, message: sdk.Message) -> Any:
-        """The status that ends a turn stays in snapshots, so it takes all of the task's metadata."""
-        return self._content(message, {"task": dict(self._metadata)} if self._metadata else {})
-
-    async def _set_status(self, status: sdk.TaskStatus, of_event: Any) -> None:
-        extra = carried(event=of_event)
-        self._metadata |= extra.get("event", {})  # as the SDK does
+    async def _set_status(self, status: sdk.TaskStatus, metadata: JsonObject | None) -> None:
+        message = message_of(status.message) if status.HasField("message") else None
+        self._unsent |= metadata or {}
         if kind := _OUTCOMES.get(status.state):
-            self._settle((kind, self._last_words(status.message)))
+            self._settle((kind, message))
             return
         if self.settled is not None:
             self._settle(None)
-        await self._turn.status(self._content(status.message, extra))
+        unsent, self._unsent = self._unsent, {}
+        await self._turn.status(message, metadata=unsent or None)
 
-    def _settle(self, settled: tuple[type[Outcome], Any] | None) -> None:
+    def _settle(self, settled: _Settled | None) -> None:
         self.settled = settled
         due = asyncio.get_running_loop().time() + self._turn._port.limits.executor_drain_timeout
         if not self.deadline.expired():
             self.deadline.reschedule(due if settled else None)
 
-    async def _write(self, artifact: sdk.Artifact, of_event: Any, *, append: bool, last: bool) -> None:
+    async def _write(
+        self, artifact: sdk.Artifact, of_event: JsonObject | None, *, append: bool, last: bool
+    ) -> None:
         key = artifact.artifact_id
         if not append:
             self._open(artifact)
         elif key in self._writers:
-            self._writers[key][0]._reopen()
+            self._writers[key]._reopen()
         elif key in self._stored:
             self._open(self._stored[key])._reopen(parts_of(self._stored[key].parts))
         else:
             raise BehaviourError("The executor appended to an artifact that it had not started.")
-        writer, at_start = self._writers[key]
-        changed = artifact.metadata if artifact.metadata and artifact.metadata != at_start else None
-        extra = {}
-        if last or not append:
-            extra = carried(event=of_event, artifact=changed)
-        elif of_event or changed:
-            # Text with metadata is a part of its own, so a long answer would pass max_parts_per_artifact.
-            place = "metadata on a chunk that is neither the first nor the last of its artifact"
-            self._losses.report(place, {*(of_event or ()), *(changed or ())})
-        await writer.write(content_carrying(artifact.parts, extra), last=last)
+        writer = self._writers[key]
+        if append and (amended := metadata_of(artifact)):
+            writer._amend(amended)
+        await writer.write(content_of(artifact.parts), last=last, metadata=of_event)
 
     def _open(self, artifact: sdk.Artifact) -> ArtifactWriter:
         writer = self._turn.artifact(
             artifact.name,
             description=artifact.description,
             artifact_id=artifact.artifact_id,
-            metadata=as_json(artifact.metadata) if artifact.metadata else None,
+            metadata=metadata_of(artifact),
             extensions=artifact.extensions,
         )
-        self._writers[artifact.artifact_id] = writer, artifact.metadata
+        self._writers[artifact.artifact_id] = writer
         return writer

@@ -13,9 +13,10 @@ from msgspec import structs
 from ..behaviour.turn import Turn
 from ..protocol import codec
 from ..protocol.card import AgentCard
+from ..protocol.content import as_parts
 from ..protocol.errors import ConfigError, InvalidParams
 from ..protocol.log import StatusEntry, encode_task
-from ..protocol.types import JsonObject, Part
+from ..protocol.types import JsonObject, Message, Part, Role
 
 
 def as_json(value: Any) -> JsonObject:
@@ -33,6 +34,21 @@ def content_of(parts: Sequence[sdk.Part]) -> str | tuple[Part, ...]:
 
 def parts_of(parts: Iterable[sdk.Part]) -> tuple[Part, ...]:
     return tuple(codec.convert(as_json(part), Part) for part in parts)
+
+
+def metadata_of(holder: Any) -> JsonObject | None:
+    return as_json(holder.metadata) if holder.HasField("metadata") and holder.metadata else None
+
+
+def message_of(message: sdk.Message) -> Message:
+    return Message(
+        message_id=message.message_id,
+        role=Role.AGENT,
+        parts=as_parts(content_of(message.parts)),
+        metadata=metadata_of(message),
+        extensions=tuple(message.extensions),
+        reference_task_ids=tuple(message.reference_task_ids),
+    )
 
 
 def options_of(card: sdk.AgentCard) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..protocol.types import (
     SETTLED,
     Artifact,
     Event,
+    JsonObject,
     Message,
     Part,
     Task,
@@ -58,6 +59,7 @@ class Assembly:
         self.status = task.status
         self._base = task
         self._history = list(task.history)
+        self._metadata = dict(task.metadata or {})
         self._max_task_bytes = max_task_bytes
         self._artifacts: dict[str, _Growing] = {}
         self._size = 0
@@ -69,8 +71,9 @@ class Assembly:
         artifacts = tuple(
             structs.replace(each.first, parts=each.parts()) for each in self._artifacts.values()
         )
+        history, metadata = tuple(self._history), dict(self._metadata) or self._base.metadata
         return structs.replace(
-            self._base, status=self.status, artifacts=artifacts, history=tuple(self._history)
+            self._base, status=self.status, artifacts=artifacts, history=history, metadata=metadata
         )
 
     def add_chunk(self, chunk: Artifact, *, append: bool, is_last: bool = False) -> None:
@@ -96,8 +99,11 @@ class Assembly:
         growing.size += size
         self._count(size)
 
-    def set_status(self, status: TaskStatus) -> None:
+    def set_status(self, status: TaskStatus, metadata: JsonObject | None) -> None:
         self.status = status
+        if metadata:  # merged into the task's, as the official SDKs do
+            self._metadata |= metadata
+            self._count(len(encode(metadata)))
         if status.message is not None and status.state in SETTLED:
             self.add_message(status.message)
 
@@ -108,7 +114,7 @@ class Assembly:
 
     def catch_up(self, snapshot: Task) -> list[Event]:
         """Take in a snapshot but for its status, and return the chunks that it has and we had not."""
-        self._base = snapshot
+        self._base, self._metadata = snapshot, dict(snapshot.metadata or self._metadata)
         self._history = list(snapshot.history or self._history)
         events = []
         for artifact, append in list(self._news(snapshot)):

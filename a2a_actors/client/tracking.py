@@ -138,7 +138,9 @@ class Tracker:
         for chunk in chunks:
             self._show((None, chunk))
         if task.status != self.assembly.status:
-            update = TaskStatusUpdateEvent(task_id=task.id, context_id=task.context_id, status=task.status)
+            update = TaskStatusUpdateEvent(
+                task_id=task.id, context_id=task.context_id, status=task.status, metadata=task.metadata
+            )
             self._show_status((event_id, Event(status_update=update)))
         elif chunks:
             self.ready[-1] = event_id, chunks[-1]
@@ -168,9 +170,10 @@ class Tracker:
             raise invalid_response("The agent sent an event of another task.", task_id)
 
     def _show_status(self, item: Item) -> None:
-        assert self.assembly is not None
-        self.assembly.set_status(status := item[1].status)
-        self.has_ended = status.state in self._last_states
+        update = item[1].status_update
+        assert self.assembly is not None and update is not None
+        self.assembly.set_status(update.status, update.metadata)
+        self.has_ended = update.status.state in self._last_states
         self._show(item)
 
     def _show(self, item: Item) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TypeAlias, final
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from .codec import encode
 from .types import SETTLED, TaskState
@@ -26,6 +26,8 @@ class StatusEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=
     message: bytes = b""  # what the agent says, in the form of a chunk's `content`
     received: bytes = b""  # the Message that starts a turn, less the task's ids; for the history only
     is_reply: bool = False  # the behaviour asked for `message` to be sent bare
+    header: bytes = b""  # further members of the agent's Message, each followed by a comma; any id first
+    metadata: bytes = b""  # the event's, as a JSON object; its keys are also the task's from here on
 
 
 @final
@@ -34,7 +36,8 @@ class ChunkEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=T
     content: bytes  # a JSON string if the chunk is plain text, or else Part objects joined by commas
     append: bool = True  # False starts the artifact, or replaces it
     last: bool = False
-    header: bytes = b""  # further members of the Artifact, each followed by a comma
+    header: bytes = b""  # further members of the Artifact, each followed by a comma; appended, only metadata
+    metadata: bytes = b""  # the event's, as a JSON object
 
     @property
     def is_text(self) -> bool:
@@ -45,6 +48,7 @@ Entry: TypeAlias = StatusEntry | ChunkEntry
 
 _QUOTE = ord('"')
 _FLAGS = ((b"", b',"lastChunk":true'), (b',"append":true', b',"append":true,"lastChunk":true'))
+_members = json.Decoder(dict[str, Raw]).decode
 
 
 class TaskLog(Struct, frozen=True):
@@ -57,8 +61,8 @@ class TaskLog(Struct, frozen=True):
 
 def size_of(entry: Entry) -> int:
     if type(entry) is ChunkEntry:
-        return len(entry.content) + len(entry.header) + ENTRY_OVERHEAD
-    return len(entry.message) + len(entry.received) + ENTRY_OVERHEAD
+        return len(entry.content) + len(entry.header) + len(entry.metadata) + ENTRY_OVERHEAD
+    return len(entry.message) + len(entry.received) + len(entry.header) + len(entry.metadata) + ENTRY_OVERHEAD
 
 
 def encode_events(log: TaskLog) -> list[bytes]:
@@ -66,11 +70,12 @@ def encode_events(log: TaskLog) -> list[bytes]:
     ids = _ids(log)
     events = []
     for entry in log.entries:
+        common = b'%b,"metadata":%b' % (ids, entry.metadata) if entry.metadata else ids
         if type(entry) is ChunkEntry:
             events.append(
                 b'{"artifactUpdate":{%b,"artifact":{"artifactId":%b,%b"parts":[%b]}%b}}'
                 % (
-                    ids,
+                    common,
                     entry.artifact_id,
                     entry.header,
                     as_part_objects(entry.content),
@@ -78,7 +83,7 @@ def encode_events(log: TaskLog) -> list[bytes]:
                 )
             )
         else:
-            events.append(b'{"statusUpdate":{%b,"status":%b}}' % (ids, _encode_status(log, entry)))
+            events.append(b'{"statusUpdate":{%b,"status":%b}}' % (common, _encode_status(log, entry)))
     return events
 
 
@@ -86,6 +91,7 @@ def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifac
     """The Task that the log adds up to."""
     history: list[StatusEntry] = []
     artifacts: dict[bytes, list[ChunkEntry]] = {}
+    metadata: list[bytes] = []
     for entry in log.entries:
         if type(entry) is ChunkEntry:
             if entry.append and entry.artifact_id in artifacts:
@@ -94,6 +100,8 @@ def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifac
                 artifacts[entry.artifact_id] = [entry]
         else:
             status = entry
+            if entry.metadata:
+                metadata.append(entry.metadata)
             # A progress note is not history: the next status replaces it.
             if entry.received or (entry.message and entry.state in SETTLED):
                 history.append(entry)
@@ -106,7 +114,7 @@ def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifac
     if history and history_length != 0:
         kept = history[-history_length:] if history_length else history
         pieces += b',"history":[', b",".join([encode_message(log, entry) for entry in kept]), b"]"
-    pieces.append(b"}")
+    pieces.append(b',"metadata":%b}' % _merged(metadata) if metadata else b"}")
     return b"".join(pieces)
 
 
@@ -114,15 +122,14 @@ def encode_message(log: TaskLog, entry: StatusEntry) -> bytes:
     """The Message that the entry holds, the caller's or the agent's."""
     if entry.received:
         return b"{%b,%b" % (_ids(log), entry.received[1:])
-    return encode_agent_message(log, entry.at, entry.message)
+    return encode_agent_message(log, entry.at, entry.message, entry.header)
 
 
-def encode_agent_message(log: TaskLog, at: int, content: bytes) -> bytes:
-    return b'{"messageId":%b,%b,"role":"ROLE_AGENT","parts":[%b]}' % (
-        encode(f"{log.task_id[:24]}{at % 2**48:012x}"),  # shaped as a UUID, which some peers' stores expect
-        _ids(log),
-        as_part_objects(content),
-    )
+def encode_agent_message(log: TaskLog, at: int, content: bytes, header: bytes = b"") -> bytes:
+    if not header.startswith(b'"messageId"'):
+        # Shaped as a UUID, which some peers' stores expect.
+        header = b'"messageId":%b,%b' % (encode(f"{log.task_id[:24]}{at % 2**48:012x}"), header)
+    return b'{%b%b,"role":"ROLE_AGENT","parts":[%b]}' % (header, _ids(log), as_part_objects(content))
 
 
 def as_part_objects(content: bytes) -> bytes:
@@ -139,8 +146,8 @@ def bare_reply(log: TaskLog) -> bytes:
     *earlier, last = log.entries
     if not (type(last) is StatusEntry and last.is_reply):
         return b""
-    quiet = all(type(e) is StatusEntry and not (e.message or e.received) for e in earlier[1:])
-    return encode_message(log, last) if quiet and last.message else b""
+    quiet = all(type(e) is StatusEntry and not (e.message or e.received or e.metadata) for e in earlier[1:])
+    return encode_message(log, last) if quiet and last.message and not last.metadata else b""
 
 
 def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:
@@ -166,11 +173,17 @@ def _ids(log: TaskLog) -> bytes:
 
 
 def _encode_artifact(chunks: list[ChunkEntry]) -> bytes:
-    return b'{"artifactId":%b,%b"parts":[%b]}' % (
-        chunks[0].artifact_id,
-        chunks[0].header,
-        encode_parts(chunks),
-    )
+    header = chunks[0].header
+    if len(chunks) > 1 and (later := [chunk.header for chunk in chunks[1:] if chunk.header]):
+        headers = [_members(b"{%b}" % each[:-1]) for each in (header, *later)]
+        metadata = _merged([each["metadata"] for each in headers if "metadata" in each])
+        header = encode(headers[0] | {"metadata": Raw(metadata)})[1:-1] + b","
+    return b'{"artifactId":%b,%b"parts":[%b]}' % (chunks[0].artifact_id, header, encode_parts(chunks))
+
+
+def _merged(objects: Sequence[bytes | Raw]) -> bytes:
+    """A later key replaces an earlier one."""
+    return encode({key: value for each in objects for key, value in _members(each).items()})
 
 
 def _encode_status(log: TaskLog, entry: StatusEntry) -> bytes:

@@ -33,8 +33,10 @@ _NEW, _QUEUED, _RUNNING, _RESTING, _FINISHED = Phase
 
 async def _long_log(store: Store) -> list[Entry]:
     """Stores task "a" in commits of every mix of entries."""
-    status = StatusEntry(TaskState.WORKING, 5, b'{"m":1}', b'{"r":2}', is_reply=True)
-    odd = ChunkEntry(b'"b"', b'{"data":1}', append=False, last=True, header=b'"name":"n",')
+    status = StatusEntry(TaskState.WORKING, 5, b'{"m":1}', b'{"r":2}', True, b'"messageId":"i",', b'{"e":3}')
+    odd = ChunkEntry(
+        b'"b"', b'{"data":1}', append=False, last=True, header=b'"name":"n",', metadata=b'{"e":4}'
+    )
     first = create("a", _RUNNING)
     await apply(store, first)
     log = [*first.entries]

@@ -59,9 +59,9 @@ async def drafting(context, updater):
     await updater.complete(updater.new_agent_message(text("Done")))
 
 
-async def test_two_turns_come_out_as_they_do_on_the_sdk():
+async def two_turns_on_the_sdk(script):
     async def on_the_sdk():
-        handler = DefaultRequestHandler(Scripted(drafting, repeats_task=False), InMemoryTaskStore(), CARD)
+        handler = DefaultRequestHandler(Scripted(script, repeats_task=False), InMemoryTaskStore(), CARD)
         tasks = []
         for words in ("go", "d"):
             message = new_text_message(words, role=sdk.Role.ROLE_USER)
@@ -73,6 +73,10 @@ async def test_two_turns_come_out_as_they_do_on_the_sdk():
         await handler.aclose()
         return tasks
 
+    return await on_asyncio(on_the_sdk)
+
+
+async def test_two_turns_come_out_as_they_do_on_the_sdk():
     def essence(task):
         artifacts = [(a.artifact_id, a.name, a.metadata, a.text) for a in task.artifacts]
         return task.state, task.status.text, artifacts, task.files
@@ -81,7 +85,7 @@ async def test_two_turns_come_out_as_they_do_on_the_sdk():
         first = await runtime.send("go", metadata={"m": "n"})
         second = await runtime.send("d", task_id=first.id, metadata={"m": "n"})
     assert second.artifacts[0].text == "abcd"
-    assert [essence(first), essence(second)] == list(map(essence, await on_asyncio(on_the_sdk)))
+    assert [essence(first), essence(second)] == list(map(essence, await two_turns_on_the_sdk(drafting)))
 
 
 async def test_chunks_stream_with_their_ids_and_flags():
@@ -95,73 +99,43 @@ async def test_chunks_stream_with_their_ids_and_flags():
     ]
 
 
-def carried_by(parts):
-    return [(part.metadata or {}).get("a2a-actors/carried") for part in parts]
-
-
 def chunk(context, words, *, of_event=None, of_artifact=None, **flags):
     artifact = sdk.Artifact(artifact_id="a", parts=text(words), metadata=of_artifact)
-    return sdk.TaskArtifactUpdateEvent(task_id=context.task_id, artifact=artifact, metadata=of_event, **flags)
+    ids = {"task_id": context.task_id, "context_id": context.context_id}
+    return sdk.TaskArtifactUpdateEvent(**ids, artifact=artifact, metadata=of_event, **flags)
 
 
-async def test_metadata_of_the_task_and_of_messages_rides_on_the_first_part(caplog):
-    async def script(context, updater):
-        if context.current_task is None:
-            note = updater.new_agent_message(text("Thinking"))
-            await updater.update_status(sdk.TaskState.TASK_STATE_WORKING, note, metadata={"step": "one"})
-            parts = [sdk.Part(text="Which?", metadata={"own": "kept"}), *text("Say")]
-            question = updater.new_agent_message(parts, {"mood": "keen"})
-            question.extensions.append("urn:x")
-            question.reference_task_ids.append("earlier")
-            return await updater.requires_input(question)
-        done = updater.new_agent_message(text("Done"))
-        return await updater.update_status(sdk.TaskState.TASK_STATE_COMPLETED, done, metadata={"cost": "3"})
+async def annotating(context, updater):
+    enqueue = updater.event_queue.enqueue_event
+    if context.current_task is not None:
+        await enqueue(chunk(context, "d", of_artifact={"tokens": "4"}, append=True, last_chunk=True))
+        await updater.update_status(sdk.TaskState.TASK_STATE_COMPLETED, metadata={"step": "two"})
+        return
+    await updater.update_status(sdk.TaskState.TASK_STATE_WORKING, metadata={"step": "one", "by": "me"})
+    await enqueue(chunk(context, "a", of_artifact={"k": "v", "tokens": "1"}))
+    await enqueue(chunk(context, "b", of_event={"seq": "2"}, append=True))
+    await enqueue(chunk(context, "c", of_artifact={"tokens": "3"}, append=True))
+    question = updater.new_agent_message(text("Which?"), {"mood": "keen"})
+    question.message_id = "the question"
+    question.extensions.append("urn:x")
+    question.reference_task_ids.append("earlier")
+    await updater.update_status(sdk.TaskState.TASK_STATE_INPUT_REQUIRED, question, metadata={"cost": "3"})
 
-    async with run(script) as runtime:
+
+async def test_metadata_comes_out_as_it_does_on_the_sdk():
+    def essence(task):
+        said = task.status.message
+        message = said and (said.message_id, said.metadata, said.extensions, said.reference_task_ids)
+        return task.metadata, message, [(artifact.metadata, artifact.text) for artifact in task.artifacts]
+
+    async with run(annotating, limits={"max_parts_per_artifact": 1}) as runtime:
         async with runtime.stream("go") as events:
-            updates = [event.status_update async for event in events if event.status_update]
-        asking = await runtime.get(updates[0].task_id)
-        finished = await runtime.send("this", task_id=asking.id)
-    (note,) = (update.status.message for update in updates if update.status.text == "Thinking")
-    assert carried_by(note.parts) == [{"event": {"step": "one"}}]
-    assert (asking.text, asking.parts[0].metadata["own"]) == ("Which?\nSay", "kept")
-    of_message = {"message": {"mood": "keen"}, "extensions": ["urn:x"], "referenceTaskIds": ["earlier"]}
-    assert carried_by(asking.parts) == [{"task": {"step": "one"}, **of_message}, None]
-    assert carried_by(finished.parts) == [{"task": {"step": "one", "cost": "3"}}]
-    assert not caplog.records
-
-
-async def test_metadata_of_an_artifacts_first_and_last_chunks_rides_on_their_parts(caplog):
-    async def script(context, updater):
-        for event in (
-            chunk(context, "a", of_event={"by": "me"}, of_artifact={"k": "v"}),
-            chunk(context, "b", of_artifact={"k": "v"}, append=True),
-            chunk(context, "c", append=True),
-            chunk(context, "d", of_artifact={"tokens": "4"}, append=True, last_chunk=True),
-        ):
-            await updater.event_queue.enqueue_event(event)
-
-    async with run(script) as runtime:
-        task = await runtime.send("go")
-    assert (task.text, task.artifacts[0].metadata) == ("abcd", {"k": "v"})
-    assert carried_by(task.parts) == [{"event": {"by": "me"}}, None, {"artifact": {"tokens": "4"}}]
-    assert not caplog.records
-
-
-async def test_each_kind_of_metadata_that_cannot_be_sent_is_logged_once_with_its_keys(caplog):
-    async def script(context, updater):
-        await updater.add_artifact(text("a"), "a")
-        for number in range(5):
-            event = chunk(context, "b", of_event={"seq": number}, append=True)
-            await updater.event_queue.enqueue_event(event)
-        await updater.update_status(sdk.TaskState.TASK_STATE_COMPLETED, metadata={"cost": "secret"})
-
-    async with run(script, limits={"max_parts_per_artifact": 2}) as runtime:
-        for _ in range(2):
-            assert (await runtime.send("go")).text == "abbbbb"
-    of_chunks, of_task = caplog.messages
-    assert "neither the first nor the last" in of_chunks and "['seq']" in of_chunks
-    assert "without a message" in of_task and "['cost']" in of_task and "secret" not in of_task
+            chunks = [event.artifact_update async for event in events if event.artifact_update]
+        first = await runtime.get(chunks[0].task_id)
+        second = await runtime.send("d", task_id=first.id)
+    assert [chunk.metadata for chunk in chunks] == [None, {"seq": "2"}, None]
+    assert second.metadata == {"step": "two", "by": "me", "cost": "3"}
+    assert [essence(first), essence(second)] == list(map(essence, await two_turns_on_the_sdk(annotating)))
 
 
 async def test_every_kind_of_part_goes_there_and_back():

@@ -3,6 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 
+import msgspec
 import pytest
 import trio
 
@@ -13,6 +14,15 @@ from a2a_actors.client.bindings import TRANSPORTS
 from bench.probe import agent as probe
 from tests.client.mocks import chunk_numbers, text_of
 from tests.support import agent_of, served
+
+QUESTION = a2a.Message(
+    message_id="q1",
+    role=a2a.Role.AGENT,
+    parts=(Part(text="Which?"),),
+    metadata={"of": "message"},
+    extensions=("urn:x",),
+    reference_task_ids=("earlier",),
+)
 
 
 @pytest.fixture(params=["embedded", *TRANSPORTS])
@@ -48,6 +58,49 @@ async def test_parts_come_back_as_sent(reach):
     )
     async with reach() as agent:
         assert (await agent.send(parts)).parts == parts
+
+
+def annotate_blocking(turn):
+    turn.status(metadata={"step": "one", "by": "me"})
+    with turn.artifact(metadata={"of": "artifact"}) as out:
+        out.write("a")
+        out.write("b", metadata={"of": "chunk"})
+    return Ask(QUESTION, metadata={"step": "two"})
+
+
+async def annotate(turn):
+    await turn.status(metadata={"step": "one", "by": msgspec.Raw(b'\n"me"')})
+    async with turn.artifact(metadata={"of": "artifact"}) as out:
+        await out.write("a")
+        await out.write("b", metadata={"of": "chunk"})
+    return Ask(QUESTION, metadata={"step": "two"})
+
+
+@pytest.mark.parametrize("behaviour", [annotate, annotate_blocking])
+async def test_metadata_arrives_where_it_was_put(reach, behaviour):
+    async with reach(behaviour) as agent:
+        task = await agent.send("go")
+        assert task == await agent.get(task.id)
+        async with agent.stream("go") as events:
+            updates = [event.status_update or event.artifact_update async for event in events]
+    assert task.metadata == {"step": "two", "by": "me"}
+    assert task.status.message == msgspec.structs.replace(
+        QUESTION, task_id=task.id, context_id=task.context_id
+    )
+    assert (task.artifacts[0].metadata, task.parts) == ({"of": "artifact"}, (Part(text="ab"),))
+    assert [update.metadata for update in updates if update and update.metadata] == [
+        {"step": "one", "by": "me"},
+        {"of": "chunk"},
+        {"step": "two"},
+    ]
+
+
+async def test_a_reply_with_metadata_for_its_task_keeps_the_task(reach):
+    async def greet(turn):
+        return Reply("hi", metadata={"k": "v"})
+
+    async with reach(greet) as agent:
+        assert (await agent.send("hello")).metadata == {"k": "v"}
 
 
 async def test_a_reply_is_a_completed_task(reach):
