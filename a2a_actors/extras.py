@@ -1,5 +1,6 @@
 """The optional libraries. Asking whether they are there imports none of them."""
 
+import sys
 from importlib.util import find_spec
 from types import MappingProxyType
 
@@ -8,7 +9,7 @@ from .protocol.errors import ConfigError
 # The modules that each extra brings, a package before its parts.
 _MODULES = MappingProxyType(
     {
-        "grpc": ("grpc", "google", "google.protobuf"),
+        "grpc": ("grpc", "google", "google.protobuf", *(() if sys.platform == "win32" else ("uvloop",))),
         "jwt": ("jwt", "cryptography", "rfc8785"),
         "otel": ("opentelemetry", "opentelemetry.trace"),
         "prometheus": ("prometheus_client",),

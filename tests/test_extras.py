@@ -13,6 +13,7 @@ from a2a_actors.observability.tracing import tracer_for
     ("module", "extra", "use"),
     [
         ("grpc", "grpc", TRANSPORTS["grpc"].load),
+        ("uvloop", "grpc", TRANSPORTS["grpc"].load),
         ("jwt", "jwt", lambda: JwtAuthenticator("https://127.0.0.1/keys", issuer="i", audience="a")),
         ("opentelemetry", "otel", lambda: tracer_for(True)),
         ("prometheus_client", "prometheus", PrometheusMetrics),

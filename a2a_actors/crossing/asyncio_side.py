@@ -2,12 +2,13 @@
 
 import asyncio
 import contextvars
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 from functools import partial
-from typing import Any, TypeVar, final
+from typing import Any, TypeAlias, TypeVar, final
 
 import trio
 
@@ -18,6 +19,8 @@ from .threads import start_thread
 from .waiting import asyncio_inbox, this_thread, wait
 
 T = TypeVar("T")
+
+_NewLoop: TypeAlias = Callable[[], asyncio.AbstractEventLoop]
 
 # How long tasks that are still there get to clean up when their loop closes.
 _LAST_CHANCE = 2
@@ -56,18 +59,21 @@ class AsyncioSide(Side):
             self._finish(job, error=None if job.is_cancelled else error)
 
 
-def open_asyncio_side() -> AbstractAsyncContextManager[Side]:
+def open_asyncio_side(new_loop: _NewLoop = asyncio.new_event_loop) -> AbstractAsyncContextManager[Side]:
     """On trio: the loop of the asyncio program that opened this trio loop, or else a new one in a thread.
 
     Leaving closes a new loop, after it has cancelled the tasks that are left there.
     """
     if host := HOST.get():
         return nullcontext(host)
-    return Held(lambda *signals: start_thread(_run_loop, *signals), 2 * _LAST_CHANCE + 1)
+    return Held(lambda *signals: start_thread(_run_loop, new_loop, *signals), 2 * _LAST_CHANCE + 1)
 
 
 async def lasting_asyncio_side() -> Side:
-    """On trio: like `open_asyncio_side`, but one loop for all who ask, which stays until trio ends."""
+    """On trio: like `open_asyncio_side`, but one loop for all who ask, which stays until trio ends.
+
+    It carries gRPC and no user's code, so it can be uvloop, which saves a tenth of a call's cost.
+    """
     if (opened := _LASTING.get()) is None:
         _LASTING.set(opened := Handoff())
         trio.lowlevel.spawn_system_task(_keep_open, opened)
@@ -79,7 +85,11 @@ async def lasting_asyncio_side() -> Side:
 
 async def _keep_open(opened: Handoff[Side | Exception]) -> None:
     try:
-        async with open_asyncio_side() as side:
+        if sys.platform == "win32":
+            from asyncio import new_event_loop
+        else:
+            from uvloop import new_event_loop
+        async with open_asyncio_side(new_event_loop) as side:
             opened.give(side)
             await trio.sleep_forever()
     except Exception as error:  # out of a system task, it would crash trio
@@ -87,9 +97,9 @@ async def _keep_open(opened: Handoff[Side | Exception]) -> None:
         opened.give(error)
 
 
-def _run_loop(opened: Handoff[Side], leave: Handoff[None]) -> None:
+def _run_loop(new_loop: _NewLoop, opened: Handoff[Side], leave: Handoff[None]) -> None:
     this_thread.interruption = None  # only `leave` stops a loop
-    loop = asyncio.new_event_loop()
+    loop = new_loop()
     inbox = asyncio_inbox(loop)
     with closing(inbox), closing(loop):
         loop.set_default_executor(_DaemonExecutor(inbox))

@@ -57,7 +57,6 @@ class Pool(Generic[L]):
             trio.lowlevel.start_thread_soon(
                 partial(_attempt, link, partial(job, link, *args, **kwargs)),
                 partial(self._deliver, trio.lowlevel.current_trio_token(), call, link),
-                "a2a-actors store",
             )
         except BaseException:
             self._places.release_on_behalf_of(call)
