@@ -25,7 +25,7 @@ from a2a_actors import AgentConfig, ClientLimits, HandlerLimits, connect, open_r
 from bench import replicas, servers
 from bench.size_scenarios import AGENT, SCENARIOS
 
-INTERFACES = ("embedded", "jsonrpc", "rest", "jsonrpc-0.3", "websocket")
+INTERFACES = ("embedded", "jsonrpc", "rest", "jsonrpc-0.3", "websocket", "grpc")
 STORES = {"memory": servers.memory, "sqlite": servers.sqlite, "postgres": replicas.postgres}
 BY_NAME = {scenario.__name__: scenario for scenario in SCENARIOS}
 MOST_IF_GROWING, MOST_OTHERWISE = 20, 3
@@ -85,7 +85,9 @@ async def run(scenario: Any, size: int, interface: str, store: str) -> dict[str,
         if interface != "embedded":
             nursery = await stack.enter_async_context(trio.open_nursery())
             stack.callback(nursery.cancel_scope.cancel)
-            url = await nursery.start(partial(serve, runtime, port=0))
+            url = await nursery.start(
+                partial(serve, runtime, port=0, grpc_port=0 if interface == "grpc" else None)
+            )
             _IS_CLIENT.set(True)
             config = AgentConfig("sized", url, binding=interface, limits=_ROOMY)
             agent = await stack.enter_async_context(connect(config))

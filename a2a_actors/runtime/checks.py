@@ -63,14 +63,7 @@ class Checks:
                 self._media_type(index, part)
 
     def _media_type(self, index: int, part: Part) -> None:
-        implied = (
-            "application/octet-stream"
-            if part.is_file
-            else "application/json"
-            if part.is_data
-            else "text/plain"
-        )
-        media_type = _essence(part.media_type or implied)
+        media_type = _essence(part.media_type or _implied_media_type(part))
         if (
             media_type not in self._input_modes
             and f"{media_type.partition('/')[0]}/*" not in self._input_modes
@@ -93,6 +86,12 @@ def event_number(last_event_id: str) -> int | None:
     ):
         raise InvalidParams("Last-Event-ID must be the id of an event of this task, which is a number.")
     return int(last_event_id)
+
+
+def _implied_media_type(part: Part) -> str:
+    if part.is_file:
+        return "application/octet-stream"
+    return "application/json" if part.is_data else "text/plain"
 
 
 def _essence(media_type: str) -> str:

@@ -207,6 +207,9 @@ def outgoing(content: Content | Message, options: MessageOptions, *, return_imme
         raise TypeError(
             f"Unknown option {min(unknown)!r}; choose from {sorted(MessageOptions.__optional_keys__)}."
         )
+    for name in ("extensions", "accepted_output_modes"):
+        if isinstance(options.get(name), str):  # it would pass as a sequence of letters
+            raise InvalidParams(f"{name} takes a list of str, not one str.")
     if not isinstance(content, Message):
         try:
             content = Message(message_id=new_id(), role=Role.USER, parts=as_parts(content))

@@ -103,6 +103,13 @@ async def test_a_reply_with_metadata_for_its_task_keeps_the_task(reach):
         assert (await agent.send("hello")).metadata == {"k": "v"}
 
 
+@pytest.mark.parametrize("option", ["extensions", "accepted_output_modes"])
+async def test_one_str_in_place_of_a_list_is_refused(reach, option):
+    async with reach() as agent:
+        with pytest.raises(a2a.InvalidParams, match=f"{option} takes a list"):
+            await agent.send("echo hello", **{option: "text/plain"})
+
+
 async def test_a_reply_is_a_completed_task(reach):
     async def greet(turn):
         return Reply("hi")
