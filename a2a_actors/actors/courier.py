@@ -9,7 +9,7 @@ from enum import Enum, auto
 from math import inf
 from typing import TYPE_CHECKING, TypeAlias, assert_never, final
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..protocol import v03
 from ..protocol.card import PROTOCOL_VERSION
@@ -80,6 +80,7 @@ class Courier(Actor[CourierMessage]):
         self._revision = 0
         self._has_old_configs = True
         self._dropped: set[str] = set()  # since the last read of the configs began
+        self._left_off: dict[str, PushEntry] = {}  # where dropped configs had got to, until the next read
         self._gone: set[PushEntry] = set()  # answered 410, and not yet deleted from the store
 
     @property
@@ -187,6 +188,7 @@ class Courier(Actor[CourierMessage]):
         self._has_old_configs = True
         self._dropped.add(config_id)
         if pusher := self._pushers.pop(config_id, None):
+            self._left_off[config_id] = structs.replace(pusher.entry, position=pusher.position)
             pusher.tell(Nudge.STOP)
 
     def _drop_all(self) -> None:
@@ -276,9 +278,16 @@ class Courier(Actor[CourierMessage]):
                 self._pushers.pop(config_id).tell(Nudge.STOP)
         for config_id, entry in stored.items():
             if not (config_id in self._pushers or config_id in self._dropped or self._stopped):
-                pusher = self._pushers[config_id] = PushActor(self._system, self, self._ids, entry)
-                if entry.position < self.last_event:
-                    pusher.tell(Nudge.MORE)
+                self._start_pusher(entry)
+        self._left_off = {key: entry for key, entry in self._left_off.items() if key in self._dropped}
+
+    def _start_pusher(self, entry: PushEntry) -> None:
+        pusher = self._pushers[entry.id] = PushActor(self._system, self, self._ids, entry)
+        # Word of a deletion may come after its id has been put again, and so drop a config that lives on.
+        if (left_off := self._left_off.get(entry.id)) and left_off.config == entry.config:
+            pusher.position = max(entry.position, left_off.position)
+        if pusher.position < self.last_event:
+            pusher.tell(Nudge.MORE)
 
     async def _release(self, positions: dict[str, int]) -> _Standing:
         known, wait = self.last_event, self._next_retry_in()

@@ -178,6 +178,24 @@ async def test_push_delivery_budget_lets_a_slow_webhook_catch_up_by_snapshot(aut
         assert hooks.heard[HOOK.url][-1].task == task
 
 
+async def test_a_late_answer_to_a_deletion_repeats_nothing_to_the_config_that_took_its_id(autojump_clock):
+    class SlowToAnswer(FaultyStore):
+        async def delete_push(self, task_id, config_id):
+            await self.inner.delete_push(task_id, config_id)
+            await trio.sleep(0.5)
+
+    hooks = Webhooks()
+    async with running(push_sender=hooks, store=SlowToAnswer()) as runtime, trio.open_nursery() as nursery:
+        task = await runtime.send("ask")
+        nursery.start_soon(runtime.delete_push_config, task.id, HOOK.id)
+        await trio.sleep(0.1)
+        await runtime.send("stream 10 100", task_id=task.id, push=HOOK)
+        await trio.sleep(1)
+    numbers = [int(dict(request.headers)["X-A2A-Event-Id"]) for request in hooks.requests]
+    assert numbers == list(range(numbers[0], numbers[-1] + 1))
+    assert hooks.heard[HOOK.url][-1].status.state.is_finished
+
+
 async def test_a_snapshot_past_a_mebibyte_has_the_status_only(autojump_clock):
     hooks = Webhooks(lambda url, attempt: 400 if attempt == 1 else 200)
     async with running(push_sender=hooks) as runtime:
