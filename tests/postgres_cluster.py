@@ -35,10 +35,11 @@ class PostgresCluster:
         self._fsync = "on" if fsync else "off"
         self._numbers = itertools.count()
         self.folder = Path(tempfile.mkdtemp(prefix="a2a-pg-"))
-        self._user = {}
+        self._as_user = []
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             shutil.chown(self.folder, "nobody")
-            self._user = {"user": "nobody", "group": 65534, "extra_groups": []}
+            # Not subprocess's `user=`, which forks: gRPC's threads, if it is loaded, can crash that child.
+            self._as_user = ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
@@ -56,10 +57,8 @@ class PostgresCluster:
         shutil.rmtree(self.folder)
 
     def _run(self, program, *arguments):
-        command = [self._programs / program, "-D", self.folder / "data", *arguments]
-        done = subprocess.run(
-            command, cwd=self.folder, capture_output=True, text=True, timeout=90, **self._user
-        )
+        command = [*self._as_user, self._programs / program, "-D", self.folder / "data", *arguments]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=90)
         if done.returncode:
             raise RuntimeError(f"{program} failed: {done.stdout}{done.stderr}")
 
