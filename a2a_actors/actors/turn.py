@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..behaviour.encoding import SILENCE, Remark
 from ..behaviour.ending import Ending, conclude, failure, with_memory
 from ..behaviour.hosting import wrong_loop_advice
 from ..behaviour.note import Note
 from ..behaviour.port import EVENT_WEIGHT, check_artifact_count, task_is_full, turn_has_ended
+from ..behaviour.remark import SILENCE, Remark
 from ..behaviour.turn import Turn
 from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded, TurnEnded

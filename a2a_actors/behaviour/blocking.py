@@ -11,8 +11,8 @@ from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError
 from ..protocol.types import JsonObject
 from .artifact import ArtifactWriter
-from .encoding import encode_remark
 from .relay import Children, Relay
+from .remark import encode_remark
 from .turn import Memory, Resources, State, Turn, TurnInput
 
 

@@ -1,7 +1,7 @@
 """Checks and encodes what a behaviour writes, at the moment it writes it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -9,30 +9,9 @@ from ..limits import HandlerLimits
 from ..protocol.codec import encode, encode_checked
 from ..protocol.content import Content, as_parts
 from ..protocol.errors import BehaviourError, LimitExceeded
-from ..protocol.log import ENTRY_OVERHEAD, StatusEntry
-from ..protocol.types import JsonObject, Message, Part, TaskState
+from ..protocol.types import JsonObject, Part
 
 _decode_parts = msgspec.json.Decoder(tuple[Part, ...]).decode
-
-
-class Remark(NamedTuple):
-    """What a behaviour says with a status, as the fields of a StatusEntry."""
-
-    message: bytes = b""
-    header: bytes = b""
-    metadata: bytes = b""
-
-    @property
-    def size(self) -> int:
-        """What it takes of the task's room. Silence is free, so that a full task can still start a turn."""
-        size = len(self.message) + len(self.header) + len(self.metadata)
-        return size and size + ENTRY_OVERHEAD
-
-    def entry(self, state: TaskState, at: int, is_reply: bool = False) -> StatusEntry:
-        return StatusEntry(state, at, self.message, b"", is_reply, self.header, self.metadata)
-
-
-SILENCE = Remark()
 
 
 def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]:
@@ -61,23 +40,6 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
 def _on_one_line(payload: bytes) -> bytes:
     """A line break, which only `msgspec.Raw` can bring, would end an SSE event early."""
     return msgspec.json.format(payload, indent=-1) if b"\n" in payload or b"\r" in payload else payload
-
-
-def encode_remark(content: Content | None, metadata: JsonObject | None, limits: HandlerLimits) -> Remark:
-    if content is None and metadata is None:
-        return SILENCE
-    header = b""
-    if isinstance(content, Message):
-        header = encode_header(
-            "A message",
-            limits,
-            content.metadata,
-            {"messageId": content.message_id},
-            {"extensions": content.extensions, "referenceTaskIds": content.reference_task_ids},
-        )
-        content = content.parts
-    message = b"" if content is None else encode_content(content, limits)[0]
-    return Remark(message, header, b"" if metadata is None else encode_metadata(metadata, limits))
 
 
 def encode_header(

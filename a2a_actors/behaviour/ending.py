@@ -10,10 +10,11 @@ from ..protocol.codec import encode
 from ..protocol.errors import BehaviourError
 from ..protocol.lifecycle import Trigger
 from .artifact import ArtifactWriter
-from .encoding import SILENCE, Remark, encode_remark, encode_stored
+from .encoding import encode_stored
 from .note import Note, encode_note
 from .outcomes import Outcome, Pause, Reply
 from .port import TurnPort
+from .remark import SILENCE, Remark, encode_remark
 from .repertoire import Repertoire, Step
 from .turn import Turn
 

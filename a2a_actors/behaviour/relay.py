@@ -15,8 +15,8 @@ from ..crossing import TrioSide
 from ..protocol.conversation import Conversation
 from ..protocol.errors import LimitExceeded
 from ..protocol.log import ChunkEntry, TaskLog, size_of
-from .encoding import Remark
 from .port import EVENT_WEIGHT, TurnSource, check_artifact_count, task_is_full, turn_has_ended
+from .remark import Remark
 
 # Runs a function of the behaviour's kind with these arguments, from trio.
 Runner: TypeAlias = Callable[..., Awaitable[object]]

@@ -15,8 +15,9 @@ from ..protocol.errors import BehaviourError
 from ..protocol.log import encode_task
 from ..protocol.types import JsonObject, Message, Part, Task
 from .artifact import ArtifactWriter
-from .encoding import encode_remark, encode_stored
+from .encoding import encode_stored
 from .port import TurnPort
+from .remark import encode_remark
 
 State = TypeVar("State", default=Any)
 Memory = TypeVar("Memory", default=Any)

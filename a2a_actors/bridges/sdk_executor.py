@@ -84,7 +84,7 @@ class ExecutorBehaviour:
                 how = "ran past executor_drain_timeout" if deadline.expired() else "raised"
                 logger.exception("The executor %s after it had settled task %s.", how, turn.task_id)
             elif isinstance(error, sdk_errors.A2AError) and not isinstance(error, sdk_errors.InternalError):
-                queue.fail(error.message)  # written for the caller
+                queue.settled = Fail, error.message  # written for the caller
             else:
                 raise
         finally:
@@ -128,9 +128,6 @@ class _TurnQueue(EventQueue):
         if issubclass(kind, Pause):
             return kind(message, metadata=self._unsent or None, state=_HAS_PARKED)
         return kind(message, metadata=self._unsent or None)
-
-    def fail(self, reason: str) -> None:
-        self.settled = Fail, reason
 
     async def enqueue_event(self, event: Any) -> None:
         if self.is_closed or self.is_finished:  # the SDK drops these too

@@ -101,7 +101,7 @@ class Assembly:
 
     def set_status(self, status: TaskStatus, metadata: JsonObject | None) -> None:
         self.status = status
-        if metadata:  # merged into the task's, as the official SDKs do
+        if metadata:  # merged into the task's, as a2a-sdk does
             self._metadata |= metadata
             self._count(len(encode(metadata)))
         if status.message is not None and status.state in SETTLED:
