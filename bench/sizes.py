@@ -22,14 +22,17 @@ import click
 import trio
 
 from a2a_actors import AgentConfig, ClientLimits, HandlerLimits, connect, open_runtime, serve
+from a2a_actors.protocol.card import CARD_PATH
 from bench import replicas, servers
 from bench.size_scenarios import AGENT, SCENARIOS
+from tests.server.mounting import serve_mounted
 
-INTERFACES = ("embedded", "jsonrpc", "rest", "jsonrpc-0.3", "websocket", "grpc")
+INTERFACES = ("embedded", "jsonrpc", "rest", "jsonrpc-0.3", "websocket", "grpc", "asgi")
 STORES = {"memory": servers.memory, "sqlite": servers.sqlite, "postgres": replicas.postgres}
 BY_NAME = {scenario.__name__: scenario for scenario in SCENARIOS}
 MOST_IF_GROWING, MOST_OTHERWISE = 20, 3
 
+_SERVERS = {"grpc": partial(serve, grpc_port=0), "asgi": serve_mounted}
 _ROOMY = ClientLimits(max_response_bytes=2**27, max_event_bytes=2**27)
 _IS_CLIENT = ContextVar("is_client", default=False)  # the server's tasks start with no context
 
@@ -85,11 +88,10 @@ async def run(scenario: Any, size: int, interface: str, store: str) -> dict[str,
         if interface != "embedded":
             nursery = await stack.enter_async_context(trio.open_nursery())
             stack.callback(nursery.cancel_scope.cancel)
-            url = await nursery.start(
-                partial(serve, runtime, port=0, grpc_port=0 if interface == "grpc" else None)
-            )
+            url = await nursery.start(partial(_SERVERS.get(interface, serve), runtime, port=0))
             _IS_CLIENT.set(True)
-            config = AgentConfig("sized", url, binding=interface, limits=_ROOMY)
+            binding = "jsonrpc" if interface == "asgi" else interface
+            config = AgentConfig("sized", url + CARD_PATH, binding=binding, limits=_ROOMY)
             agent = await stack.enter_async_context(connect(config))
         await agent.send("warm up")
         trial = Trial(agent, runtime, stalls, can_list=interface != "jsonrpc-0.3")
