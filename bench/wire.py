@@ -5,6 +5,7 @@ the load generator holds no server back.
 """
 
 import asyncio
+import os
 import time
 
 import httptools
@@ -14,6 +15,17 @@ from bench.answers import BenchError
 HOST = "127.0.0.1"
 # Well under our idle_connection_timeout, or a request could cross the server's close.
 _LONGEST_IDLE = 60
+# What a client and a gateway add to every request. Two values differ each time, so no head ever repeats.
+_GATEWAY_HEADERS = (
+    b"Accept: */*\r\nAccept-Encoding: identity\r\nAccept-Language: en\r\nConnection: keep-alive\r\n"
+    b"User-Agent: a2a-bench/1.0\r\nVia: 1.1 gateway\r\n"
+    b"traceparent: 00-%b-%b-00\r\nX-Request-Id: %b\r\n"
+)
+
+
+def _gateway_headers() -> bytes:
+    digits = os.urandom(40).hex().encode()
+    return _GATEWAY_HEADERS % (digits[:32], digits[32:48], digits[48:])
 
 
 class Response:
@@ -89,8 +101,8 @@ class Pool:
         connection = await self._connection()
         connection.response = Response()
         connection.transport.write(
-            b"%b %b HTTP/1.1\r\nHost: %b:%d\r\n%bContent-Length: %d\r\n\r\n%b"
-            % (method, path, HOST.encode(), self._port, headers, len(body), body)
+            b"%b %b HTTP/1.1\r\nHost: %b:%d\r\n%b%bContent-Length: %d\r\n\r\n%b"
+            % (method, path, HOST.encode(), self._port, _gateway_headers(), headers, len(body), body)
         )
         return connection.response
 
