@@ -9,7 +9,7 @@ from .behaviour.artifact import ArtifactWriter
 from .behaviour.outcomes import Ask, Done, Fail, NeedAuth, Reject, Reply, Wait
 from .behaviour.turn import Turn
 from .limits import HandlerLimits
-from .metrics import Metrics, Statistics
+from .observability.metrics import Metrics, Statistics
 from .observability.prometheus import PrometheusMetrics
 from .protocol.card import AgentCard, AgentExtension, AgentProvider, AgentSkill
 from .protocol.content import Content
@@ -45,22 +45,22 @@ from .protocol.requests import AuthenticationInfo, TaskPushNotificationConfig
 from .protocol.types import Artifact, Event, Message, Part, Role, Task, TaskState, TaskStatus
 from .runtime.embedded import Runtime
 from .runtime.handle import AgentHandle, EventStream
-from .runtime.opening import open_runtime
+from .runtime.lifespan import open_runtime
 from .stores.contract import Store
 from .stores.memory import MemoryStore
 from .webhooks.contract import PushRequest, PushSender
-from .webhooks.http_sender import HttpPushSender
+from .webhooks.sender import HttpPushSender
 
 if TYPE_CHECKING:
-    from .bridges import *
     from .client import *
+    from .integrations import *
     from .server import *
 else:
 
     def __getattr__(name: str) -> object:
-        """The client, the server and the bridges are imported when first used, to keep start-up short."""
+        """The client, the server and the integrations are imported on first use, for a quick start."""
         if name in __all__:
-            for part in ("client", "server", "bridges"):
+            for part in ("client", "server", "integrations"):
                 if name in (module := import_module(f".{part}", __name__)).__all__:
                     return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,5 @@
 """`python -m bench`: measure the workloads and hold the results against their targets."""
 
-from bench.environment import run_inside
+from bench.harness.environment import run_inside
 
-run_inside("bench.cli")
+run_inside("bench.harness.cli")

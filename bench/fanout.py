@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it also runs by its path
-    from bench.environment import run_inside
+    from bench.harness.environment import run_inside
 
-    run_inside("bench.sweep")
+    run_inside("bench.harness.sweep")

@@ -24,7 +24,7 @@ from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.log import ChunkEntry, StatusEntry
 from a2a_actors.protocol.types import TaskState
 from a2a_actors.stores.contract import Commit, TaskQuery, Verdict
-from a2a_actors.stores.opening import open_store
+from a2a_actors.stores.urls import open_store
 
 SMALL = 10_000
 ROUNDS = 200

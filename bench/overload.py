@@ -25,11 +25,11 @@ import click
 import msgspec
 import uvloop
 
-from bench import options, servers
-from bench.answers import COMPLETED
-from bench.measure import prepare_process
-from bench.soak_traffic import message
-from bench.wire import Pool
+from bench.clients.http import Pool
+from bench.harness import options, servers
+from bench.harness.answers import COMPLETED
+from bench.harness.measure import prepare_process
+from bench.workloads.soak import message
 
 FACTOR = 5
 PATIENCE = 2
@@ -113,7 +113,7 @@ def _times(calls: list[Call], outcome: str) -> str:
 
 
 async def measure(kind: Kind, store: servers.Store, seconds: float, log: Path) -> bool:
-    server = servers.OURS.variant("ours", *kind.flags, agent="bench/probe_costly.py:agent")
+    server = servers.OURS.variant("ours", *kind.flags, agent="bench/agents/probe_costly.py:agent")
     with tempfile.TemporaryDirectory() as folder, store(Path(folder)) as url:
         async with servers.start(server, url, [], log) as process:
             with contextlib.closing(Callers(process.port, kind.command)) as callers:

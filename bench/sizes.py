@@ -23,8 +23,9 @@ import trio
 
 from a2a_actors import AgentConfig, ClientLimits, HandlerLimits, connect, open_runtime, serve
 from a2a_actors.protocol.card import CARD_PATH
-from bench import replicas, servers
-from bench.size_scenarios import AGENT, SCENARIOS
+from bench.harness import servers
+from bench.workloads import replicas
+from bench.workloads.sizes import AGENT, SCENARIOS
 from tests.server.mounting import serve_mounted
 
 INTERFACES = ("embedded", "jsonrpc", "rest", "jsonrpc-0.3", "websocket", "grpc", "asgi")

@@ -23,15 +23,15 @@ import psutil
 import uvloop
 from matplotlib.figure import Figure
 
-from bench import options, servers
-from bench.answers import BenchError
-from bench.dialects import JsonRpc, Params
-from bench.measure import prepare_process
-from bench.soak_traffic import Traffic, dead_ports, send
-from bench.watched import PREFIX
-from bench.webhooks import open_receiver
+from bench.agents.watched import PREFIX
+from bench.clients.jsonrpc import JsonRpc, Params
+from bench.harness import options, servers
+from bench.harness.answers import BenchError
+from bench.harness.measure import prepare_process
+from bench.workloads.soak import Traffic, dead_ports, send
+from bench.workloads.webhooks import open_receiver
 
-WATCHED = replace(servers.OURS, program=(sys.executable, "-m", "bench.watched"), agent=None)
+WATCHED = replace(servers.OURS, program=(sys.executable, "-m", "bench.agents.watched"), agent=None)
 SAMPLE_INTERVAL = 5
 MEMORY = "memory (MB)"
 ACTORS = ("task", "context", "subscriber", "push", "courier")

@@ -11,10 +11,12 @@ from functools import partial
 import psutil
 import psycopg
 
-from bench import measure, replicas, servers, workloads
-from bench.answers import COMPLETED
-from bench.environment import BENCH
-from bench.measure import Meter, Sample, Trial, Workload
+from bench.harness import measure, servers
+from bench.harness.answers import COMPLETED
+from bench.harness.environment import BENCH
+from bench.harness.measure import Meter, Sample, Trial, Workload
+from bench.workloads import core as workloads
+from bench.workloads import replicas
 
 _POSTGRES = """SELECT pg_database_size(current_database()), pg_current_wal_lsn() - '0/0',
     (SELECT array_agg(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid()),

@@ -22,9 +22,9 @@ from a2a_actors import (
     open_runtime,
     serve,
 )
-from a2a_actors.webhooks.addresses import parse_target
+from a2a_actors.webhooks.address_policy import parse_target
 from a2a_actors.webhooks.contract import WebhookRefused
-from a2a_actors.webhooks.http_sender import HttpPushSender
+from a2a_actors.webhooks.sender import HttpPushSender
 
 REQUIRED_EXTENSION = "urn:a2a:tck:required-extension"
 LOOPBACK = ("127.0.0.1", "localhost")

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from a2a_actors import ConfigError, JwtAuthenticator, PrometheusMetrics, agent_from_executor
-from a2a_actors.client.bindings import TRANSPORTS
+from a2a_actors.client.transports.registry import TRANSPORTS
 from a2a_actors.observability.tracing import tracer_for
 
 

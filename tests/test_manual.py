@@ -6,7 +6,7 @@ import pytest
 
 import a2a_actors
 import a2a_actors.testing
-from a2a_actors.cli.serve import serve
+from a2a_actors.cli.serve.command import serve
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "bench" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeAlias, assert_never, final
 
 from msgspec import Struct
 
-from .alarms import Recipient
-from .mailbox import Actor
-from .messages import Signal
+from .actor import Actor
+from .task.messages import Signal
+from .timers import Recipient
 
 if TYPE_CHECKING:
     from .system import System

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from ..protocol.errors import Unavailable
 from ..protocol.ids import Scope, new_id
 from .context import ContextActor, ContextKey, Evict
-from .journal import Journal
-from .messages import Request, Signal, TaskMessage
-from .task import TaskActor
+from .task.actor import TaskActor
+from .task.log import Journal
+from .task.messages import Request, Signal, TaskMessage
 
 if TYPE_CHECKING:
     from .system import System

@@ -15,10 +15,10 @@ from msgspec import Struct
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase
 from ..protocol.types import STATE_NAMES
-from .alarms import Alarm
-from .courier import Courier
-from .task import TaskActor
-from .turn import TurnRun
+from .push.dispatcher import Courier
+from .task.actor import TaskActor
+from .task.runner import TurnRun
+from .timers import Alarm
 
 if TYPE_CHECKING:
     from .system import System

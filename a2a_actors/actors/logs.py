@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .turn import TurnRun
+    from .task.runner import TurnRun
 
 # The running turn, after those that are waiting for it. Waiting on any of their contexts would never end.
 CALLING_TURNS: ContextVar[tuple["TurnRun", ...]] = ContextVar("calling_turns", default=())

@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from ..protocol.errors import A2AError, InternalError
 from ..protocol.types import FINISHED, PARKED, TaskState
-from .alarms import Alarm, Recipient
-from .mailbox import Actor
-from .messages import Fetch, Unsubscribe
+from .actor import Actor
 from .supervisor import Supervisor
+from .task.messages import Fetch, Unsubscribe
+from .timers import Alarm, Recipient
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from typing import TypeVarTuple
 import trio
 
 from ..limits import HandlerLimits
-from ..metrics import Metrics
-from .alarms import Alarm, AlarmClock, Recipient
+from ..observability.metrics import Metrics
+from .timers import Alarm, AlarmClock, Recipient
 
 Args = TypeVarTuple("Args")
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 import trio
 
 from ..behaviour.agent import Agent
-from ..metrics import Statistics
+from ..observability.metrics import Statistics
 from ..protocol.ids import new_id
 from ..stores.contract import Store
 from ..webhooks.contract import PushSender
 from .directory import Directory
-from .messages import Signal
-from .push_slots import PushSlots
-from .replication import Replication
-from .runners import Runners
-from .store import StoreActor
+from .push.slots import PushSlots
+from .store.actor import StoreActor
+from .store.leases import Replication
 from .supervisor import Supervisor
-from .task import TaskActor
+from .task.actor import TaskActor
+from .task.messages import Signal
+from .task.pool import Runners
 
 if TYPE_CHECKING:
     from ..observability.otel import Tracer

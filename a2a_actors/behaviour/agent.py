@@ -10,8 +10,8 @@ import msgspec
 from ..protocol import codec
 from ..protocol.card import AgentCapabilities, AgentCard, AgentExtension, AgentProvider, AgentSkill
 from ..protocol.errors import ConfigError, InvalidParams
-from .hosting import Lifespan, Loop, open_host, open_lifespan
-from .repertoire import Behaviour, Repertoire
+from .hosts.host import Lifespan, Loop, open_host, open_lifespan
+from .registry import Behaviour, Repertoire
 
 ANY_MEDIA = ("text/plain", "application/json", "*/*")
 

@@ -10,12 +10,12 @@ from ..protocol.codec import encode
 from ..protocol.errors import BehaviourError
 from ..protocol.lifecycle import Trigger
 from .artifact import ArtifactWriter
+from .continuation import Note, encode_note
 from .encoding import encode_stored
-from .note import Note, encode_note
 from .outcomes import Outcome, Pause, Reply
 from .port import TurnPort
+from .registry import Repertoire, Step
 from .remark import SILENCE, Remark, encode_remark
-from .repertoire import Repertoire, Step
 from .turn import Turn
 
 

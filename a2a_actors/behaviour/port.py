@@ -11,7 +11,7 @@ from ..protocol.errors import LimitExceeded, TurnEnded
 from ..protocol.ids import Scope
 from ..protocol.log import ChunkEntry, TaskLog
 from ..protocol.types import Message
-from .note import Note
+from .continuation import Note
 from .remark import Remark
 
 # What an event counts for, beside its bytes, in how far a behaviour has run ahead.

@@ -8,9 +8,9 @@ import click
 # Each command's module is imported when it is needed, so that serving does not load the client.
 _MODULES = MappingProxyType(
     {
-        "serve": "serve",
-        **dict.fromkeys(("send", "chat", "watch"), "talking"),
-        **dict.fromkeys(("card", "get", "list", "cancel"), "looking"),
+        "serve": "serve.command",
+        **dict.fromkeys(("send", "chat", "watch"), "client.send"),
+        **dict.fromkeys(("card", "get", "list", "cancel"), "client.tasks"),
     }
 )
 

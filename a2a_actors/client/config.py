@@ -12,10 +12,10 @@ from typing import Any, ClassVar, final
 from msgspec import structs
 
 from ..limits import KiB, Limits, MiB
+from ..net.url import Address, redacted
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import ConfigError
-from .address import Address, redacted
-from .bindings import TRANSPORTS, bindings_called
+from .transports.registry import TRANSPORTS, bindings_called
 
 TOOL_PREFIX = "a2a__"
 

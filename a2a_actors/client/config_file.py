@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..documents import read_json, read_toml
+from ..config_files import read_json, read_toml
 from ..protocol.errors import ConfigError
 from .config import AgentConfig, Secret
 

@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 import trio
 
+from ..net.connect import Dialer
+from ..net.http import HttpClient, Response
+from ..net.url import Address, redacted
 from ..protocol.card import CARD_PATH, PROTOCOL_VERSION, AgentCard, AgentInterface
 from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedOperation, VersionNotSupported
-from ..protocol.v03_card import card_up
-from .address import Address, redacted
-from .bindings import Binding, bindings_called, version_of
-from .calling import hide_secrets, standing_headers, with_retries
+from ..protocol.v03.card import card_up
 from .config import AgentConfig, is_header_value
-from .dialing import Dialer
 from .errors import (
     ConnectionFailed,
     invalid_response,
     no_answer,
     not_a2a,
 )
-from .http import HttpClient, Response
-from .http_reply import CALL_HEADERS, refusal
-from .transport import Transport, decoded
+from .retry import hide_secrets, standing_headers, with_retries
+from .transports.base import Transport, decoded
+from .transports.http import CALL_HEADERS, refusal
+from .transports.registry import Binding, bindings_called, version_of
 
 
 class FetchedCard(NamedTuple):

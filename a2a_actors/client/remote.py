@@ -8,6 +8,7 @@ from typing import Any, Unpack, final
 import trio
 from msgspec import structs
 
+from ..net.connect import Dialer
 from ..observability.tracing import TURN_TRACER, tracer_for
 from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
@@ -18,15 +19,14 @@ from ..protocol.requests import Operation
 from ..protocol.signatures import verify_card
 from ..protocol.types import Message, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, Sighting, outgoing
-from .bindings import version_of
-from .calling import Caller, HeaderHook, standing_headers
 from .config import AgentConfig
-from .dialing import Dialer
 from .discovery import FetchedCard, choose_interface, fetch_card
 from .errors import no_task_named
-from .following import RemoteStream
+from .retry import Caller, HeaderHook, standing_headers
+from .stream.reconnect import RemoteStream
 from .tool import AgentTool
-from .transport import Endpoint
+from .transports.base import Endpoint
+from .transports.registry import version_of
 
 _PUSH = (Operation.CREATE_PUSH, Operation.GET_PUSH, Operation.LIST_PUSH, Operation.DELETE_PUSH)
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, final
 import trio
 
 from ..extras import require_extra
-from ..metrics import Metrics, Statistics
 from ..protocol.errors import ConfigError
 from .catalogue import COUNTED, TIMED, Family
+from .metrics import Metrics, Statistics
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from .errors import InvalidParams, LimitExceeded, ParseError
-from .spellings import canonical_spelling
+from .normalize import canonical_spelling
 
 T = TypeVar("T")
 

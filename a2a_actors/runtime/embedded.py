@@ -8,10 +8,10 @@ from typing import Any, TypeVar, final
 import trio
 from msgspec import structs
 
-from ..actors.messages import Want
 from ..actors.subscriber import Subscriber
+from ..actors.task.messages import Want
 from ..limits import HandlerLimits
-from ..metrics import Statistics
+from ..observability.metrics import Statistics
 from ..protocol import codec
 from ..protocol.card import AgentCard
 from ..protocol.content import Content
@@ -20,7 +20,7 @@ from ..protocol.ids import Scope
 from ..protocol.log import TaskLog, encode_task
 from ..protocol.requests import Operation, SubscribeToTaskRequest
 from ..protocol.types import Task
-from .call import Call
+from .caller import Call
 from .handle import AgentHandle, EventStream, Outgoing, Sighting, outgoing
 from .reader import BatchReader, LocalStream
 from .service import Service

@@ -7,19 +7,19 @@ from typing import Any
 
 from msgspec import UNSET, structs
 
-from ..actors.admission import refusal_by_store
-from ..actors.messages import DropWebhook, Signal
 from ..actors.system import System
+from ..actors.task.admission import refusal_by_store
+from ..actors.task.messages import DropWebhook, Signal
 from ..protocol import requests
 from ..protocol.codec import encode
 from ..protocol.errors import InvalidParams, LimitExceeded, TaskNotFound
 from ..protocol.ids import Scope, new_id
 from ..protocol.requests import Operation, TaskPushNotificationConfig
 from ..stores.contract import PushEntry, PushQuota, Verdict
-from ..webhooks.addresses import parse_target
+from ..webhooks.address_policy import parse_target
 from ..webhooks.registration import Registration, decode_registration
-from .call import Call
-from .checks import Checks
+from .caller import Call
+from .validation import Checks
 
 _LONGEST_FIELD = 8192
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")

@@ -5,7 +5,7 @@ from typing import final
 
 import trio
 
-from ..actors.mailbox import Promise
+from ..actors.actor import Promise
 from ..actors.subscriber import Attach, Batch, Flow, Subscriber
 from ..protocol import codec
 from ..protocol.errors import A2AError

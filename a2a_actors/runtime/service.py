@@ -12,13 +12,13 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from ..actors.admission import TaskIsBusy
+from ..actors.actor import Promise
 from ..actors.logs import CALLING_TURNS
-from ..actors.mailbox import Promise
-from ..actors.messages import Await, Cancel, Deliver, Follow, Forget, KeyTaken, Request, Want
 from ..actors.subscriber import Subscriber
 from ..actors.system import System
-from ..behaviour.note import BLANK, Note, decode_note
+from ..actors.task.admission import TaskIsBusy
+from ..actors.task.messages import Await, Cancel, Deliver, Follow, Forget, KeyTaken, Request, Want
+from ..behaviour.continuation import BLANK, Note, decode_note
 from ..protocol import requests
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
 from ..protocol.codec import encode
@@ -28,8 +28,9 @@ from ..protocol.lifecycle import Trigger
 from ..protocol.log import TaskLog, bare_reply, encode_task
 from ..protocol.requests import Operation, SendMessageRequest
 from ..stores.contract import SendKey, StoredTask
-from . import checks, listing
-from .call import Call
+from . import listing
+from . import validation as checks
+from .caller import Call
 from .push_configs import PushConfigs
 
 _NO_ENTRIES = 2**31 - 1  # an event number past the end of any log

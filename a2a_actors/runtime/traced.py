@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, final
 
-from ..actors.messages import Request
 from ..actors.subscriber import Subscriber
+from ..actors.task.messages import Request
 from ..protocol.log import TaskLog
 from ..protocol.requests import Operation, SendMessageRequest
-from .call import Call
+from .caller import Call
 from .service import Service
 
 if TYPE_CHECKING:

@@ -1,13 +1,13 @@
 """Bindings: they translate bytes to operations and back, and decide nothing."""
 
-from ..pem import PemContext
+from ..net.pem import PemContext
 from ..protocol.card import SecurityScheme
 from ..protocol.errors import InvalidSignature
 from ..protocol.signatures import CardSigner, verify_card
-from .identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens
-from .jwt import JwtAuthenticator
-from .serving import serve
-from .tls import tls_context
+from .http.tls import tls_context
+from .listener import serve
+from .security.identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens
+from .security.jwt import JwtAuthenticator
 
 __all__ = [
     "Authenticator",

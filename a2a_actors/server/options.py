@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from ..protocol.errors import ConfigError
 from ..protocol.signatures import CardSigner
-from .identity import Authenticator
+from .security.identity import Authenticator
 
 MAX_WEBSOCKET_CALLS = 1000
 

@@ -11,18 +11,18 @@ from ..protocol import websocket as websocket_names
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import A2AError, ConfigError, MethodNotAllowed, MethodNotFound
 from ..runtime.embedded import Runtime
-from . import jsonrpc, rest
+from .bindings import jsonrpc, rest
+from .bindings.endpoint import Mount, hints_for
+from .bindings.parameters import version_of
+from .bindings.websocket import WebSocketRoute
 from .card import Cards
-from .endpoint import Mount, hints_for
-from .exposure import Arrival, Exposure, preflight_headers
-from .gate import Gate
-from .http import Headers, RequestHead, Response, Route, text_response
-from .inspector import inspector_routes
-from .metrics_page import metrics_routes
+from .console.inspector import inspector_routes
+from .console.metrics import metrics_routes
+from .http.messages import Headers, RequestHead, Response, Route, text_response
 from .options import MAX_WEBSOCKET_CALLS, SiteOptions
-from .parameters import version_of
-from .rate import RateLimit
-from .websocket import WebSocketRoute
+from .security.auth import Gate
+from .security.origins import Arrival, Exposure, preflight_headers
+from .security.rate_limit import RateLimit
 
 HEALTH_PATH = "/healthz"
 READINESS_PATH = "/readyz"

@@ -16,7 +16,7 @@ from ..limits import HandlerLimits
 from ..protocol import codec
 from ..protocol.types import Event, Message, TaskState
 from ..runtime.embedded import Runtime
-from ..runtime.opening import open_runtime
+from ..runtime.lifespan import open_runtime
 from ..webhooks.contract import PushRequest
 
 
@@ -52,7 +52,7 @@ class FakeAgent:
     @asynccontextmanager
     async def serve(self) -> AsyncIterator[str]:
         """Its URL on a free loopback port, for code that calls `connect` itself."""
-        from ..server.serving import serve
+        from ..server.listener import serve
 
         with without_lone_groups():
             async with self.open() as runtime, trio.open_nursery() as nursery:

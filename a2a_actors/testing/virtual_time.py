@@ -9,10 +9,10 @@ import trio.testing
 
 from ..actors.supervisor import logger
 from ..behaviour.agent import Agent
-from ..behaviour.repertoire import Behaviour
+from ..behaviour.registry import Behaviour
 from ..protocol.content import Content
 from ..protocol.types import Message, Task
-from ..runtime.opening import open_runtime
+from ..runtime.lifespan import open_runtime
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -6,7 +6,7 @@ from contextlib import suppress
 import h11
 import trio
 
-from .addresses import Target
+from .address_policy import Target
 from .contract import PushRequest
 
 _READ_SIZE = 16 * 1024

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from bench.targets import Target
+from bench.harness.targets import Target
 
 
 def all_targets() -> list[Target]:

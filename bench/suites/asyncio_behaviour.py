@@ -1,10 +1,10 @@
 """An asyncio behaviour, which crosses between threads, against a2a-sdk."""
 
-from bench import workloads
-from bench.servers import OURS, PYTHON_SDK
-from bench.targets import Target
+from bench.harness.servers import OURS, PYTHON_SDK
+from bench.harness.targets import Target
+from bench.workloads import core as workloads
 
-ON_ASYNCIO = OURS.variant("ours-asyncio", agent="bench/probe_asyncio.py:agent")
+ON_ASYNCIO = OURS.variant("ours-asyncio", agent="bench/agents/probe_asyncio.py:agent")
 
 TARGETS = [
     Target(workloads.SEND, ON_ASYNCIO, PYTHON_SDK, 4),

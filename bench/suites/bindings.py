@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from bench import workloads
-from bench.bindings import JsonRpc03, Rest, WebSocket
-from bench.dialects import JsonRpc
-from bench.dribble import SEND_AMONG_DRIBBLERS
-from bench.servers import OURS
-from bench.targets import Target
+from bench.clients.bindings import JsonRpc03, Rest, WebSocket
+from bench.clients.jsonrpc import JsonRpc
+from bench.harness.servers import OURS
+from bench.harness.targets import Target
+from bench.workloads import core as workloads
+from bench.workloads.dribble import SEND_AMONG_DRIBBLERS
 
 REST = OURS.variant("ours-rest", client=Rest)
 V03 = OURS.variant("ours-0.3", client=JsonRpc03)
@@ -15,7 +15,7 @@ WEBSOCKET = OURS.variant("ours-websocket", client=WebSocket)
 BEARER = OURS.variant(
     "ours-bearer",
     "--tokens",
-    "bench/tokens.toml",
+    "bench/agents/tokens.toml",
     client=partial(JsonRpc, headers={"Authorization": "Bearer not-a-secret"}),
 )
 

@@ -5,11 +5,11 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from bench.client_load import Load, run_ours, run_python_sdk
-from bench.measure import Meter, Sample, Trial, Workload
-from bench.servers import OURS
-from bench.targets import Target
-from bench.wire import HOST
+from bench.clients.http import HOST
+from bench.harness.measure import Meter, Sample, Trial, Workload
+from bench.harness.servers import OURS
+from bench.harness.targets import Target
+from bench.workloads.client import Load, run_ours, run_python_sdk
 
 # The same server each time. Its name says who calls it.
 OUR_CLIENT = OURS.variant("our-client")

@@ -1,8 +1,8 @@
 """The in-memory runtime over JSON-RPC, against both official SDKs."""
 
-from bench import workloads
-from bench.servers import JS_SDK, OURS, PYTHON_SDK
-from bench.targets import Target
+from bench.harness.servers import JS_SDK, OURS, PYTHON_SDK
+from bench.harness.targets import Target
+from bench.workloads import core as workloads
 
 TARGETS = [
     *(

@@ -1,8 +1,8 @@
 """The SQLite store and push notifications, against a2a-sdk."""
 
-from bench import workloads
-from bench.servers import OURS, PYTHON_SDK
-from bench.targets import Target
+from bench.harness.servers import OURS, PYTHON_SDK
+from bench.harness.targets import Target
+from bench.workloads import core as workloads
 
 TARGETS = [
     Target(workloads.DURABLE_SEND, OURS, PYTHON_SDK, 25),

@@ -1,8 +1,8 @@
 """What `--metrics` costs: at most 5%."""
 
-from bench import workloads
-from bench.servers import OURS
-from bench.targets import Target
+from bench.harness.servers import OURS
+from bench.harness.targets import Target
+from bench.workloads import core as workloads
 
 WITH_METRICS = OURS.variant("ours-metrics", "--metrics")
 

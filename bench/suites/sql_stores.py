@@ -2,10 +2,12 @@
 
 from functools import partial
 
-from bench import replicas, servers, workloads
-from bench.measure import Sample, Trial, Workload
-from bench.servers import OURS, PYTHON_SDK
-from bench.targets import Target
+from bench.harness import servers
+from bench.harness.measure import Sample, Trial, Workload
+from bench.harness.servers import OURS, PYTHON_SDK
+from bench.harness.targets import Target
+from bench.workloads import core as workloads
+from bench.workloads import replicas
 
 
 async def measure_many_parked(trial: Trial) -> Sample:

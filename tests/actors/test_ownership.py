@@ -12,20 +12,20 @@ from msgspec import Struct
 
 import a2a_actors
 from a2a_actors import Agent, MemoryStore, TaskPushNotificationConfig
-from a2a_actors.actors.alarms import AlarmClock
+from a2a_actors.actors.actor import Actor, Promise
 from a2a_actors.actors.context import ContextMessage
-from a2a_actors.actors.courier import CourierMessage
 from a2a_actors.actors.directory import Directory
-from a2a_actors.actors.mailbox import Actor, Promise
-from a2a_actors.actors.messages import TaskMessage
-from a2a_actors.actors.push_slots import PushSlots
-from a2a_actors.actors.replication import Replication
-from a2a_actors.actors.store import StoreActor
+from a2a_actors.actors.push.dispatcher import CourierMessage
+from a2a_actors.actors.push.slots import PushSlots
+from a2a_actors.actors.store.actor import StoreActor
+from a2a_actors.actors.store.leases import Replication
 from a2a_actors.actors.subscriber import Batch, SubscriberMessage
 from a2a_actors.actors.supervisor import Supervisor
 from a2a_actors.actors.system import System
-from a2a_actors.actors.turn import TurnRun
-from tests.actors.test_push import Webhooks
+from a2a_actors.actors.task.messages import TaskMessage
+from a2a_actors.actors.task.runner import TurnRun
+from a2a_actors.actors.timers import AlarmClock
+from tests.actors.push.test_push import Webhooks
 from tests.support import running
 
 MUTABLE = (list, dict, set, bytearray, collections.deque)

@@ -15,7 +15,7 @@ from a2a_actors import (
     Unavailable,
 )
 from a2a_actors.protocol.requests import Operation, SubscribeToTaskRequest
-from a2a_actors.runtime.call import Call
+from a2a_actors.runtime.caller import Call
 from a2a_actors.runtime.reader import BatchReader
 from tests.actors.helpers import actors
 from tests.support import running

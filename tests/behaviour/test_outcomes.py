@@ -10,7 +10,7 @@ import trio
 from a2a_actors import Ask, Done, Fail, NeedAuth, Part, Reject, Reply, TaskState, Turn, UnsupportedOperation
 from a2a_actors.protocol import codec
 from a2a_actors.protocol.requests import Operation, SendMessageRequest
-from a2a_actors.runtime.call import Call
+from a2a_actors.runtime.caller import Call
 from a2a_actors.stores.memory import MemoryStore
 from tests.support import agent_of, running
 

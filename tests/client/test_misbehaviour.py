@@ -13,8 +13,8 @@ import trustme
 
 import a2a_actors as a2a
 from a2a_actors.client import AgentConfig, ClientLimits, ConnectionFailed, TimedOut, connect
-from a2a_actors.client.address import Address
-from a2a_actors.client.dialing import proxy_for
+from a2a_actors.net.connect import proxy_for
+from a2a_actors.net.url import Address
 from a2a_actors.protocol.codec import convert
 from tests.client.mocks import (
     calling_mock,

@@ -10,7 +10,7 @@ import trio
 import a2a_actors as a2a
 from a2a_actors import Ask, Part, Reply, TaskState
 from a2a_actors.client import AgentConfig, ClientLimits, Dialogue, connect
-from a2a_actors.client.bindings import TRANSPORTS
+from a2a_actors.client.transports.registry import TRANSPORTS
 from bench.probe import agent as probe
 from tests.client.mocks import chunk_numbers, text_of
 from tests.support import agent_of, served

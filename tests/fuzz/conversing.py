@@ -9,9 +9,9 @@ import trio
 import trio.testing
 
 from a2a_actors import Ask, TaskPushNotificationConfig
-from a2a_actors.server.connection import Connection
-from a2a_actors.server.exposure import Exposure
+from a2a_actors.server.http.connection import Connection
 from a2a_actors.server.routes import Routes
+from a2a_actors.server.security.origins import Exposure
 from a2a_actors.testing import WebhookRecorder
 from tests.simulation.transports import BufferWire, Peer
 from tests.support import agent_of, running

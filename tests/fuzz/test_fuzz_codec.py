@@ -10,9 +10,10 @@ from a2a.types import a2a_pb2
 from google.protobuf import json_format
 from hypothesis import strategies as st
 
-from a2a_actors.protocol import card, codec, requests, types, v03, v03_card
+from a2a_actors.protocol import card, codec, requests, types, v03
 from a2a_actors.protocol.errors import A2AError, LimitExceeded
 from a2a_actors.protocol.requests import Operation
+from a2a_actors.protocol.v03 import card as v03_card
 from tests.fuzz.generating import MESSAGES, as_json, damaged, documents, fuzz, junk, values
 
 

@@ -15,7 +15,7 @@ from wsproto.events import CloseConnection, TextMessage
 from a2a_actors.protocol import codec, rest, v03
 from a2a_actors.protocol.errors import A2AError
 from a2a_actors.protocol.requests import Operation
-from a2a_actors.server.parsing import RequestParser
+from a2a_actors.server.http.parser import RequestParser
 from tests.fuzz.conversing import FINISHED, PARKED, WEBHOOK, converse, documents_in, request
 from tests.fuzz.generating import (
     as_json,

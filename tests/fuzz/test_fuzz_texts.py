@@ -10,12 +10,12 @@ import h11
 import pytest
 from hypothesis import strategies as st
 
-from a2a_actors.cli.limit_options import read_limits
-from a2a_actors.cli.tokens_file import read_tokens
+from a2a_actors.cli.serve.limit_options import read_limits
+from a2a_actors.cli.serve.tokens_file import read_tokens
 from a2a_actors.client.config_file import load_agents
-from a2a_actors.client.sse import EventParser
+from a2a_actors.client.transports.sse import EventParser
 from a2a_actors.protocol.errors import ConfigError, InvalidParams, LimitExceeded
-from a2a_actors.webhooks.addresses import AddressPolicy, parse_target
+from a2a_actors.webhooks.address_policy import AddressPolicy, parse_target
 from tests.fuzz.generating import as_json, damaged, fuzz, garbled, in_pieces, texts
 
 _short_cuts = st.lists(st.integers(1, 9), max_size=20)

@@ -24,7 +24,7 @@ from a2a_actors import (
     connect,
 )
 from a2a_actors.protocol.requests import Operation
-from a2a_actors.runtime.call import Call
+from a2a_actors.runtime.caller import Call
 from a2a_actors.testing import WebhookRecorder
 from tests.support import HEADERS, agent_of, eventually, probe, running, served, server_process
 

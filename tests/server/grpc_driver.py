@@ -9,7 +9,7 @@ from a2a.types import a2a_pb2
 from google.protobuf import json_format, message_factory
 from google.rpc import error_details_pb2, status_pb2
 
-from a2a_actors.crossing.asyncio_side import lasting_asyncio_side
+from a2a_actors.portal.asyncio_loop import lasting_asyncio_side
 from tests.server.drivers import Events, Refused
 from tests.server.raw import PATIENCE, fetch, request
 

@@ -9,9 +9,9 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from a2a_actors.crossing import trio_side
-from a2a_actors.crossing.asyncio_side import lasting_asyncio_side
-from a2a_actors.server.asgi import AsgiSite
+from a2a_actors.portal import trio_side
+from a2a_actors.portal.asyncio_loop import lasting_asyncio_side
+from a2a_actors.server.asgi.app import AsgiSite
 
 PREFIX = "/in/side"
 

@@ -7,9 +7,9 @@ import pytest
 import trio
 
 from a2a_actors import Agent, ConfigError, MemoryStore, PermissionDenied, serve
-from a2a_actors.server.exposure import Exposure
-from a2a_actors.server.http import RequestHead
+from a2a_actors.server.http.messages import RequestHead
 from a2a_actors.server.routes import Routes
+from a2a_actors.server.security.origins import Exposure
 from tests import support
 from tests.server.helpers import CARD, TOKENS, refused, send, text
 from tests.server.raw import dial, echo, fetch, get, request

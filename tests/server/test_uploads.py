@@ -2,8 +2,8 @@
 
 import struct
 
+from tests.server.bindings.test_websocket import HANDSHAKE
 from tests.server.raw import dial, echo, fetch, request
-from tests.server.test_websocket_binding import HANDSHAKE
 from tests.support import eventually, served
 
 LARGE = request(echo("x" * 400_000))

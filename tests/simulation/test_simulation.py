@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from a2a_actors.actors.context import ContextActor
-from a2a_actors.actors.courier import Courier
 from a2a_actors.actors.directory import Directory
-from a2a_actors.actors.journal import Journal
+from a2a_actors.actors.push.dispatcher import Courier
 from a2a_actors.actors.subscriber import Batch, Flow, Subscriber
-from a2a_actors.actors.task import TaskActor
-from a2a_actors.actors.turns import Turns
+from a2a_actors.actors.task.actor import TaskActor
+from a2a_actors.actors.task.log import Journal
+from a2a_actors.actors.task.machine import Turns
 from a2a_actors.protocol.log import TaskLog, encode_events, state_of
 from tests.simulation.world import simulate
 from tests.support import ROOT

@@ -10,10 +10,10 @@ from msgspec.json import decode, encode
 
 from a2a_actors.protocol import codec
 from a2a_actors.protocol.errors import CODES
-from a2a_actors.runtime.call import Call
+from a2a_actors.runtime.caller import Call
 from a2a_actors.runtime.reader import BatchReader
-from a2a_actors.server.connection import Connection
-from a2a_actors.server.wire import Wire
+from a2a_actors.server.http.connection import Connection
+from a2a_actors.server.http.transport import Wire
 
 _ERRORS = {codes.reason: kind for kind, codes in reversed(CODES.items())}
 _EVENT = re.compile(rb"(?:id: (\d+)\n)?data: (.*)\n\n")

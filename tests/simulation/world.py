@@ -16,15 +16,15 @@ import trio
 import trio.testing
 from trio._core import _run as scheduler  # trio has no public way to seed it
 
-from a2a_actors.actors import audience
 from a2a_actors.actors.supervisor import Supervisor, logger
 from a2a_actors.actors.system import System
+from a2a_actors.actors.task import fanout as audience
 from a2a_actors.protocol import ids
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.runtime.embedded import Runtime
 from a2a_actors.runtime.service import Service
-from a2a_actors.server.exposure import Exposure
 from a2a_actors.server.routes import Routes
+from a2a_actors.server.security.origins import Exposure
 from tests.simulation.callers import Caller
 from tests.simulation.database import FAULTS, Database, Link
 from tests.simulation.model import Model

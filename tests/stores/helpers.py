@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import trio
 
 from a2a_actors.limits import HandlerLimits
-from a2a_actors.stores.opening import open_store
+from a2a_actors.stores.urls import open_store
 
 
 class Webhooks:

@@ -7,7 +7,7 @@ import pytest
 
 from a2a_actors.limits import HandlerLimits
 from a2a_actors.stores.memory import MemoryStore
-from a2a_actors.stores.opening import open_store
+from a2a_actors.stores.urls import open_store
 from a2a_actors.testing.store_contract import StoreContract
 
 

@@ -9,8 +9,8 @@ from a2a_actors.protocol.log import ChunkEntry, StatusEntry
 from a2a_actors.protocol.types import TaskState
 from a2a_actors.stores.contract import TaskQuery
 from a2a_actors.stores.sql import reads
-from a2a_actors.stores.sql.link import Write
-from a2a_actors.testing.store_contract_steps import SCOPE, apply, chunk, create, listed, load, output
+from a2a_actors.stores.sql.connection import Write
+from a2a_actors.testing.store_contract.helpers import SCOPE, apply, chunk, create, listed, load, output
 from tests.stores.helpers import opened
 
 LARGE = b"x" * 100_000

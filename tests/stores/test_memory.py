@@ -8,7 +8,7 @@ from a2a_actors.protocol.log import StatusEntry, TaskLog, encode_task
 from a2a_actors.protocol.types import TaskState
 from a2a_actors.stores.contract import PushEntry, PushQuota, SendKey, StoredContext, Verdict
 from a2a_actors.stores.memory import MemoryStore
-from a2a_actors.testing.store_contract_steps import SCOPE, apply, create, listed, load, move, verdicts
+from a2a_actors.testing.store_contract.helpers import SCOPE, apply, create, listed, load, move, verdicts
 
 LARGE = b"x" * 40_000
 

@@ -8,7 +8,7 @@ import trio
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.stores.memory import MemoryStore
 from a2a_actors.stores.sql import schema
-from a2a_actors.testing.store_contract_steps import apply, create, listed
+from a2a_actors.testing.store_contract.helpers import apply, create, listed
 from tests.stores.helpers import opened, together
 
 

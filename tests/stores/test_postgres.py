@@ -7,7 +7,7 @@ import trio
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.stores.contract import PushEntry, Verdict
-from a2a_actors.testing.store_contract_steps import ROOMY, apply, create, listed, load, move, step
+from a2a_actors.testing.store_contract.helpers import ROOMY, apply, create, listed, load, move, step
 from tests.postgres_cluster import execute
 from tests.stores.helpers import eventually, opened, replicas
 
@@ -98,8 +98,8 @@ async def test_connections_that_go_silent_are_replaced(postgres_url, postgres_cl
 
 
 async def test_a_replica_frozen_in_a_write_holds_up_nobody_for_long(postgres_url):
-    from a2a_actors.stores.sql.link import Write
-    from a2a_actors.stores.sql.postgres_link import PostgresLink
+    from a2a_actors.stores.sql.connection import Write
+    from a2a_actors.stores.sql.postgres.connection import PostgresLink
 
     frozen = PostgresLink({"conninfo": postgres_url}, 30, "frozen")
     frozen.deadline = float("inf")

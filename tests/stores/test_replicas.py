@@ -6,7 +6,7 @@ from collections import Counter
 from a2a_actors.protocol.ids import Scope
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, SendKey, Start, Verdict
-from a2a_actors.testing.store_contract_steps import LONG, apply, create, listed, move, step, verdicts
+from a2a_actors.testing.store_contract.helpers import LONG, apply, create, listed, move, step, verdicts
 from tests.stores.helpers import replicas, together
 
 ROUNDS = range(15)

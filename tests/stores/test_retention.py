@@ -2,7 +2,7 @@ import trio
 
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, SendKey, StoredContext
-from a2a_actors.testing.store_contract_steps import ME, SCOPE, apply, create, listed, load
+from a2a_actors.testing.store_contract.helpers import ME, SCOPE, apply, create, listed, load
 from tests.stores.helpers import eventually, microseconds_ago, opened, replicas
 
 HOUR = 3600

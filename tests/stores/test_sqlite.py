@@ -14,7 +14,7 @@ import trio
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.types import PARKED
-from a2a_actors.testing.store_contract_steps import apply, chunk, create, listed, load, output
+from a2a_actors.testing.store_contract.helpers import apply, chunk, create, listed, load, output
 from tests.stores.helpers import opened
 
 

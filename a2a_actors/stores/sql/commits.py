@@ -11,7 +11,9 @@ from msgspec import Struct
 
 from ...protocol.lifecycle import Phase
 from ..contract import Commit, Receipt, Start, Verdict
-from .columns import (
+from .connection import Link, Query, Row, Write
+from .counts import Counts
+from .encoding import (
     LogRow,
     each,
     from_hex,
@@ -24,8 +26,6 @@ from .columns import (
     tenant_key,
     to_blob,
 )
-from .counts import Counts
-from .link import Link, Query, Row, Write
 from .push import Puts, is_held_by_another
 from .reads import LAST_EVENT, TASKS, rows_by_key
 from .schema import STATES

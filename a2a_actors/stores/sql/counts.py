@@ -6,8 +6,8 @@ sorted, which rules out deadlock.
 
 from collections.abc import Iterator, Mapping
 
-from .columns import each
-from .link import Write
+from .connection import Write
+from .encoding import each
 from .schema import COUNT_COLUMNS
 
 _ADD = "INSERT INTO a2a_counts VALUES {rows} ON CONFLICT (key) DO UPDATE SET " + ", ".join(

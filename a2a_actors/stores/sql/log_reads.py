@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...protocol.log import Entry
-from .columns import each_with, unpack_entries
-from .link import Link, Query, Row
+from .connection import Link, Query, Row
+from .encoding import each_with, unpack_entries
 
 _LARGE_VALUE = 16 * 1024
 _MARK = "'@' || CAST(l.last_event AS VARCHAR) || ' ' || l.task"

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import trio
 
-from .link import Link
+from .connection import Link
 
 L = TypeVar("L", bound=Link)
 P = ParamSpec("P")

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...protocol.lifecycle import Phase
 from ..contract import PushEntry, PushLease, PushQuota, Verdict
-from .columns import each, each_with, from_hex, key_of, key_within, microseconds, tenant_key, to_blob
+from .connection import Link, Query, Row, Write
 from .counts import count_configs
-from .link import Link, Query, Row, Write
+from .encoding import each, each_with, from_hex, key_of, key_within, microseconds, tenant_key, to_blob
 from .reads import LAST_EVENT, TASKS, rows_by_key
 
 _PUT = """INSERT INTO a2a_push_configs VALUES {rows}

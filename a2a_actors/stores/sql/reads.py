@@ -7,7 +7,8 @@ from msgspec import structs
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
 from ..contract import Mark, PushEntry, StoredContext, StoredTask, TaskPage, TaskQuery
-from .columns import (
+from .connection import Link, Query, Row
+from .encoding import (
     each,
     each_with,
     from_hex,
@@ -18,10 +19,9 @@ from .columns import (
     text_from_hex,
     unpack_names,
 )
-from .link import Link, Query, Row
+from .listing import Selection
 from .log_reads import LogDeleted, Logs, log_columns, log_size
 from .schema import STATES
-from .selection import Selection
 
 # A commit of chunks alone leaves the task's row as it is, so the log may be ahead of the row.
 LAST_EVENT = """coalesce((SELECT max(l.last_event) FROM a2a_log l

@@ -6,9 +6,9 @@ under locks, because any number of replicas may sweep at once.
 
 from itertools import accumulate
 
-from .columns import each, microseconds
+from .connection import Link, Query, Write
 from .counts import Counts
-from .link import Link, Query, Write
+from .encoding import each, microseconds
 from .reads import TASKS, rows_by_key
 from .schema import COUNT_COLUMNS
 

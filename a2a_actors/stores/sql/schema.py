@@ -6,7 +6,7 @@ the tests' fixtures.
 
 from ...protocol.errors import ConfigError
 from ...protocol.types import TaskState
-from .link import Write
+from .connection import Write
 
 # A state is stored as its place here, which is its number in A2A.
 STATES = (

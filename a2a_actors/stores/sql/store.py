@@ -26,7 +26,7 @@ from ..contract import (
 )
 from . import commits as batches
 from . import push, reads
-from .link import Link
+from .connection import Link
 from .pool import Pool
 from .retention import sweep
 

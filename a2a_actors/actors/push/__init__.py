@@ -1,0 +1,1 @@
+"""Delivers tasks' events to their webhooks."""

@@ -1,0 +1,1 @@
+"""One task: its state machine, the actor that carries out its effects, and its turns."""

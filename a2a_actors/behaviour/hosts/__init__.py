@@ -1,0 +1,1 @@
+"""Runs behaviours on asyncio and in threads."""

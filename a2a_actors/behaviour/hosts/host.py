@@ -1,0 +1,145 @@
+"""Where behaviours and lifespans run: on trio, on asyncio, or in threads.
+
+An agent whose behaviours are all on trio is called directly and pays for none of this. Any other has a `Host`
+for each runtime, which its lifespan opens and which reaches each turn in the place of the resources.
+"""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
+
+from ...portal import Side, Threads, TrioSide, enter_in_thread, trio_side
+from ...protocol.errors import BehaviourError, ConfigError
+from ..port import TurnSource
+from ..turn import Turn
+from .blocking import BlockingTurn
+from .proxy import Relay
+
+Loop: TypeAlias = Literal["trio", "asyncio"]
+Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
+
+# How long a lifespan in another thread may take to close. A behaviour may have blocked its loop for good.
+_CLOSING_PATIENCE = 30
+
+# How each library complains when it is called under the other, and the cure.
+_WRONG_LOOP = (
+    (
+        "trio",
+        ("no running event loop", "no current event loop", "trio.run received unrecognized yield"),
+        'The agent made an asyncio call outside asyncio. Use `async def` and Agent(..., loop="asyncio").',
+    ),
+    (
+        "asyncio",
+        ("must be called from async context", "Task got bad yield"),
+        'The agent made a trio call under loop="asyncio". Call agents through an AsyncioHandle.',
+    ),
+)
+
+
+class Host(NamedTuple):
+    resources: object
+    trio: TrioSide
+    asyncio: Side | None
+    threads: Threads
+    # For work that a thread may be waiting for, which would wait for ever if its elders took every place.
+    inner_threads: Threads
+
+
+@asynccontextmanager
+async def open_host(lifespan: Lifespan | None, loop: Loop, max_threads: int) -> AsyncIterator[Host]:
+    async with AsyncExitStack() as stack:
+        side = resources = None
+        if loop == "asyncio":
+            from ...portal.asyncio_loop import open_asyncio_side
+
+            side = await stack.enter_async_context(open_asyncio_side())
+        if lifespan is not None:
+            make = partial(open_lifespan, lifespan, loop)
+            opening = side.enter(make, patience=_CLOSING_PATIENCE) if side else make()
+            resources = await stack.enter_async_context(opening)
+        yield Host(resources, trio_side(), side, Threads(max_threads), Threads(max_threads))
+
+
+@asynccontextmanager
+async def open_lifespan(lifespan: Lifespan, loop: Loop) -> AsyncIterator[Any]:
+    """Runs on the agent's loop."""
+    async with AsyncExitStack() as stack:
+        try:
+            resources = await stack.enter_async_context(_as_async(lifespan()))
+        except Exception as error:
+            if advice := wrong_loop_advice(error, loop):
+                raise ConfigError(advice) from error
+            raise
+        yield resources
+
+
+def _as_async(manager: object) -> AbstractAsyncContextManager[Any]:
+    if isinstance(manager, AbstractAsyncContextManager):
+        return manager
+    if isinstance(manager, AbstractContextManager):
+        return enter_in_thread(manager, patience=_CLOSING_PATIENCE)
+    if inspect.iscoroutine(manager):
+        manager.close()
+    raise ConfigError(
+        f"lifespan must return a context manager, not {type(manager).__name__}. "
+        "Make it yield, under @contextlib.asynccontextmanager or @contextlib.contextmanager."
+    )
+
+
+def wrong_loop_advice(error: BaseException, loop: Loop) -> str:
+    """What to do, if the error or its cause comes of mixing up trio and asyncio."""
+    for cause in (error, error.__cause__):
+        if isinstance(cause, RuntimeError | TypeError):
+            for running, complaints, advice in _WRONG_LOOP:
+                if running == loop and any(complaint in str(cause) for complaint in complaints):
+                    return advice
+    return ""
+
+
+def _take_host(turn: Turn) -> Host:
+    host: Host = turn.resources
+    turn.resources = host.resources
+    return host
+
+
+async def run_on_trio(behaviour: Callable[[Any], Awaitable[object]], turn: Turn) -> object:
+    _take_host(turn)
+    return await behaviour(turn)
+
+
+async def run_on_asyncio(behaviour: Callable[[Any], Awaitable[object]], turn: Turn) -> object:
+    host, source = _take_host(turn), cast(TurnSource, turn._port)
+    assert host.asyncio is not None
+    run = partial(host.asyncio.run, patience=source.limits.executor_drain_timeout)
+    turn._port = Relay(source, host.trio, run)
+    return await run(behaviour, turn)
+
+
+async def run_in_thread(behaviour: Callable[[Any], object], turn: Turn) -> object:
+    host, source = _take_host(turn), cast(TurnSource, turn._port)
+    patience = source.limits.executor_drain_timeout
+
+    async def run_child(function: Callable[..., object], *args: object) -> object:
+        return await host.inner_threads.run(_call_plain, function, *args, patience=patience)
+
+    relay = Relay(source, host.trio, run_child)
+    threads = host.inner_threads if source.blocked_turns else host.threads
+    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, relay), patience=patience)
+
+
+def _call_plain(function: Callable[..., object], *args: object) -> object:
+    result = function(*args)
+    if inspect.iscoroutine(result):
+        result.close()
+        raise BehaviourError(
+            "A function that runs in a thread returned a coroutine. Make the behaviour an `async def` that "
+            "awaits it, and any decorator's wrapper too."
+        )
+    return result

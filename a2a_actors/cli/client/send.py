@@ -1,0 +1,240 @@
+"""`a2a-actors send`, `chat` and `watch`."""
+
+import shlex
+import sys
+from contextlib import AbstractAsyncContextManager, suppress
+from math import inf
+from pathlib import Path
+
+import click
+import msgspec
+import trio
+
+from ...client import Dialogue, TimedOut
+from ...client.errors import no_task_named
+from ...protocol.errors import A2AError, ConfigError, UnsupportedOperation
+from ...protocol.types import Event, Part
+from ...runtime.handle import EventStream
+from .attachments import attached, prepare_folder
+from .command import Contact, Exit, agent_command, report, until_interrupted
+from .render import Transcript
+
+_CANCEL_TIMEOUT = 5
+_CHAT_HELP = "/file PATH attaches a file, /new starts afresh, /quit or Ctrl-D leaves. Ctrl-C stops an answer."
+
+save_option = click.option(
+    "--save", "folder", type=click.Path(file_okay=False, path_type=Path), help="Save the agent's files here."
+)
+_task_option = click.option("--task", "task_id", default="", metavar="ID", help="Answer this task.")
+_context_option = click.option(
+    "--context", "context_id", default="", metavar="ID", help="Continue this conversation."
+)
+_max_wait_option = click.option(
+    "--max-wait",
+    type=click.FloatRange(0, min_open=True),
+    default=inf,
+    metavar="SECONDS",
+    help="Stop waiting after this long, and leave the task running.",
+)
+
+
+@agent_command("send")
+@click.argument("words", nargs=-1, metavar="[TEXT]...")
+@click.option("--file", "-f", "files", multiple=True, type=click.Path(path_type=Path), help="Attach a file.")
+@click.option("--data", metavar="JSON", help="Attach a data part.")
+@_task_option
+@_context_option
+@click.option("--key", default="", help="An idempotency key: sends with the same one run once.")
+@click.option("--no-wait", is_flag=True, help="Print the task's id as soon as it is accepted.")
+@_max_wait_option
+@save_option
+async def send(
+    contact: Contact,
+    words: tuple[str, ...],
+    files: tuple[Path, ...],
+    data: str | None,
+    task_id: str,
+    context_id: str,
+    key: str,
+    no_wait: bool,
+    max_wait: float,
+    folder: Path | None,
+) -> Exit:
+    """Send a message, and print the answer as it comes.
+
+    With - as TEXT, or with nothing else to send, it reads standard input. Ctrl-C cancels the task.
+    """
+    remote, screen = contact.remote, contact.screen
+    screen.close()  # no spinner over a terminal that is being read
+    parts = _parts(words, files, data)
+    screen.spin("Waiting")
+    prepare_folder(folder)
+    if no_wait:
+        task = await remote.send(
+            parts, wait=False, task_id=task_id, context_id=context_id, idempotency_key=key
+        )
+        if screen.as_json:
+            screen.json(task)
+        else:
+            screen.line(task.id or task.text)
+        return Exit.after(task) if task.state.is_finished else Exit.OK
+    stream = remote.stream(parts, task_id=task_id, context_id=context_id, idempotency_key=key)
+    transcript = Transcript(contact, folder)
+    with until_interrupted():
+        with trio.move_on_after(max_wait):
+            try:
+                await _show_turn(stream, transcript, is_answer=bool(task_id))
+            except A2AError:
+                if stream.has_task:
+                    transcript.suggest_next(stream.task)
+                raise
+        if not stream.has_task:
+            raise no_task_named(max_wait)
+        if screen.as_json:
+            screen.json(stream.task)
+        transcript.suggest_next(stream.task)
+        return Exit.after(stream.task)
+    await _cancel(contact, stream.task_id)
+    return Exit.INTERRUPTED
+
+
+@agent_command("chat")
+@_task_option
+@_context_option
+@save_option
+async def chat(contact: Contact, task_id: str, context_id: str, folder: Path | None) -> Exit:
+    """Talk with an agent, a line at a time."""
+    remote, screen = contact.remote, contact.screen
+    prepare_folder(folder)
+    dialogue = Dialogue(remote, context_id=context_id, task_id=task_id)
+    is_live = sys.stdin.isatty()
+    if is_live:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives `input` editing and history
+        screen.note(f"{remote.card.name}: {remote.card.description}")
+        screen.note(_CHAT_HELP)
+    code = Exit.OK
+    files: list[Part] = []
+    while (line := _next_line(contact, is_live)) not in (None, "/quit", "/exit"):
+        try:
+            if line == "/new":
+                dialogue, files = Dialogue(remote), []
+            elif line == "/help":
+                screen.note(_CHAT_HELP)
+            elif line and line.partition(" ")[0] == "/file":
+                files.append(attached(Path(line.removeprefix("/file").strip().strip("'\"")).expanduser()))
+                screen.note(f"{files[-1].filename} goes with your next message.")
+            elif line:
+                code = await _chat_turn(contact, dialogue, [Part(text=line), *files], folder)
+                files = []
+        except (A2AError, ConfigError) as error:
+            code = report(screen, error)
+        if not is_live and code not in (Exit.OK, Exit.NEEDS_ANSWER):
+            break  # the rest of a script was written for an answer that did not come
+    if dialogue.context_id:
+        ids = ["--context", dialogue.context_id, *(["--task", dialogue.task_id] if dialogue.task_id else [])]
+        screen.note(f"To go on: {shlex.join(['a2a-actors', 'chat', contact.agent, *ids])}")
+    return Exit.OK if is_live else code
+
+
+@agent_command("watch")
+@click.argument("task_id")
+@click.option("--after", metavar="EVENT_ID", help="Start from the task as it stood at this event.")
+@_max_wait_option
+@save_option
+async def watch(
+    contact: Contact, task_id: str, after: str | None, max_wait: float, folder: Path | None
+) -> Exit:
+    """Follow a task, across its turns, until it finishes. Ctrl-C leaves it running."""
+    remote, screen = contact.remote, contact.screen
+    prepare_folder(folder)
+    transcript = Transcript(contact, folder)
+
+    def show(event: Event) -> None:
+        transcript.show_event(event)
+        if screen.as_json:
+            screen.json(event)
+
+    stream = remote.subscribe(task_id, last_event_id=after)
+    with trio.move_on_after(max_wait):
+        try:
+            async with stream:
+                async for event in stream:
+                    show(event)
+                    if event.status and event.status.state.is_parked:
+                        transcript.suggest_next(stream.task)
+                        screen.spin("Waiting for an answer")
+        except UnsupportedOperation:
+            if not (task := await remote.get(task_id)).state.is_finished:
+                raise
+            show(Event(task=task))
+            return Exit.after(task)
+    if not stream.has_task:
+        raise TimedOut.of("The agent sent nothing", "max_wait", max_wait)
+    return Exit.after(stream.task)
+
+
+def _parts(words: tuple[str, ...], files: tuple[Path, ...], data: str | None) -> list[Part]:
+    text = " ".join(words)
+    if text == "-" or not (words or files or data or sys.stdin.isatty()):
+        try:
+            text = sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+        except UnicodeDecodeError:
+            raise ConfigError("Standard input is not text in UTF-8. Attach a file with --file.") from None
+    parts = [*([Part(text=text)] if text else []), *map(attached, files)]
+    if data is not None:
+        try:
+            parts.append(Part(data=msgspec.json.decode(data)))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ConfigError(f"--data is not JSON: {error}") from None
+    if not parts:
+        raise ConfigError("There is nothing to send. Give TEXT, --file or --data.")
+    return parts
+
+
+async def _show_turn(
+    opening: AbstractAsyncContextManager[EventStream], transcript: Transcript, *, is_answer: bool
+) -> None:
+    async with opening as events:
+        async for event in events:
+            if event.task is not None and is_answer:
+                transcript.show_status(event.task.status)  # its artifacts are those of earlier turns
+            else:
+                transcript.show_event(event)
+
+
+async def _chat_turn(contact: Contact, dialogue: Dialogue, parts: list[Part], folder: Path | None) -> Exit:
+    contact.screen.spin("Waiting")
+    stream = contact.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
+    with until_interrupted() as scope:
+        await _show_turn(
+            dialogue.follow(stream), Transcript(contact, folder), is_answer=bool(dialogue.task_id)
+        )
+    if scope.cancelled_caught:
+        await _cancel(contact, stream.task_id)
+        dialogue.task_id = ""
+        return Exit.INTERRUPTED
+    if contact.screen.as_json:
+        contact.screen.json(stream.task)
+    return Exit.after(stream.task)
+
+
+async def _cancel(contact: Contact, task_id: str) -> None:
+    if not task_id:
+        return contact.screen.note("Interrupted before the agent named a task.")
+    contact.screen.spin("Canceling")
+    with trio.move_on_after(_CANCEL_TIMEOUT), suppress(A2AError):
+        task = await contact.remote.cancel(task_id)
+        return contact.screen.note(f"Task {task.id} is {task.state}.")
+    return contact.screen.complain(f"Task {task_id} could not be canceled.")
+
+
+def _next_line(contact: Contact, is_live: bool) -> str | None:
+    contact.screen.close()
+    try:
+        # This blocks trio, which has nothing else to do; only the main thread gets line editing and Ctrl-C.
+        return input("> " if is_live else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        if is_live:
+            click.echo(err=True)
+        return None

@@ -1,0 +1,1 @@
+"""Follows a task across broken streams and polls, and gives each event once."""

@@ -1,0 +1,169 @@
+"""Adds events up to a task, and works out which events a snapshot stands for. No I/O.
+
+Work per chunk is constant: text is joined only when the task is asked for.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import final
+
+from msgspec import structs
+
+from ...protocol.codec import encode
+from ...protocol.errors import LimitExceeded
+from ...protocol.types import (
+    SETTLED,
+    Artifact,
+    Event,
+    JsonObject,
+    Message,
+    Part,
+    Task,
+    TaskArtifactUpdateEvent,
+    TaskStatus,
+)
+
+# Counted for each piece beside its content, so that a flood of empty ones meets the limit too.
+_OVERHEAD = 64
+
+
+@final
+class _Growing:
+    """One artifact. A `str` among its pieces is plain text that joins the plain text next to it."""
+
+    __slots__ = ("first", "pieces", "size")
+
+    def __init__(self, first: Artifact) -> None:
+        self.first = first
+        self.pieces: list[str | Part] = []
+        self.size = 0
+
+    def parts(self) -> tuple[Part, ...]:
+        parts: list[Part] = []
+        run: list[str] = []
+        for piece in (*self.pieces, None):
+            if isinstance(piece, str):
+                run.append(piece)
+                continue
+            if run:
+                parts.append(Part(text="".join(run)))
+                run = []
+            if piece is not None:
+                parts.append(piece)
+        return tuple(parts)
+
+
+@final
+class Assembly:
+    def __init__(self, task: Task, max_task_bytes: int) -> None:
+        self.status = task.status
+        self._base = task
+        self._history = list(task.history)
+        self._metadata = dict(task.metadata or {})
+        self._max_task_bytes = max_task_bytes
+        self._artifacts: dict[str, _Growing] = {}
+        self._size = 0
+        for artifact in task.artifacts:
+            # Some agents list each chunk as an artifact of its own, under the same id.
+            self.add_chunk(artifact, append=True)
+
+    def task(self) -> Task:
+        artifacts = tuple(
+            structs.replace(each.first, parts=each.parts()) for each in self._artifacts.values()
+        )
+        history, metadata = tuple(self._history), dict(self._metadata) or self._base.metadata
+        return structs.replace(
+            self._base, status=self.status, artifacts=artifacts, history=history, metadata=metadata
+        )
+
+    def add_chunk(self, chunk: Artifact, *, append: bool, is_last: bool = False) -> None:
+        growing = self._artifacts.get(chunk.artifact_id)
+        size, parts = _OVERHEAD, chunk.parts
+        if growing is None or not append:
+            self._size -= growing.size if growing else 0
+            growing = self._artifacts[chunk.artifact_id] = _Growing(chunk)
+            size += len(chunk.artifact_id) + len(chunk.name) + len(chunk.description)
+        elif chunk.metadata:
+            merged = {**(growing.first.metadata or {}), **chunk.metadata}
+            growing.first = structs.replace(growing.first, metadata=merged)
+        if chunk.metadata:
+            size += len(encode(chunk.metadata))
+        only = parts[0] if len(parts) == 1 else None
+        if only and only.text is not None and not (only.metadata or only.media_type or only.filename):
+            if only.text or not (append and is_last):  # not just the mark of the end
+                growing.pieces.append(only.text)
+            size += len(only.text)
+        else:
+            growing.pieces += parts
+            size += len(encode(parts)) + _OVERHEAD * len(parts)
+        growing.size += size
+        self._count(size)
+
+    def set_status(self, status: TaskStatus, metadata: JsonObject | None) -> None:
+        self.status = status
+        if metadata:  # merged into the task's, as a2a-sdk does
+            self._metadata |= metadata
+            self._count(len(encode(metadata)))
+        if status.message is not None and status.state in SETTLED:
+            self.add_message(status.message)
+
+    def add_message(self, message: Message) -> None:
+        if not self._history or self._history[-1].message_id != message.message_id:
+            self._history.append(message)
+            self._count(len(encode(message)))
+
+    def catch_up(self, snapshot: Task) -> list[Event]:
+        """Take in a snapshot but for its status, and return the chunks that it has and we had not."""
+        self._base, self._metadata = snapshot, dict(snapshot.metadata or self._metadata)
+        self._history = list(snapshot.history or self._history)
+        events = []
+        for artifact, append in list(self._news(snapshot)):
+            self.add_chunk(artifact, append=append)
+            update = TaskArtifactUpdateEvent(
+                task_id=snapshot.id, context_id=snapshot.context_id, artifact=artifact, append=append
+            )
+            events.append(Event(artifact_update=update))
+        return events
+
+    def _news(self, snapshot: Task) -> Iterator[tuple[Artifact, bool]]:
+        for artifact in Assembly(snapshot, self._max_task_bytes).task().artifacts:
+            growing = self._artifacts.get(artifact.artifact_id)
+            had = growing.parts() if growing else ()
+            if growing and (rest := _beyond(had, artifact.parts)) is not None:
+                if rest:
+                    yield structs.replace(artifact, parts=rest), True
+            # A store may lag behind its stream. Once the task has settled, though, the snapshot is right.
+            elif not growing or snapshot.state in SETTLED or _beyond(artifact.parts, had) is None:
+                yield artifact, False
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > self._max_task_bytes:
+            raise LimitExceeded.of("The task's content", "max_task_bytes", self._max_task_bytes)
+
+
+def _beyond(start: Sequence[Part], whole: Sequence[Part]) -> tuple[Part, ...] | None:
+    """What follows `start` in `whole`, however each has cut its text into parts. None if it is no prefix."""
+    rest = deque(whole)
+    used = 0  # of the text of rest[0]
+    for part in start:
+        if part.text is None:
+            while rest and rest[0].text == "":
+                rest.popleft()
+            if used or not rest or rest.popleft() != part:
+                return None
+            continue
+        matched = 0
+        while matched < len(part.text):
+            if not rest or (text := rest[0].text) is None:
+                return None
+            length = min(len(text) - used, len(part.text) - matched)
+            if not text.startswith(part.text[matched : matched + length], used):
+                return None
+            matched, used = matched + length, used + length
+            if used == len(text):
+                rest.popleft()
+                used = 0
+    if used:
+        rest[0] = structs.replace(rest[0], text=(rest[0].text or "")[used:])
+    return tuple(rest) if any(part.text != "" for part in rest) else ()

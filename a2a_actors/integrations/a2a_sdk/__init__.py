@@ -1,0 +1,23 @@
+"""Makes an `Agent` of an a2a-sdk executor. The SDK is imported only when that is asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+from ...behaviour.agent import Agent
+from ...extras import require_extra
+from ...protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from a2a.server.agent_execution import AgentExecutor
+    from a2a.types import AgentCard
+
+
+def agent_from_executor(executor: "AgentExecutor", card: "AgentCard | None" = None, **options: Any) -> Agent:
+    """Run an unchanged `AgentExecutor`. `options` are those of `Agent`, and override what `card` says."""
+    require_extra("sdk", "agent_from_executor")
+    from .convert import options_of
+    from .executor import ExecutorBehaviour
+
+    if isinstance(executor, type) or not (hasattr(executor, "execute") and hasattr(executor, "cancel")):
+        raise ConfigError(f"agent_from_executor takes an instance of an AgentExecutor, not {executor!r}.")
+    described = {"name": "", "description": ""} if card is None else options_of(card)
+    return Agent(ExecutorBehaviour(executor), loop="asyncio", **described | options)

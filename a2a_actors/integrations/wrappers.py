@@ -1,0 +1,139 @@
+"""Makes a trio method into one for asyncio or for blocking code, with the same signature and documentation.
+
+The method runs on its object's own trio loop. Cancelling the caller cancels it, so a cancelled `send` cancels
+its task.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, final
+
+import trio
+from typing_extensions import TypeVar
+
+from ..exception_groups import without_lone_groups
+from ..portal import Feed, Held, TrioSide, trio_side
+from ..protocol.types import Event
+from ..runtime.handle import EventStream
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Handle = TypeVar("Handle", default=Any, covariant=True)
+
+_Numbered: TypeAlias = tuple[Event, str | None]
+_Method: TypeAlias = Callable[Concatenate[Any, P], T]
+
+
+class Crossed(Generic[Handle]):
+    def __init__(self, handle: Handle, side: TrioSide | None = None) -> None:
+        """Wrap a trio handle, on its trio loop or in a behaviour or lifespan that this loop has started."""
+        self.handle = handle  # may be used only on `side`
+        self.side = side or trio_side()
+
+    def _bind(self, method: Callable[..., T], args: Any, kwargs: Any) -> Callable[[], T]:
+        # By name, so that a subclass's version is the one that runs.
+        bound: Callable[..., T] = getattr(self.handle, method.__name__)
+        return partial(bound, *args, **kwargs)
+
+
+@final
+class Events:
+    """The events of one task. Read them with `async for`, or with `for` in blocking code."""
+
+    def __init__(self, feed: Feed[_Numbered], last_event_id: str | None) -> None:
+        self._feed = feed
+        self.last_event_id = last_event_id  # pass it to `subscribe` to go on after the last event read
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        event, self.last_event_id = await anext(self._feed)
+        return event
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        event, self.last_event_id = next(self._feed)
+        return event
+
+
+class _WithIds(AsyncIterator[_Numbered]):
+    """Each event travels with its id, because the trio side reads ahead."""
+
+    def __init__(self, events: EventStream) -> None:
+        self._events = events
+
+    async def __anext__(self) -> _Numbered:
+        return await anext(self._events), self._events.last_event_id
+
+
+def _follow(
+    side: TrioSide, make: Callable[[], AbstractAsyncContextManager[EventStream]]
+) -> Held[Feed[_Numbered]]:
+    @asynccontextmanager
+    async def numbered() -> AsyncIterator[_WithIds]:
+        async with make() as events:
+            yield _WithIds(events)
+
+    return side.follow(numbered)
+
+
+def awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.side.run(self._bind(method, args, kwargs))
+
+    return call
+
+
+def blocking(method: _Method[P, Awaitable[T]]) -> _Method[P, T]:
+    @wraps(method)
+    def call(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.side.run_blocking(self._bind(method, args, kwargs))
+
+    return call
+
+
+def awaited_stream(
+    method: _Method[P, AbstractAsyncContextManager[EventStream]],
+) -> _Method[P, AbstractAsyncContextManager[Events]]:
+    @wraps(method, updated=())  # without the mark of an abstract method
+    async def call(self: Crossed, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
+        async with _follow(self.side, self._bind(method, args, kwargs)) as feed:
+            yield Events(feed, kwargs.get("last_event_id"))
+
+    return asynccontextmanager(call)
+
+
+def blocking_stream(
+    method: _Method[P, AbstractAsyncContextManager[EventStream]],
+) -> _Method[P, AbstractContextManager[Events]]:
+    @wraps(method, updated=())
+    def call(self: Crossed, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
+        with _follow(self.side, self._bind(method, args, kwargs)) as feed:
+            yield Events(feed, kwargs.get("last_event_id"))
+
+    return contextmanager(call)
+
+
+def served(serve: _Method[P, Awaitable[None]]) -> _Method[P, Held[str]]:
+    @asynccontextmanager
+    async def running(start: Callable[..., Awaitable[None]]) -> AsyncIterator[str]:
+        with without_lone_groups():
+            async with trio.open_nursery() as nursery:
+                yield str(await nursery.start(start))
+                nursery.cancel_scope.cancel()
+
+    def serving(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> Held[str]:
+        """Serve for the length of a block, which gets the URL. It takes the options of `serve`."""
+        return self.side.enter(partial(running, partial(serve, self.handle, *args, **kwargs)))
+
+    return serving

@@ -1,0 +1,1 @@
+"""Outgoing connections, for the client, webhooks and JWKS alike."""

@@ -1,0 +1,87 @@
+"""URLs: where they lead, and how they may be printed. No I/O, so a name is never judged by its addresses."""
+
+import re
+import socket
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Self, final
+from urllib.parse import quote, urlsplit
+
+from msgspec import Struct
+
+from .hosts import ip_of, is_local_name, is_loopback
+
+HTTP_SCHEMES = ("http", "https")
+
+_DEFAULT_PORTS = MappingProxyType({"http": 80, "ws": 80, "https": 443, "wss": 443})
+_HOST = re.compile(r"[a-z0-9_.-]{1,253}|[0-9a-f:.]{2,45}")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_LEGAL_IN_TARGET = "%/?:@!$&'()*+,;=[]"
+
+
+@final
+class Address(Struct, frozen=True):
+    scheme: str
+    host: str  # ASCII, and without brackets
+    port: int
+    target: str  # the path and the query, which may be a secret
+
+    @classmethod
+    def parse(cls, url: str, schemes: tuple[str, ...] = HTTP_SCHEMES) -> Self:
+        """Raises ValueError, whose text quotes nothing of the URL."""
+        if not url.isprintable() or " " in url:
+            raise ValueError("holds a space or a control character")
+        try:
+            parts = urlsplit(url)
+            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        except ValueError:
+            raise ValueError("has a malformed host or port") from None
+        if parts.scheme not in schemes:
+            raise ValueError(f"must start with {' or '.join(f'{scheme}://' for scheme in schemes)}")
+        if "@" in parts.netloc:
+            raise ValueError("must not hold a user or password; put credentials in a header")
+        if not _HOST.fullmatch(host) or port == 0:
+            raise ValueError("has a malformed host or port" if host else "has no host")
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return cls(parts.scheme, host, port or _DEFAULT_PORTS[parts.scheme], quote(target, _LEGAL_IN_TARGET))
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self.scheme in ("https", "wss")
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    @property
+    def may_be_this_machine(self) -> bool:
+        """Also the spellings of loopback that `is_loopback` does not vouch for, such as 127.1 and 0.0.0.0."""
+        host = self.host.removesuffix(".")
+        with suppress(OSError):
+            host = socket.inet_ntoa(socket.inet_aton(host))
+        return is_local_name(host) or ((ip := ip_of(host)) is not None and ip.is_unspecified)
+
+    @property
+    def host_and_port(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def authority(self) -> str:
+        return self.host_and_port.removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
+
+    @property
+    def origin(self) -> str:
+        """Safe to print, even if a card named it."""
+        return f"{self.scheme}://{self.authority}"
+
+    def __repr__(self) -> str:
+        return f"<Address {self.origin}>"
+
+
+def redacted(url: str) -> str:
+    """Without userinfo, query and fragment. It goes by punctuation alone, since the URL may not parse."""
+    scheme = found[0] if (found := _SCHEME.match(url)) else ""
+    userinfo, at, rest = url.removeprefix(scheme).rpartition("@")
+    if "?" in userinfo or "#" in userinfo:
+        return f"{scheme}***"  # a password with a ? looks just like a query with an @
+    return scheme + ("***@" if at else "") + re.sub(r"(?s)([?#]).*", r"\1***", rest)

@@ -1,0 +1,158 @@
+"""asyncio as a `Side`. Import this module only when asyncio is wanted."""
+
+import asyncio
+import contextvars
+import sys
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
+from functools import partial
+from typing import Any, TypeAlias, TypeVar, final
+
+import trio
+
+from .future import Handoff, Inbox, logger
+from .job import Held, Job
+from .loop import HOST, Side
+from .threads import start_thread
+from .waits import asyncio_inbox, this_thread, wait
+
+T = TypeVar("T")
+
+_NewLoop: TypeAlias = Callable[[], asyncio.AbstractEventLoop]
+
+# How long tasks that are still there get to clean up when their loop closes.
+_LAST_CHANCE = 2
+_EXECUTOR_THREADS = 256
+_LASTING = trio.lowlevel.RunVar["Handoff[Side | Exception] | None"]("lasting", default=None)
+
+
+@final
+class AsyncioSide(Side):
+    """Made in the loop's own thread."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(asyncio_inbox(loop))
+        self._loop = loop
+
+    def _begin(self, job: Job[T], work: Callable[[], Awaitable[T]], context: contextvars.Context) -> None:
+        task = self._loop.create_task(self._perform(job, work), context=context)
+        self._inbox.jobs[job] = task.cancel
+        task.add_done_callback(partial(self._on_done, job))
+
+    async def _perform(self, job: Job[T], work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            self._finish(job, await work())
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:  # SystemExit too, which would stop the loop
+            self._finish(job, error=error)
+
+    def _on_done(self, job: Job[Any], task: asyncio.Task[None]) -> None:
+        """Here and not in the task, which may be cancelled before its first line."""
+        try:
+            task.result()
+        except asyncio.CancelledError as cancellation:
+            error = RuntimeError("The asyncio task was cancelled, and not by its caller.")
+            error.__cause__ = cancellation
+            self._finish(job, error=None if job.is_cancelled else error)
+
+
+def open_asyncio_side(new_loop: _NewLoop = asyncio.new_event_loop) -> AbstractAsyncContextManager[Side]:
+    """On trio: the loop of the asyncio program that opened this trio loop, or else a new one in a thread.
+
+    Leaving closes a new loop, after it has cancelled the tasks that are left there.
+    """
+    if host := HOST.get():
+        return nullcontext(host)
+    return Held(lambda *signals: start_thread(_run_loop, new_loop, *signals), 2 * _LAST_CHANCE + 1)
+
+
+async def lasting_asyncio_side() -> Side:
+    """On trio: like `open_asyncio_side`, but one loop for all who ask, which stays until trio ends.
+
+    It carries gRPC and no user's code, so it can be uvloop, which saves a tenth of a call's cost.
+    """
+    if (opened := _LASTING.get()) is None:
+        _LASTING.set(opened := Handoff())
+        trio.lowlevel.spawn_system_task(_keep_open, opened)
+    await wait(opened)
+    if isinstance(opened.value, Exception):
+        raise opened.value
+    return opened.value
+
+
+async def _keep_open(opened: Handoff[Side | Exception]) -> None:
+    try:
+        if sys.platform == "win32":
+            from asyncio import new_event_loop
+        else:
+            from uvloop import new_event_loop
+        async with open_asyncio_side(new_event_loop) as side:
+            opened.give(side)
+            await trio.sleep_forever()
+    except Exception as error:  # out of a system task, it would crash trio
+        _LASTING.set(None)
+        opened.give(error)
+
+
+def _run_loop(new_loop: _NewLoop, opened: Handoff[Side], leave: Handoff[None]) -> None:
+    this_thread.interruption = None  # only `leave` stops a loop
+    loop = new_loop()
+    inbox = asyncio_inbox(loop)
+    with closing(inbox), closing(loop):
+        loop.set_default_executor(_DaemonExecutor(inbox))
+        left = loop.create_future()
+        leave.when_given(partial(inbox.post, left.set_result, None))
+        opened.give(AsyncioSide(loop))
+        while not left.done():
+            try:
+                loop.run_until_complete(left)
+            except (SystemExit, KeyboardInterrupt):  # asyncio lets these out of any task
+                logger.exception("An asyncio task tried to exit. The loop goes on for the others.")
+        loop.run_until_complete(_clear_loop())
+
+
+async def _clear_loop() -> None:
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_LAST_CHANCE)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.get_running_loop().shutdown_asyncgens(), _LAST_CHANCE)
+
+
+@final
+class _DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. Python joins a stock executor's threads at exit, however long that takes.
+
+    Only the loop's thread uses it. It is a subclass because asyncio accepts no other.
+    """
+
+    def __init__(self, inbox: Inbox) -> None:
+        super().__init__()
+        self._inbox = inbox
+        self._free = _EXECUTOR_THREADS
+        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._waiting.append((future, partial(function, *args, **kwargs)))
+        self._start_more()
+        return future
+
+    def _start_more(self, freed: int = 0) -> None:
+        self._free += freed
+        while self._free and self._waiting:
+            future, call = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                trio.lowlevel.start_thread_soon(call, partial(self._deliver, future), "a2a_actors")
+                self._free -= 1
+
+    def _deliver(self, future: Future[Any], result: Any) -> None:
+        self._inbox.post(self._start_more, 1)
+        try:
+            future.set_result(result.unwrap())
+        except BaseException as error:
+            future.set_exception(error)

@@ -1,0 +1,84 @@
+"""A bounded queue from one writer to one reader in another thread.
+
+Neither crosses to the other unless it has to wait, and a cancelled read loses nothing.
+"""
+
+from collections import deque
+from typing import Generic, Self, TypeVar, final
+
+from .future import Handoff
+from .waits import check_cancelled, wait, wait_blocking
+
+T = TypeVar("T")
+
+
+@final
+class Feed(Generic[T]):
+    """Read it with `async for` on either loop, or with `for` in a thread."""
+
+    def __init__(self, size: int = 64) -> None:
+        self._size = size
+        self._items: deque[T] = deque()
+        self._end: Handoff[BaseException | None] = Handoff()
+        self._filled: Handoff[None] | None = None
+        self._emptied: Handoff[None] | None = None
+
+    async def put(self, item: T, *, fills: bool = False) -> None:
+        """Add an item, and then wait if the feed is full, or if this item `fills` it by its size."""
+        self._items.append(item)
+        self._wake_reader()
+        if fills or len(self._items) >= self._size:
+            emptied = self._emptied = Handoff()
+            if self._items:
+                await wait(emptied)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """The reader gets what is left, and then the error."""
+        self._end.give(error)
+        self._wake_reader()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while filled := self._reason_to_wait():
+            await wait(filled)
+        return self._take(StopAsyncIteration)
+
+    async def take_all(self) -> list[T]:
+        """Wait for an item, and take all that are there. Empty at the end."""
+        try:
+            first = await self.__anext__()
+        except StopAsyncIteration:
+            return []
+        return [first, *[self._take(StopIteration) for _ in range(len(self._items))]]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        check_cancelled()
+        while filled := self._reason_to_wait():
+            wait_blocking(filled)
+        return self._take(StopIteration)
+
+    def _wake_reader(self) -> None:
+        filled = self._filled
+        if filled is not None and not filled.is_given:
+            filled.give(None)
+
+    def _reason_to_wait(self) -> Handoff[None] | None:
+        if self._items:
+            return None
+        filled = self._filled = Handoff()
+        return None if self._items or self._end.is_given else filled
+
+    def _take(self, stop: type[Exception]) -> T:
+        if not self._items:
+            raise self._end.value or stop
+        item = self._items.popleft()
+        if len(self._items) <= self._size // 2:
+            emptied = self._emptied
+            if emptied is not None and not emptied.is_given:
+                emptied.give(None)
+        return item

@@ -1,0 +1,81 @@
+"""Runs blocking functions in daemon threads, so that one that never returns cannot keep the process alive.
+
+A thread is cancelled by `ThreadCancelled`, which its next wait through this package raises.
+"""
+
+import contextvars
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, final
+
+import trio
+
+from .future import Handoff
+from .job import Held, Job
+from .waits import CALLING_TRIO, Interruption, ThreadCancelled, this_thread, trio_inbox, wait_blocking
+
+if TYPE_CHECKING:
+    import outcome
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+def context_to_carry() -> contextvars.Context:
+    context = contextvars.copy_context()
+    if trio.lowlevel.in_trio_run():
+        context.run(CALLING_TRIO.set, trio_inbox())
+    return context
+
+
+def start_thread(function: Callable[[*Args], T], *args: *Args) -> Job[T]:
+    interruption, context = Interruption(), context_to_carry()
+    job: Job[T] = Job(function, lambda _: interruption.request())
+
+    def work() -> T:
+        this_thread.interruption = interruption
+        try:
+            return context.run(function, *args)
+        finally:
+            this_thread.interruption = this_thread.loop = None  # the thread will be used again
+
+    def deliver(result: "outcome.Outcome[T]") -> None:
+        try:
+            job.finish(result.unwrap())
+        except BaseException as error:
+            job.finish(error=None if job.is_cancelled and isinstance(error, ThreadCancelled) else error)
+
+    trio.lowlevel.start_thread_soon(work, deliver, "a2a_actors")
+    return job
+
+
+@final
+class Threads:
+    """Threads for trio to call, at most `limit` at a time. One that is left running keeps its place."""
+
+    def __init__(self, limit: int) -> None:
+        self._limiter = trio.CapacityLimiter(limit)
+
+    async def run(self, function: Callable[[*Args], T], *args: *Args, patience: float = inf) -> T:
+        place = object()
+        await self._limiter.acquire_on_behalf_of(place)
+        try:
+            job = start_thread(function, *args)
+        except BaseException:
+            self._limiter.release_on_behalf_of(place)
+            raise
+        job.done.when_given(partial(trio_inbox().post, self._limiter.release_on_behalf_of, place))
+        return await job.join(patience)
+
+
+def enter_in_thread(manager: AbstractContextManager[T, Any], *, patience: float = inf) -> Held[T]:
+    """Enter and leave a plain context manager in one thread of its own."""
+
+    def hold(opened: Handoff[T], leave: Handoff[None]) -> None:
+        with manager as value:
+            opened.give(value)
+            wait_blocking(leave, shield=True)
+
+    return Held(lambda *signals: start_thread(hold, *signals), patience)

@@ -1,0 +1,157 @@
+"""Waits for a `Handoff` on trio, on asyncio or in a plain thread, and is cancelled as each of those is."""
+
+import contextvars
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from math import inf
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, final
+
+import trio
+
+from .future import Handoff, Inbox
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class ThreadCancelled(BaseException):
+    """Raised once in a thread whose work was cancelled. Clean up in `finally`, and let it pass."""
+
+
+@final
+class Interruption:
+    """The cancellation of one thread's work."""
+
+    __slots__ = ("is_pending", "wake")
+
+    def __init__(self) -> None:
+        self.is_pending = False
+        self.wake: Callable[[], object] = _nothing
+
+    def request(self) -> None:
+        self.is_pending = True
+        self.wake()
+
+
+class _ThisThread(threading.local):
+    interruption: Interruption | None = None
+    loop: "asyncio.AbstractEventLoop | None" = None
+    inbox: Inbox  # of `loop`
+
+
+this_thread = _ThisThread()
+_TRIO_INBOX = trio.lowlevel.RunVar[Inbox]("inbox")
+# The inbox of the trio loop that started the present work.
+CALLING_TRIO: contextvars.ContextVar[Inbox | None] = contextvars.ContextVar("calling_trio", default=None)
+
+
+def trio_inbox() -> Inbox:
+    try:
+        return _TRIO_INBOX.get()
+    except LookupError:
+        _TRIO_INBOX.set(Inbox(trio.lowlevel.current_trio_token().run_sync_soon))
+        return _TRIO_INBOX.get()
+
+
+def asyncio_inbox(loop: "asyncio.AbstractEventLoop") -> Inbox:
+    """The inbox of the loop that runs in this thread."""
+    if this_thread.loop is not loop:
+        this_thread.loop = loop
+        this_thread.inbox = Inbox(partial(loop.call_soon_threadsafe, context=contextvars.Context()))
+    return this_thread.inbox
+
+
+def _nothing() -> None:
+    pass
+
+
+async def wait(handoff: Handoff[Any], when_cancelled: Callable[[], object] = _nothing) -> None:
+    """Wait on trio or on asyncio. On trio, `when_cancelled` is called in the very step that cancels.
+
+    Even a value that is already there comes through the loop's inbox, behind all that its giver has posted.
+    """
+    if not trio.lowlevel.in_trio_task():
+        await _as_future(handoff)
+        return
+    waiting = [trio.lowlevel.current_task()]
+
+    def abort(_: object) -> trio.lowlevel.Abort:
+        waiting.clear()
+        when_cancelled()
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    handoff.when_given(partial(trio_inbox().post, _reschedule, waiting))
+    await trio.lowlevel.wait_task_rescheduled(abort)
+
+
+async def wait_shielded(handoff: Handoff[Any], seconds: float) -> None:
+    """Wait up to `seconds`, whatever is cancelled meanwhile. That cancellation is put off, not lost."""
+    if trio.lowlevel.in_trio_task():
+        with trio.move_on_after(seconds, shield=True):
+            await wait(handoff)
+        return
+    import asyncio
+
+    now = asyncio.get_running_loop().time
+    deadline, given = now() + seconds, _as_future(handoff)
+    cancellation = None
+    while not handoff.is_given and now() < deadline:
+        try:
+            await asyncio.wait([given], timeout=None if seconds == inf else deadline - now())
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is not None:
+        raise cancellation
+
+
+def wait_blocking(handoff: Handoff[Any], seconds: float = inf, *, shield: bool = False) -> None:
+    """Wait in a plain thread, up to `seconds`. Ctrl-C gets through even a shield."""
+    woken: SimpleQueue[None] = SimpleQueue()
+    wake = partial(woken.put, None)
+    handoff.when_given(wake)
+    if not shield and this_thread.interruption is not None:
+        this_thread.interruption.wake = wake
+        check_cancelled()
+    with suppress(Empty):
+        woken.get(timeout=None if seconds == inf else seconds)
+    if not shield:
+        check_cancelled()
+
+
+def check_cancelled() -> None:
+    """Raise `ThreadCancelled` if this thread's work is cancelled and it has not been told yet."""
+    interruption = this_thread.interruption
+    if interruption is not None and interruption.is_pending:
+        interruption.is_pending = False
+        raise ThreadCancelled
+
+
+def check_may_block() -> None:
+    """Refuse to block a loop that the awaited work may need. A program's own asyncio loop is its affair."""
+    asyncio = sys.modules.get("asyncio")
+    is_on_our_asyncio = asyncio and CALLING_TRIO.get() and asyncio._get_running_loop()
+    if is_on_our_asyncio or trio.lowlevel.in_trio_run():
+        raise RuntimeError("A blocking call would stop this event loop. Use the async form and await it.")
+
+
+def _reschedule(waiting: list[trio.lowlevel.Task]) -> None:
+    if waiting:
+        trio.lowlevel.reschedule(waiting.pop())
+
+
+def _as_future(handoff: Handoff[Any]) -> "asyncio.Future[None]":
+    import asyncio  # here, so that a program on trio alone never pays for it
+
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[None] = loop.create_future()
+    handoff.when_given(partial(asyncio_inbox(loop).post, _resolve, future))
+    return future
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

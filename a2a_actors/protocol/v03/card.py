@@ -1,0 +1,84 @@
+"""Agent cards between A2A 1.0 and 0.3. Their fields do not collide, so one document can be both."""
+
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from .. import codec
+from ..card import AgentCard
+from ..errors import InvalidParams
+from ..types import JsonObject
+from . import VERSION
+
+_SCHEME_TYPES = MappingProxyType(
+    {
+        "apiKeySecurityScheme": "apiKey",
+        "httpAuthSecurityScheme": "http",
+        "oauth2SecurityScheme": "oauth2",
+        "openIdConnectSecurityScheme": "openIdConnect",
+        "mtlsSecurityScheme": "mutualTLS",
+    }
+)
+
+
+def card_for_both(card: AgentCard) -> JsonObject:
+    """The card with the fields that 0.3 reads added. It must list an interface of that version."""
+    document: JsonObject = msgspec.json.decode(codec.encode(card))
+    interface = next(each for each in card.supported_interfaces if each.protocol_version == VERSION)
+    document |= {
+        "url": interface.url,
+        "preferredTransport": interface.protocol_binding,
+        "protocolVersion": f"{VERSION}.0",
+    }
+    if card.capabilities.extended_agent_card:
+        document["supportsAuthenticatedExtendedCard"] = True
+    for scheme in document.get("securitySchemes", {}).values():
+        for key, fields in tuple(scheme.items()):
+            scheme |= {"in" if name == "location" else name: value for name, value in fields.items()}
+            scheme["type"] = _SCHEME_TYPES[key]
+    for holder in (document, *document["skills"]):
+        if requirements := holder.get("securityRequirements"):
+            holder["security"] = [
+                {name: scopes.get("list", []) for name, scopes in requirement.get("schemes", {}).items()}
+                for requirement in requirements
+            ]
+    return document
+
+
+def card_up(document: Any) -> AgentCard:
+    """Read a card of either version, or of both. Consumes the parsed JSON."""
+    if type(document) is dict and not (
+        document.get("supportedInterfaces") or document.get("supported_interfaces")
+    ):
+        try:
+            _add_fields_of_1_0(document)
+        except (AttributeError, KeyError, TypeError):
+            raise InvalidParams(
+                "The card has no supportedInterfaces, and is no card of 0.3 either."
+            ) from None
+    return codec.convert(document, AgentCard)
+
+
+def _add_fields_of_1_0(document: JsonObject) -> None:
+    version = ".".join((document.get("protocolVersion") or VERSION).split(".")[:2])
+    first = {"url": document["url"], "transport": document.get("preferredTransport") or "JSONRPC"}
+    addresses = (
+        (each["url"], each["transport"]) for each in (first, *(document.get("additionalInterfaces") or ()))
+    )
+    document["supportedInterfaces"] = [
+        {"url": url, "protocolBinding": binding, "protocolVersion": version}
+        for url, binding in dict.fromkeys(addresses)
+    ]
+    document["capabilities"] = document.get("capabilities") or {}
+    if document.get("supportsAuthenticatedExtendedCard"):
+        document["capabilities"]["extendedAgentCard"] = True
+    for scheme in (document.get("securitySchemes") or {}).values():
+        for key, old_type in _SCHEME_TYPES.items():
+            if scheme.get("type") == old_type:
+                scheme[key] = {**scheme, "location": scheme.get("in")}
+    for holder in (document, *(document.get("skills") or ())):
+        holder["securityRequirements"] = [
+            {"schemes": {name: {"list": scopes} for name, scopes in requirement.items()}}
+            for requirement in holder.get("security") or ()
+        ]

@@ -1,0 +1,117 @@
+"""Starts a runtime, and stops it in good order however its block is left."""
+
+import signal
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+import trio
+
+from ..actors.supervisor import Supervisor
+from ..actors.system import System
+from ..behaviour.agent import Agent
+from ..exception_groups import without_lone_groups
+from ..limits import HandlerLimits
+from ..observability.metrics import Metrics
+from ..observability.tracing import Tracing, tracer_for
+from ..protocol.errors import ConfigError
+from ..protocol.ids import Scope
+from ..stores.contract import Store
+from ..stores.urls import open_store
+from ..webhooks.contract import PushSender
+from ..webhooks.sender import HttpPushSender
+from .embedded import Runtime
+from .service import Service
+from .traced import TracedService
+
+
+@asynccontextmanager
+async def open_runtime(
+    agent: Agent,
+    *,
+    store: str | Store = "memory",
+    limits: HandlerLimits | None = None,
+    retention: float | None = None,
+    allow_webhooks: Iterable[str] = (),
+    push_sender: PushSender | None = None,
+    metrics: Metrics | None = None,
+    tracing: Tracing = False,
+    wall_clock: Callable[[], int] = time.time_ns,
+) -> AsyncIterator[Runtime]:
+    """Run an agent for the length of the block.
+
+    Leaving the block, by its end, an exception, a cancellation or Ctrl-C, gives accepted turns
+    `shutdown_grace` to finish. So does SIGTERM, unless the program handles that itself; the block is then
+    cancelled and raises SystemExit. `retention` is how many seconds a SQL store keeps finished tasks.
+    `allow_webhooks` names hosts and CIDR ranges, beside public ones, that the default sender may call.
+    `tracing` is True, to make spans with OpenTelemetry's global provider, or a TracerProvider.
+    """
+    if not isinstance(agent, Agent):
+        raise ConfigError("open_runtime takes an Agent: Agent(behaviour, name=..., description=...).")
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError("open_runtime runs on trio. On asyncio, use open_asyncio_runtime.")
+    limits = HandlerLimits() if limits is None else limits
+    if not isinstance(limits, HandlerLimits):
+        raise ConfigError("limits takes a HandlerLimits, such as HandlerLimits(turn_timeout=60).")
+    if push_sender is not None and allow_webhooks:
+        raise ConfigError("allow_webhooks is for the default sender. Give it to your push_sender instead.")
+    tracer = tracer_for(tracing, agent.card.name)
+    leaving = trio.Event()
+
+    async def run(task_status: trio.TaskStatus[System]) -> None:
+        with trio.CancelScope() as lifetime:
+            async with AsyncExitStack() as stack:
+                sender = push_sender or stack.enter_context(
+                    closing(HttpPushSender(allow_webhooks, max_connections=limits.max_push_connections))
+                )
+                backend = store
+                if isinstance(backend, str):
+                    backend = await stack.enter_async_context(
+                        open_store(backend, limits, retention=retention)
+                    )
+                resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
+                nursery = await stack.enter_async_context(trio.open_nursery())
+                meter = metrics
+                if watch := getattr(metrics, "watch", None):
+                    # Nothing awaits from here until there is a system to ask.
+                    meter = stack.enter_context(watch(agent.card.name, lambda: system.statistics()))
+                system: System = System(
+                    Supervisor(nursery, limits, meter), agent, backend, sender, resources, wall_clock, tracer
+                )
+                # From here on only `leaving` stops the runtime, so no cancellation cuts its shutdown short.
+                lifetime.shield = True
+                task_status.started(system)
+                await leaving.wait()
+                await system.shut_down()
+                nursery.cancel_scope.cancel()
+
+    with without_lone_groups():
+        async with trio.open_nursery() as outer:
+            try:
+                system = await outer.start(run)
+                assert isinstance(system, System)
+                with trio.CancelScope() as block:
+                    if _is_sigterm_unclaimed():
+                        await outer.start(_cancel_on_sigterm, block)
+                    yield Runtime(TracedService(system) if tracer else Service(system), Scope())
+            finally:
+                leaving.set()
+                outer.cancel_scope.cancel()
+    if block.cancelled_caught:
+        # A server that is told to stop has done its job; any other program was cut short.
+        raise SystemExit(0 if system.supervisor.has_served else 128 + signal.SIGTERM)
+
+
+def _is_sigterm_unclaimed() -> bool:
+    return (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    )
+
+
+async def _cancel_on_sigterm(block: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
+    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+        task_status.started()
+        await anext(signals)
+    block.cancel()

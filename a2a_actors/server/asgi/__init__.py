@@ -1,0 +1,1 @@
+"""The same routes behind an ASGI server."""

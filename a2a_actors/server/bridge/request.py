@@ -1,0 +1,98 @@
+"""One request that an asyncio loop carries, as ASGI and gRPC do, and that the runtime answers on trio.
+
+It is one trio task from the request to the end of its stream, so its subscriber is closed however it ends.
+That task stays two batches ahead of the reader; beyond those, the subscriber falls back to the log.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from math import inf
+from typing import Any, Generic, Self, TypeVar, final
+
+from ...actors.subscriber import Batch, Subscriber
+from ...actors.supervisor import Supervisor
+from ...portal import Feed, Side, SideClosed
+from ...protocol.errors import A2AError, InternalError, Unavailable
+from ...runtime.reader import BatchReader
+from ..capacity import refusal_if_full
+from ..http.messages import EventResponse
+
+T = TypeVar("T")
+
+
+def stopping() -> Unavailable:
+    return Unavailable("The server is stopping. Try again.")
+
+
+@final
+class Relay(Generic[T]):
+    """Use it in a `with` block. After an answer that is a stream, `async for` gives the batches.
+
+    None in place of a batch says that the stream has been quiet for `heartbeat` seconds.
+    """
+
+    __slots__ = ("_feed", "_heartbeat", "_job", "_supervisor")
+
+    def __init__(
+        self, side: Side, supervisor: Supervisor, respond: Callable[[], Awaitable[T]], heartbeat: float = inf
+    ) -> None:
+        self._supervisor, self._heartbeat = supervisor, heartbeat
+        self._feed: Feed[Any] = Feed(2)
+        self._job = side.start(self._work, respond)
+        self._job.done.when_given(self._on_done)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._job.cancel()
+
+    def answer(self) -> Awaitable[T]:
+        """Raises A2AError, as does the stream."""
+        return anext(self._feed)
+
+    def __aiter__(self) -> Feed[Batch | None]:
+        return self._feed
+
+    def cut(self, error: Exception) -> None:
+        """The reader gets what has crossed, and then the error. The task that was asked for goes on."""
+        self._feed.close(error)
+        self._job.cancel()
+
+    def _on_done(self) -> None:
+        error = self._job.done.value[1]
+        self._feed.close(stopping() if isinstance(error, SideClosed) else error)
+
+    async def _work(self, respond: Callable[[], Awaitable[T]]) -> None:
+        supervisor = self._supervisor
+        if supervisor.has_stopped:
+            raise stopping()
+        if refusal := refusal_if_full(supervisor):
+            raise refusal
+        supervisor.connections += 1  # the sockets are not ours, so each request under way counts as one
+        supervisor.exchanges += 1
+        try:
+            answer = await respond()
+            stream = answer.subscriber if isinstance(answer, EventResponse) else answer
+            if isinstance(stream, Subscriber):
+                with closing(BatchReader(stream)) as reader:
+                    await self._feed.put(answer)
+                    await self._pass_on(reader)
+            else:
+                await self._feed.put(answer)
+        except A2AError:
+            raise
+        except Exception as error:
+            supervisor.report_crash("route", error)
+            raise InternalError("The server failed.") from None
+        finally:
+            supervisor.connections -= 1
+            supervisor.exchanges -= 1
+
+    async def _pass_on(self, reader: BatchReader) -> None:
+        while True:
+            batch = None
+            with self._supervisor.deadline(self._heartbeat):
+                if (batch := await reader.receive()) is None:
+                    return
+            await self._feed.put(batch)

@@ -1,0 +1,1 @@
+"""The gRPC binding. Needs the extra `grpc`."""

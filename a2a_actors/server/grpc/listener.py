@@ -1,0 +1,165 @@
+"""Listens for gRPC, with grpc.aio on an asyncio loop beside trio. Needs the extra `grpc`.
+
+As with HTTP, the calls belong to the runtime. When `serve` ends the port closes, and the calls under way
+go on until they or the runtime end.
+"""
+
+import asyncio
+import re
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import grpc
+import trio
+
+from ...limits import HandlerLimits
+from ...net.pem import PemContext
+from ...portal import Handoff, Side, trio_side, wait
+from ...portal.asyncio_loop import lasting_asyncio_side
+from ...protocol.errors import ConfigError
+from ...protocol.grpc import SERVICE
+from ..capacity import REFUSALS
+from ..http.messages import host_and_port
+from ..routes import Routes
+from ..security.origins import Exposure
+from .handlers import Handlers
+
+_INT32 = 2**31 - 1
+_LAST_PORT = 65535
+_HOST_AND_PORT = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
+# How long the last replies get to reach their peers once the runtime has stopped.
+_FAREWELL = 1
+
+
+class GrpcPorts(NamedTuple):
+    address: str
+    first: int  # or 0, for any that are free
+    are_shared: bool  # with other processes
+    public_address: str | None  # of the first
+    tls: ssl.SSLContext | None
+
+
+@asynccontextmanager
+async def serving_grpc(
+    site: Routes, prefixes: Iterable[str], exposure: Exposure, ports: GrpcPorts
+) -> AsyncIterator[None]:
+    """gRPC has no path to tell agents apart, so they take one port after another. Raises ConfigError."""
+    public_host, public_port = _public_place(ports.public_address)
+    credentials, side = _credentials(ports.tls), await lasting_asyncio_side()
+    supervisor, mounts = site.gate.supervisor, {mount.prefix.strip("/"): mount for mount in site.mounts}
+    async with AsyncExitStack() as stack:
+        for offset, prefix in enumerate(prefixes):
+            mount, server = mounts[prefix.strip("/")], _Server()
+            handlers = Handlers(mount, exposure, site.own_url, trio_side(), has_tls=bool(credentials))
+            wanted = ports.first and ports.first + offset
+            if not 0 <= wanted <= _LAST_PORT:  # gRPC would wrap it around
+                raise ConfigError(f"grpc_port must be from 0 to {_LAST_PORT}, not {wanted}.")
+            target = host_and_port(ports.address, wanted)
+            with trio.CancelScope(shield=True):  # or a server could start that nobody stops
+                port = await side.run(
+                    server.start, handlers, supervisor.limits, target, credentials, ports.are_shared
+                )
+            stack.push_async_callback(_shielded, side, server.stop_listening)
+            supervisor.spawn(_stop_with_the_runtime, server, side)
+            mount.cards.grpc_host = public_host
+            mount.cards.grpc_port = public_port + offset if public_port else port
+        yield
+
+
+def _public_place(address: str | None) -> tuple[str, int]:
+    if not address:
+        return "", 0
+    found = _HOST_AND_PORT.fullmatch(address.strip())
+    if found is None or not 0 < int(found["port"]) <= _LAST_PORT:
+        raise ConfigError(f"grpc_public_address must be like grpc.example.com:443, not {address!r}.")
+    return found["host"].strip("[]"), int(found["port"])
+
+
+async def _shielded(side: Side, function: Callable[[], Awaitable[None]]) -> None:
+    with trio.CancelScope(shield=True):
+        await side.run(function)
+
+
+async def _stop_with_the_runtime(server: "_Server", side: Side) -> None:
+    try:
+        await wait(server.stopped)
+    finally:
+        await _shielded(side, partial(server.stop, _FAREWELL))
+
+
+class _Server:
+    """Its methods run on the asyncio loop."""
+
+    def __init__(self) -> None:
+        self.stopped: Handoff[None] = Handoff()
+        self._server: grpc.aio.Server
+        self._draining: asyncio.Task[None]
+
+    async def start(
+        self,
+        handlers: Handlers,
+        limits: HandlerLimits,
+        target: str,
+        credentials: grpc.ServerCredentials | None,
+        is_shared: bool,
+    ) -> int:
+        most_calls = min(limits.max_connections + REFUSALS, _INT32)
+        server = self._server = grpc.aio.server(
+            options=_options(limits, is_shared), maximum_concurrent_rpcs=most_calls
+        )
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers.by_method())])
+        try:
+            port = (
+                server.add_secure_port(target, credentials)
+                if credentials
+                else server.add_insecure_port(target)
+            )
+        except RuntimeError:
+            raise ConfigError(f"Cannot listen for gRPC on {target}. Is that port in use?") from None
+        await server.start()
+        return port
+
+    async def stop_listening(self) -> None:
+        self._draining = asyncio.create_task(self.stop(_INT32))
+        await asyncio.sleep(0)
+
+    async def stop(self, grace: float) -> None:
+        """The shortest grace of all calls counts."""
+        await self._server.stop(grace)
+        self.stopped.give(None)
+
+
+def _options(limits: HandlerLimits, is_shared: bool) -> list[tuple[str, Any]]:
+    numbers = {
+        "so_reuseport": is_shared,  # on by default, so that a stray server would take half of the calls
+        "enable_channelz": 0,
+        "max_receive_message_length": limits.max_request_size,
+        "max_allowed_incoming_connections": limits.max_connections,
+        "server_handshake_timeout_ms": limits.read_timeout * 1000,
+        "max_connection_idle_ms": limits.idle_connection_timeout * 1000,
+        # Pings stand in for heartbeats: they keep a quiet stream's path open, and find a peer that is gone.
+        "keepalive_time_ms": limits.heartbeat_interval * 1000,
+        "keepalive_timeout_ms": limits.read_timeout * 1000,
+        "http2.ping_timeout_ms": limits.read_timeout * 1000,
+        "http2.max_pings_without_data": 0,
+        "http2.min_ping_interval_without_data_ms": 5000,  # a client may ping too
+    }
+    return [(f"grpc.{name}", int(min(value, _INT32))) for name, value in numbers.items()]
+
+
+def _credentials(tls: ssl.SSLContext | None) -> grpc.ServerCredentials | None:
+    if tls is None:
+        return None
+    if not (isinstance(tls, PemContext) and tls.chain and tls.key):
+        raise ConfigError("gRPC cannot read a key out of an SSLContext. Make it with tls_context(...).")
+    if tls.verify_mode == ssl.CERT_OPTIONAL or (tls.verify_mode == ssl.CERT_REQUIRED and not tls.authorities):
+        raise ConfigError(
+            "On gRPC, client certificates are required of all or none: tls_context(client_ca=)."
+        )
+    is_mutual = tls.verify_mode == ssl.CERT_REQUIRED
+    return grpc.ssl_server_credentials(
+        [(tls.key, tls.chain)], tls.authorities if is_mutual else None, is_mutual
+    )

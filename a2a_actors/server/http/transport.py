@@ -1,0 +1,108 @@
+"""A connected socket that is tried first and waited for only when it is not ready."""
+
+import socket
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import trio
+
+from ...actors.supervisor import Supervisor
+
+READ_SIZE = 64 * 1024
+
+_TRIES_PER_TIMEOUT = 16
+
+
+class Wire:
+    __slots__ = ("_read_ahead", "_socket", "certificate", "peer", "unsent")
+
+    scheme = "http"
+
+    def __init__(self, connected: socket.socket, peer: str) -> None:
+        self._socket = connected
+        self.peer = sys.intern(peer)  # behind a proxy, thousands of connections have the same one
+        self.certificate: Mapping[str, Any] | None = None
+        self.unsent: memoryview | None = None
+        self._read_ahead = b""
+
+    async def establish(self, supervisor: Supervisor) -> None:
+        """Comes before any other use."""
+
+    async def receive(self) -> bytes:
+        """Some bytes, or none once the peer has closed. Always a checkpoint, which keeps connections fair."""
+        if self._read_ahead:
+            await trio.lowlevel.checkpoint()
+            data, self._read_ahead = self._read_ahead, b""
+            return data
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                return self._socket.recv(READ_SIZE)
+            except BlockingIOError:
+                continue
+
+    def write(self, data: bytes) -> bool:
+        """Send what fits now and keep the rest for `flush`. Returns whether it all fitted."""
+        if self.unsent is not None:
+            self.unsent = memoryview(b"".join((self.unsent, data)))
+            return False
+        try:
+            sent = self._socket.send(data)
+        except BlockingIOError:
+            sent = 0
+        if sent == len(data):
+            return True
+        self.unsent = memoryview(data)[sent:]
+        return False
+
+    async def flush(self, supervisor: Supervisor) -> None:
+        """Send all that is unsent. Raises TimeoutError once no byte has gone for `write_timeout`.
+
+        The kernel takes bytes long before it reports room, so it is also tried unasked. That finds a slow
+        reader's progress, and early on uses up the slack that would later pass for a stalled one's.
+        """
+        timeout, last_progress = supervisor.limits.write_timeout, supervisor.now()
+        while self.unsent is not None:
+            with supervisor.deadline(timeout / _TRIES_PER_TIMEOUT):
+                await self.wait_writable()
+            if self._push():
+                last_progress = supervisor.now()
+            elif supervisor.now() - last_progress >= timeout:
+                supervisor.count("errors", "write_timeout")
+                raise TimeoutError
+
+    def _push(self) -> bool:
+        """False if the kernel takes nothing."""
+        if self.unsent is not None:
+            try:
+                self.unsent = self.unsent[self._socket.send(self.unsent) :] or None
+            except BlockingIOError:
+                return False
+        return True
+
+    async def wait_writable(self) -> None:
+        await trio.lowlevel.wait_writable(self._socket)
+
+    def has_hung_up(self) -> bool:
+        """The end may lie behind other bytes, such as the farewell of TLS. Those are kept for `receive`."""
+        try:
+            while len(self._read_ahead) < READ_SIZE:
+                if not (data := self._socket.recv(READ_SIZE)):
+                    return True
+                self._read_ahead += data
+        except BlockingIOError:
+            pass
+        except OSError:
+            return True
+        return False
+
+    async def linger(self) -> None:
+        """Drop what comes until the peer closes. Closing on unread bytes would reset the last words away."""
+        self._socket.shutdown(socket.SHUT_WR)
+        while await self.receive():
+            pass
+
+    def close(self) -> None:
+        trio.lowlevel.notify_closing(self._socket)
+        self._socket.close()

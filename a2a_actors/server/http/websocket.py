@@ -1,0 +1,209 @@
+"""Carries a line of text messages on an upgraded connection.
+
+wsproto does the handshake, the reading and the control frames. Every frame that goes out joins one outbox,
+so that the answers and events of one round of the loop are one write.
+"""
+
+import re
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+
+import trio
+import wsproto
+from wsproto.events import AcceptConnection, BytesMessage, CloseConnection, Ping, TextMessage
+
+from ...actors.actor import Promise
+from ...actors.supervisor import Supervisor
+from ...protocol.errors import Unavailable
+from ...protocol.websocket import SUBPROTOCOL
+from ..bindings.websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
+from ..uploads import Upload
+from .messages import LineUser, RequestHead, Response, Upgrade, encoded_headers, text_response
+from .transport import Wire
+
+_KEY = re.compile(r"[A-Za-z0-9+/]{22}==")
+_HANDSHAKE = (
+    ("host", "localhost"),
+    ("upgrade", "websocket"),
+    ("connection", "upgrade"),
+    ("sec-websocket-version", "13"),
+    ("sec-websocket-protocol", SUBPROTOCOL),
+)
+_TEXT_FRAME = 0x81
+_TRY_AGAIN_LATER = 1013
+_FAREWELL = 1
+
+
+def refuse_handshake(head: RequestHead) -> Response | None:
+    headers = head.headers
+    if headers.get("sec-websocket-version") != "13":
+        return text_response(426, "Use version 13 of WebSocket.", (("sec-websocket-version", "13"),))
+    has_key = _KEY.fullmatch(headers.get("sec-websocket-key", ""))
+    if head.is_http_1_0 or not has_key or "upgrade" not in headers.get("connection", "").lower():
+        return text_response(400, "A handshake needs HTTP/1.1, Connection: Upgrade and Sec-WebSocket-Key.")
+    return None
+
+
+class WebSocketLine:
+    """A `Line`. The connection's task reads; one task of its own writes, and one pings."""
+
+    def __init__(self, supervisor: Supervisor, wire: Wire) -> None:
+        self._supervisor, self._limits, self._wire = supervisor, supervisor.limits, wire
+        self._protocol = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
+        self._scope = trio.CancelScope()
+        self._unfinished = bytearray()  # the message that is arriving
+        self._upload = Upload(supervisor)
+        self._outbox: list[bytes] = []
+        self._backlog = 0  # bytes in the outbox or on their way out
+        self._has_mail: Promise[None] = Promise()
+        self._has_drained: Promise[None] = Promise()
+        self._sign_of_life = trio.Event()
+        self._is_closed = False
+        self._user: LineUser
+
+    async def run(self, head: RequestHead, upgrade: Upgrade, early: bytes) -> None:
+        """For a head that was not refused. `early` came behind it. Raises OSError."""
+        self._accept(head, upgrade)
+        self._user = upgrade.start(self)
+        try:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._write_forever)
+                    nursery.start_soon(self._ping_forever)
+                    await self._read(early)
+        finally:
+            self.close(GOING_AWAY, "")
+            self._unfinished.clear()
+            self._upload.hold(0)
+            self._user.close()
+            with suppress(OSError):
+                self._wire.write(b"".join(self._outbox))
+        await self._wire.flush(self._supervisor)
+        with self._supervisor.deadline(_FAREWELL):
+            await self._wire.linger()
+
+    def _accept(self, head: RequestHead, upgrade: Upgrade) -> None:
+        """wsproto raises on odd headers that do not matter here, so it is shown only the peer's key."""
+        key = ("sec-websocket-key", head.headers["sec-websocket-key"])
+        self._protocol.initiate_upgrade_connection(encoded_headers((*_HANDSHAKE, key)), "/")
+        offers = head.headers.get("sec-websocket-protocol", "").split(",")
+        subprotocol = SUBPROTOCOL if SUBPROTOCOL in map(str.strip, offers) else None
+        acceptance = AcceptConnection(subprotocol, extra_headers=encoded_headers(upgrade.headers))
+        self._post(self._protocol.send(acceptance))
+
+    async def _read(self, early: bytes) -> None:
+        self._receive(early)
+        try:
+            while data := await self._wire.receive():
+                self._sign_of_life.set()
+                self._receive(data)
+                del data  # not to be held while the line is quiet
+                if self._backlog > OVERFULL:
+                    self._has_drained = Promise()
+                    await self._has_drained.wait()
+        except OSError:
+            self._abandon()
+        self.close(GOING_AWAY, "")
+
+    def _receive(self, data: bytes) -> None:
+        """Calls that came in one read start together, so that they share a commit and a write."""
+        if self._is_closed:
+            return
+        self._protocol.receive_data(data)
+        for event in self._protocol.events():
+            if isinstance(event, TextMessage):
+                self._receive_text(event)
+            elif isinstance(event, Ping):
+                self._post(self._protocol.send(event.response()))
+            elif isinstance(event, BytesMessage):
+                self.close(*NOT_TEXT)
+            elif isinstance(event, CloseConnection):  # the peer's own, or a fault in its frames
+                self.close(event.code, "")
+            if self._is_closed:
+                return
+        try:
+            self._upload.hold(len(self._unfinished))
+        except Unavailable as error:
+            self.close(_TRY_AGAIN_LATER, str(error))
+
+    def _receive_text(self, piece: TextMessage) -> None:
+        self._unfinished += piece.data.encode()
+        if len(self._unfinished) > self._limits.max_request_size:
+            self.close(*too_big(self._limits.max_request_size))
+        elif piece.message_finished:
+            message = bytes(self._unfinished)
+            self._unfinished.clear()
+            self._user.receive(message)
+
+    async def _write_forever(self) -> None:
+        while True:
+            if not self._outbox:
+                self._has_mail = Promise()
+                await self._has_mail.wait()
+            data, self._outbox = b"".join(self._outbox), []
+            self._supervisor.exchanges += 1
+            try:
+                if not self._wire.write(data):
+                    await self._wire.flush(self._supervisor)
+                    self._sign_of_life.set()
+            except OSError:
+                self._abandon()
+                return
+            finally:
+                self._supervisor.exchanges -= 1
+            self._backlog -= len(data)
+            del data
+            self._has_drained.give(None)
+            self._user.drained()
+            if self._outbox:
+                await trio.lowlevel.checkpoint()
+
+    def _abandon(self) -> None:
+        self._wire.unsent, self._outbox, self._is_closed = None, [], True
+        self._scope.cancel()
+
+    async def _ping_forever(self) -> None:
+        while True:
+            await trio.sleep(self._limits.heartbeat_interval)
+            if self._backlog:
+                continue
+            self._sign_of_life = trio.Event()
+            self._post(self._protocol.send(Ping()))
+            with self._supervisor.deadline(self._limits.read_timeout):
+                await self._sign_of_life.wait()
+            await trio.lowlevel.checkpoint()  # if the loop was late, the answer may be about to be read
+            # While a write is blocked, the write timeout watches the peer.
+            if not self._sign_of_life.is_set() and self._wire.unsent is None:
+                self.close(GOING_AWAY, "No answer to a ping within read_timeout.")
+
+    # As a line.
+
+    @property
+    def has_room(self) -> bool:
+        return self._backlog < FULL and not self._is_closed
+
+    def send(self, messages: Iterable[bytes]) -> None:
+        self._post(b"".join([_text_frame(message) for message in messages]))
+
+    def close(self, code: int, reason: str) -> None:
+        if not self._is_closed:
+            self._post(self._protocol.send(CloseConnection(code, reason)))
+            self._is_closed = True
+            self._scope.cancel()
+
+    def _post(self, frames: bytes) -> None:
+        if frames and not self._is_closed:
+            self._outbox.append(frames)
+            self._backlog += len(frames)
+            self._has_mail.give(None)
+
+
+def _text_frame(payload: bytes) -> bytes:
+    """Whole and unmasked (RFC 6455, section 5.2). wsproto takes text only as `str`, to encode it again."""
+    size = len(payload)
+    if size < 126:
+        return struct.pack("!BB", _TEXT_FRAME, size) + payload
+    if size < 1 << 16:
+        return struct.pack("!BBH", _TEXT_FRAME, 126, size) + payload
+    return struct.pack("!BBQ", _TEXT_FRAME, 127, size) + payload

@@ -1,0 +1,182 @@
+"""Callers who bring a JSON Web Token, signed by a key that its issuer publishes as a JWKS."""
+
+import time
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
+from math import inf
+from typing import TYPE_CHECKING, Any, final
+from urllib.parse import urlsplit
+
+import msgspec
+import trio
+
+from ...actors.supervisor import logger
+from ...extras import require_extra
+from ...net.hosts import is_loopback
+from ...protocol.card import HTTPAuthSecurityScheme, SecurityScheme
+from ...protocol.errors import ConfigError, Unauthenticated, Unavailable
+from ...protocol.signatures import ALGORITHMS
+from .identity import Credentials, Identity
+
+if TYPE_CHECKING:
+    from jwt import PyJWK
+
+_CLOCK_SKEW = 30
+_KEYS_FRESH_FOR = 300
+# While the issuer is down, its last keys serve this long.
+_KEYS_USABLE_FOR = 3600
+# Tokens that name unknown keys must not turn into a flood on the issuer.
+_PAUSE_BETWEEN_FETCHES = 10
+_FETCH_TIMEOUT = 5
+_LARGEST_JWKS = 1024 * 1024
+
+
+class _KeySet(msgspec.Struct):
+    keys: list[dict[str, Any]]
+
+
+@final
+class JwtAuthenticator:
+    """Takes tokens of one issuer for one audience. With `tenant_claim`, each must name its tenant."""
+
+    def __init__(
+        self, jwks_url: str, *, issuer: str, audience: str, caller_claim: str = "sub", tenant_claim: str = ""
+    ) -> None:
+        require_extra("jwt", "JwtAuthenticator")
+        if not (issuer and audience):
+            raise ConfigError("JWT needs an issuer and an audience, or tokens for other services would pass.")
+        self._keys = _Keys(_checked_url(jwks_url))
+        self._issuer, self._audience = issuer, audience
+        self._caller_claim, self._tenant_claim = caller_claim, tenant_claim
+
+    @property
+    def security_schemes(self) -> Mapping[str, SecurityScheme]:
+        scheme = HTTPAuthSecurityScheme(scheme="Bearer", bearer_format="JWT")
+        return {"bearer": SecurityScheme(http_auth_security_scheme=scheme)}
+
+    async def authenticate(self, credentials: Credentials) -> Identity:
+        import jwt
+
+        token = credentials.bearer_token
+        if not token:
+            raise Unauthenticated("Send a JWT, as Authorization: Bearer TOKEN.")
+        try:
+            header = jwt.get_unverified_header(token)
+            key = await self._keys.find(header.get("kid"))
+            claims = jwt.decode(
+                token,
+                key,
+                ALGORITHMS,
+                {"require": ["exp"], "enforce_minimum_key_length": True},
+                audience=self._audience,
+                issuer=self._issuer,
+                leeway=_CLOCK_SKEW,
+            )
+        except (jwt.PyJWTError, RecursionError) as error:
+            raise Unauthenticated(f"The token is not valid: {str(error)[:100]}") from None
+        return Identity(
+            _claim(claims, self._caller_claim),
+            _claim(claims, self._tenant_claim) if self._tenant_claim else None,
+            min(float(claims["exp"]) - time.time(), _KEYS_FRESH_FOR),
+        )
+
+
+def _claim(claims: Mapping[str, Any], name: str) -> str:
+    value = claims.get(name)
+    if not (value and isinstance(value, str) and value.isprintable()):
+        raise Unauthenticated(f"The token needs the claim {name!r}, as a string.")
+    return value
+
+
+def _checked_url(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        host = parts.hostname
+        if (
+            host
+            and url.isascii()
+            and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(host)))
+        ):
+            return url
+    raise ConfigError("The JWKS URL must be https, or http on loopback.")
+
+
+class _Keys:
+    """The issuer's signing keys. One fetch serves all the requests that need it."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._by_id: Mapping[str | None, PyJWK] = {}
+        self._fetched = self._tried = -inf
+        self._fetching: trio.Event | None = None
+
+    async def find(self, key_id: str | None) -> "PyJWK":
+        now = trio.current_time()
+        is_known = key_id in self._by_id and now - self._fetched < _KEYS_USABLE_FOR
+        if self._fetching is not None:
+            if not is_known:
+                await self._fetching.wait()
+        elif (
+            not is_known or now - self._fetched > _KEYS_FRESH_FOR
+        ) and now - self._tried > _PAUSE_BETWEEN_FETCHES:
+            await self._refresh()
+        if now - self._fetched >= _KEYS_USABLE_FOR:
+            raise Unavailable("The keys that tokens are checked with cannot be fetched.")
+        if key_id not in self._by_id:
+            raise Unauthenticated("The token is signed with a key that its issuer does not publish.")
+        return self._by_id[key_id]
+
+    async def _refresh(self) -> None:
+        import httpcore2
+
+        done = self._fetching = trio.Event()
+        try:
+            # Shielded, since other requests wait for it too.
+            with trio.fail_after(_FETCH_TIMEOUT, shield=True):
+                self._by_id = _signing_keys(await self._download())
+            self._fetched = trio.current_time()
+        except (
+            httpcore2.NetworkError,
+            httpcore2.ProtocolError,
+            OSError,
+            ValueError,
+            trio.TooSlowError,
+        ) as error:
+            logger.warning("Cannot fetch the JWKS: %r.", error)
+        finally:
+            self._tried, self._fetching = trio.current_time(), None
+            done.set()
+
+    async def _download(self) -> bytearray:
+        import httpcore2
+
+        body = bytearray()
+        headers = {"Accept": "application/json", "User-Agent": "a2a-actors"}
+        async with (
+            httpcore2.AsyncConnectionPool() as pool,
+            pool.stream("GET", self._url, headers=list(headers.items())) as response,
+            aclosing(response.aiter_stream()) as pieces,
+        ):
+            async for piece in pieces:
+                body += piece
+                if len(body) > _LARGEST_JWKS:
+                    raise ValueError(f"it is larger than {_LARGEST_JWKS} bytes")
+        if response.status != 200:
+            raise ValueError(f"HTTP status {response.status}")
+        return body
+
+
+def _signing_keys(document: bytearray) -> "dict[str | None, PyJWK]":
+    import jwt
+
+    found: dict[str | None, PyJWK] = {}
+    for fields in msgspec.json.decode(document, type=_KeySet).keys:
+        # A set may hold kinds of key that we cannot use.
+        with suppress(jwt.PyJWTError, TypeError, ValueError):
+            key = jwt.PyJWK(fields)
+            if key.algorithm_name in ALGORITHMS and key.public_key_use in ("sig", None):
+                found[key.key_id] = key
+    if not found:
+        raise ValueError("it holds no public signing key")
+    # A token need not name the only key.
+    return found | {None: next(iter(found.values()))} if len(found) == 1 else found

@@ -1,0 +1,174 @@
+"""Who may reach a server, and by which address. Pure decisions on the settings and a request's head.
+
+A page in a browser can reach a loopback port: by a name of its own that resolves there, which `Host` gives
+away, or from its own site, which `Origin` does.
+"""
+
+import re
+from collections.abc import Iterable
+from ipaddress import ip_network
+from typing import NamedTuple
+
+from ...net.hosts import ip_of, is_local_name, is_loopback
+from ...protocol.errors import ConfigError, InvalidRequest, PermissionDenied
+from ..http.messages import Headers, RequestHead
+from ..options import SiteOptions
+
+_AUTHORITY = re.compile(
+    r"(?P<host>[\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?", re.ASCII | re.I
+)
+_URL = re.compile(
+    rf"(?P<scheme>https?)://(?P<authority>{_AUTHORITY.pattern})(?P<path>(?:/[\w.~%!$&'()*+,;=:@-]+)*)/?",
+    re.ASCII | re.I,
+)
+_HEADER_NAMES = re.compile(r"[\w, -]{1,1000}(?<! )", re.ASCII)
+_DEFAULT_PORTS = (("http", 80), ("https", 443))
+_READABLE = "a2a-extensions, x-a2a-extensions, etag, retry-after, www-authenticate"
+_FORWARDED = ("x-forwarded-proto", "x-forwarded-host", "x-forwarded-prefix")
+_PREFLIGHT_MAX_AGE = "600"
+
+
+class Arrival(NamedTuple):
+    base_url: str  # of the whole site, as the client knows it
+    address: str  # the client's
+    headers: Headers  # for every response to it
+
+
+class Exposure:
+    """`address` is the one that the server listens on. Raises ConfigError for settings that are not safe."""
+
+    def __init__(self, address: str, options: SiteOptions) -> None:
+        self.is_on_loopback = is_loopback(address)
+        if not (self.is_on_loopback or options.get("authenticator") or options.get("public")):
+            raise ConfigError(
+                f"Anyone who can reach {address} could use this agent. Authenticate callers (--tokens FILE, "
+                "or authenticator=), or say that it is meant for all (--public, or public=True)."
+            )
+        self.public_url = ""
+        self._hosts = {_host_setting(host) for host in _listed(options, "allowed_hosts")}
+        self._checks_host = self.is_on_loopback or bool(self._hosts)
+        if public_url := options.get("public_url"):
+            url = _url_setting("public_url", public_url)
+            self.public_url = _origin(url) + url["path"]
+            self._hosts.add(_host(url))
+        self._origins = {_origin_setting(origin) for origin in _listed(options, "cors_origins")}
+        try:
+            self._proxies = [ip_network(each, strict=False) for each in _listed(options, "trusted_proxies")]
+        except ValueError as error:
+            raise ConfigError(f"A trusted proxy must be an IP address or a CIDR range: {error}.") from None
+        # A server on loopback that is told of a proxy or of another name is open to more than this machine.
+        self.is_exposed = bool(
+            not self.is_on_loopback
+            or options.get("public")
+            or self._proxies
+            or not all(map(is_local_name, self._hosts))
+        )
+        self.card_varies_by = ("a2a-version", *(_FORWARDED if self._proxies else ()))
+
+    def receive(self, head: RequestHead, own_url: str) -> Arrival:
+        """Raises PermissionDenied for a request from a foreign site."""
+        authority = head.headers.get("host") or own_url.partition("://")[2]
+        url = _parsed(head.scheme, authority, "")
+        if self._checks_host and not (is_local_name(_host(url)) or _host(url) in self._hosts):
+            raise PermissionDenied(
+                f"This server does not answer to the name {_host(url)!r}. See --public-url and --allow-host."
+            )
+        own_origins, address = [_origin(url)], head.peer
+        if self._is_proxy(address):
+            scheme, host, prefix = (
+                head.headers.get(name, "").rpartition(",")[2].strip() for name in _FORWARDED
+            )
+            url = _parsed(scheme.lower().replace("ws", "http") or head.scheme, host or authority, prefix)
+            own_origins.append(_origin(url))
+            address = self._client_behind(head)
+        base_url = self.public_url or _origin(url) + url["path"]
+        own_origins.append("/".join(base_url.split("/")[:3]))
+        return Arrival(base_url, address, self._cors_headers(head.headers.get("origin"), own_origins))
+
+    def fixed_url(self, head: RequestHead, own_url: str) -> str:
+        """The site's address, whatever name the request has for it."""
+        return self.public_url or own_url
+
+    def client_address(self, head: RequestHead) -> str:
+        return self._client_behind(head) if self._is_proxy(head.peer) else head.peer
+
+    def _cors_headers(self, origin: str | None, own_origins: list[str]) -> Headers:
+        vary: Headers = (("vary", "origin"),) if self._origins else ()
+        if origin is None or origin.lower() in own_origins:
+            return vary
+        allowed = "*" if "*" in self._origins else origin.lower()
+        if allowed not in self._origins:
+            raise PermissionDenied("Pages of this Origin may not call the agent. See --cors-origin.")
+        return (*vary, ("access-control-allow-origin", allowed), ("access-control-expose-headers", _READABLE))
+
+    def _is_proxy(self, address: str) -> bool:
+        if not self._proxies or (ip := ip_of(address)) is None:
+            return False
+        return any(ip in network for network in self._proxies)
+
+    def _client_behind(self, head: RequestHead) -> str:
+        """Each proxy appends its peer, so only what trusted ones appended counts."""
+        address = head.peer
+        for hop in reversed(head.headers.get("x-forwarded-for", "").split(",")):
+            with_port = _AUTHORITY.fullmatch(hop.strip())
+            ip = ip_of(_host(with_port) if with_port else hop.strip())
+            if ip is None:
+                break
+            address = str(ip)
+            if not self._is_proxy(address):
+                break
+        return address
+
+
+def preflight_headers(head: RequestHead) -> Headers:
+    asked = head.headers.get("access-control-request-headers", "")
+    return (
+        ("access-control-allow-methods", "GET, POST, DELETE"),
+        ("access-control-allow-headers", asked if _HEADER_NAMES.fullmatch(asked) else "content-type"),
+        ("access-control-max-age", _PREFLIGHT_MAX_AGE),
+    )
+
+
+def _parsed(scheme: str, authority: str, path: str) -> re.Match[str]:
+    url = _URL.fullmatch(f"{scheme}://{authority}{path}")
+    if url is None or url["authority"] != authority:
+        raise InvalidRequest("The Host header, or one of X-Forwarded-Proto, -Host and -Prefix, is malformed.")
+    return url
+
+
+def _host(authority: re.Match[str]) -> str:
+    return authority["host"].lower().strip("[]").removesuffix(".")
+
+
+def _origin(url: re.Match[str]) -> str:
+    """As a browser spells it."""
+    scheme, port = url["scheme"].lower(), url["port"]
+    is_implied = port is None or (scheme, int(port)) in _DEFAULT_PORTS
+    return f"{scheme}://{url['host'].lower()}" + ("" if is_implied else f":{port}")
+
+
+def _listed(options: SiteOptions, name: str) -> Iterable[str]:
+    values = options.get(name) or ()
+    assert isinstance(values, Iterable)
+    return (values,) if isinstance(values, str) else values
+
+
+def _url_setting(name: str, value: str) -> re.Match[str]:
+    if url := _URL.fullmatch(value):
+        return url
+    raise ConfigError(f"{name} must be like https://agent.example.com, in ASCII, with no user or query.")
+
+
+def _origin_setting(value: str) -> str:
+    if value == "*":
+        return value
+    url = _url_setting("A CORS origin", value)
+    if url["path"]:
+        raise ConfigError(f"A CORS origin has no path: write {_origin(url)}.")
+    return _origin(url)
+
+
+def _host_setting(value: str) -> str:
+    if authority := _AUTHORITY.fullmatch(value):
+        return _host(authority)
+    raise ConfigError(f"An allowed host is a bare name, such as agent.example.com, not {value!r}.")

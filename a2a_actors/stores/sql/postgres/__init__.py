@@ -1,0 +1,89 @@
+"""Opens a store on PostgreSQL: checks its URL, and brings its tables up to date."""
+
+import math
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from typing import Any
+
+import psycopg
+import trio
+from psycopg.conninfo import conninfo_to_dict
+
+from ....limits import HandlerLimits
+from ....protocol.errors import ConfigError
+from ..connection import Query, Row, Write
+from ..schema import upgrade
+from ..store import SqlStore, run_store
+from .connection import PostgresLink, milliseconds
+from .listener import PostgresListener
+
+_OLDEST_SERVER = 130_000
+_TABLES = Query(
+    "relname",
+    """pg_class WHERE relname IN ('a2a_format', 'a2a_tasks')
+        AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())""",
+)
+_RECORD_FORMAT = """CREATE TABLE IF NOT EXISTS a2a_format (version INTEGER NOT NULL);
+    DELETE FROM a2a_format; INSERT INTO a2a_format VALUES ({})"""
+
+
+def _parameters_of(url: str, timeout: float) -> dict[str, Any]:
+    # libpq quotes the URL in its errors, and the pieces of a password that it took for a host or a port.
+    credentials = url.partition("://")[2].rpartition("@")[0]
+    try:
+        given = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):
+        given = None
+    if given is None or "\0" in url or (":" in credentials and re.search("[@/]", credentials)):
+        raise ConfigError(
+            "The store's URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION=VALUE, "
+            "with options that libpq knows. Within a part, write @ as %40, / as %2F and % as %25."
+        )
+    defaults = {
+        "fallback_application_name": "a2a-actors",
+        "target_session_attrs": "read-write",
+        "connect_timeout": math.ceil(min(timeout, 60)),
+        "keepalives_idle": 10,
+        "keepalives_interval": 2,
+        "tcp_user_timeout": milliseconds(timeout),
+    }
+    return {**defaults, **given, "client_encoding": "UTF8"}
+
+
+def _upgrade(link: PostgresLink, tables: list[Row]) -> list[Write]:
+    version = 0
+    if ("a2a_format",) in tables:
+        [[[version]]] = link.read([Query("coalesce(max(version), 0)", "a2a_format")])
+    if tables and not version:
+        raise ConfigError(
+            "The database has another program's table a2a_tasks or a2a_format. "
+            "Give the store a database or a schema of its own."
+        )
+    return upgrade(version, "The database", _RECORD_FORMAT)
+
+
+def _migrate(link: PostgresLink) -> None:
+    link.deadline = math.inf
+    with closing(link):
+        try:
+            [tables] = link.read([_TABLES])
+            if link.connection and link.connection.info.server_version < _OLDEST_SERVER:
+                raise ConfigError("The store needs PostgreSQL 13 or later.")
+            if _upgrade(link, tables):
+                link.start([("SET statement_timeout = 0; SET lock_timeout = 0", ())])
+                [tables] = link.begin((), [_TABLES])  # another replica may have come first
+                link.commit(_upgrade(link, tables))
+        except psycopg.Error as error:
+            raise ConfigError(f"The PostgreSQL store cannot be opened: {error}") from None
+
+
+@asynccontextmanager
+async def open_postgres(url: str, limits: HandlerLimits, retention: float | None) -> AsyncIterator[SqlStore]:
+    timeout, sender = limits.store_timeout, os.urandom(8).hex()
+    new_link = partial(PostgresLink, _parameters_of(url, timeout), timeout, sender)
+    await trio.to_thread.run_sync(lambda: _migrate(new_link()), abandon_on_cancel=True)
+    async with run_store(new_link, limits, retention, PostgresListener(new_link, timeout, sender)) as store:
+        yield store

@@ -1,0 +1,241 @@
+"""The link to PostgreSQL.
+
+Each round trip is one message of the simple protocol. The server counts a session as idle until the whole
+message has come, so a replica that freezes at any point of a write loses its locks within `_IDLE_IN_WRITE`.
+Writers lock the names of what they change, all at once and in one order, so they never deadlock.
+A large value is too slow to spell in SQL, so it goes ahead in binary, before any lock is held. `fetch` is
+binary too.
+"""
+
+import math
+import os
+import re
+import socket
+import time
+from binascii import b2a_base64
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+from zlib import crc32
+
+import psycopg
+from psycopg.adapt import Transformer
+
+from ..connection import Query, Row, Write
+from ..encoding import to_blob
+from ..pool import PATIENCE
+
+T = TypeVar("T")
+
+CHANNEL = "a2a_changes"
+
+_LONGEST_PAYLOAD = 7900  # of a notification; PostgreSQL's limit is 8,000 bytes
+_IDLE_IN_WRITE = 2  # seconds
+_SLOWEST_UPLOAD = 20_000_000  # bytes a second; a large write may stay idle for that much longer
+_LARGE_VALUE = 1024 * 1024
+
+# Advisory locks have two numbers. Every writer holds _ALL_NAMES, shared; one with too many names for the
+# server's lock table holds it alone instead.
+_NAMES = int.from_bytes(b"A2An")
+_ALL_NAMES = f"{int.from_bytes(b'A2Aa')}, 0"
+_MOST_LOCKS = 256
+
+_CLOCK = "CAST(extract(epoch FROM {}) * 1000000 AS BIGINT)"
+_NOW = f"SELECT {_CLOCK.format('clock_timestamp()')}"
+_SPELLINGS = (
+    (r"\?", "%s"),
+    (r"clock\(\)", _CLOCK.format("statement_timestamp()")),
+    (r"json_each\(", "json_each_text("),
+    (r"group_concat\(", "string_agg("),
+    (r"hex\(([\w.]+)\)", r"encode(\1, 'hex')"),
+    (r"\bBLOB\b", "bytea"),
+    (r"\bTEXT\b", 'text COLLATE "C"'),
+    (r" WITHOUT ROWID", ""),
+)
+# Every query is written to walk an index. Statistics lag behind a table that grows fast, and must not
+# talk the planner out of that.
+_PLANS_OFF = (
+    "jit",
+    *(f"enable_{plan}" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")),
+)
+_MAY_STAGE = "SELECT has_database_privilege(current_database(), 'TEMPORARY')"
+_NEW_STAGE = "CREATE TEMPORARY TABLE a2a_staged (number INTEGER PRIMARY KEY, value BLOB)"
+_STAGE = "INSERT INTO pg_temp.a2a_staged VALUES (%s, %b)"
+_STAGED = b"(SELECT value FROM pg_temp.a2a_staged WHERE number = %d)"
+_DROP_STAGE = "DROP TABLE pg_temp.a2a_staged"
+
+
+@lru_cache(maxsize=512)
+def _translate(sql: str) -> bytes:
+    for pattern, spelling in _SPELLINGS:
+        sql = re.sub(pattern, spelling, sql)
+    return sql.encode()
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(min(seconds * 1000, 2**31 - 1))
+
+
+def _session_settings(timeout: float) -> str:
+    settings = {
+        "statement_timeout": milliseconds(timeout * PATIENCE),
+        "lock_timeout": milliseconds(timeout * PATIENCE),
+        "idle_in_transaction_session_timeout": milliseconds(_IDLE_IN_WRITE),
+        "tcp_user_timeout": milliseconds(timeout),
+        "tcp_keepalives_idle": 30,
+        **dict.fromkeys(_PLANS_OFF, "off"),
+    }
+    return "".join(f"SET {name} = {value};" for name, value in settings.items()) + (
+        "SELECT set_config('synchronous_commit', 'on', false) "
+        "WHERE current_setting('synchronous_commit') = 'off';"
+        # The default method, pglz, takes seconds for a large chunk.
+        "SELECT set_config(name, 'lz4', false) FROM pg_settings "
+        "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+    )
+
+
+def _notifications(sender: str, changed: Iterable[str]) -> Iterator[str]:
+    """Payloads of the form `sender id id ...`, with each id in base64."""
+    payload = sender
+    for name in changed:
+        word = " " + b2a_base64(to_blob(name), newline=False).decode()
+        if len(sender) + len(word) > _LONGEST_PAYLOAD:
+            continue
+        if len(payload) + len(word) > _LONGEST_PAYLOAD:
+            yield payload
+            payload = sender
+        payload += word
+    if payload != sender:
+        yield payload
+
+
+class PostgresLink:
+    def __init__(self, parameters: dict[str, Any], timeout: float, sender: str) -> None:
+        self.now = 0
+        self.deadline = 0.0
+        self.connection: psycopg.Connection[Row] | None = None
+        self._parameters = parameters
+        self._timeout = timeout
+        self._sender = sender
+        self._staged: list[bytes] = []  # the large values of the write under way
+        # Always a copy of the connection's socket, under a number that stays ours while `interrupt` uses it.
+        self._socket = socket.socket()
+
+    def _connect(self) -> psycopg.Connection[Row]:
+        connection = self.connection = psycopg.connect(
+            **self._parameters, autocommit=True, prepare_threshold=None
+        )
+        os.dup2(connection.fileno(), self._socket.fileno(), inheritable=False)
+        connection.execute(_session_settings(self._timeout))
+        return connection
+
+    def _exchange(self, statements: Iterable[tuple[str, Row]]) -> list[list[Row]]:
+        """The results of those statements that have any."""
+        with (self.connection or self._connect()).cursor() as cursor:
+            # psycopg's own quoting, without its search for placeholders, which costs more than all the rest.
+            quote: Callable[[Any], bytes] = Transformer(cursor).as_literal
+            if self._staged:
+                quote = partial(self._staged_or, quote)
+            cursor.execute(
+                b";".join([_translate(sql) % (*map(quote, values),) for sql, values in statements])
+            )
+            results = []
+            while True:
+                if cursor.pgresult and cursor.pgresult.nfields:
+                    results.append(cursor.fetchall())
+                if not cursor.nextset():
+                    return results
+
+    def _staged_or(self, quote: Callable[[Any], bytes], value: Any) -> bytes:
+        for number, staged in enumerate(self._staged):
+            if value is staged:
+                return _STAGED % number
+        return quote(value)
+
+    def _stage(self, values: list[bytes]) -> None:
+        self.start([(_NEW_STAGE, ())])
+        assert self.connection is not None
+        for row in enumerate(values):
+            self.connection.execute(_STAGE, row)
+        self._staged = values
+
+    def _reconnecting(self, exchange: Callable[[], T]) -> T:
+        """For an exchange that changes nothing: it is repeated if an idle connection turns out dead."""
+        kept = self.connection
+        try:
+            return exchange()
+        except psycopg.Error:
+            if not (kept and kept.broken) or time.monotonic() >= self.deadline:
+                raise
+        self.reset()
+        return exchange()
+
+    def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
+        """The first exchange of a call. It must change nothing that outlives the connection."""
+        return self._reconnecting(partial(self._exchange, statements))
+
+    def fetch(self, query: Query) -> list[Row]:
+        def exchange() -> list[Row]:
+            with (self.connection or self._connect()).cursor(binary=True) as cursor:
+                return cursor.execute(_translate(query.sql), query.parameters).fetchall()
+
+        return self._reconnecting(exchange)
+
+    def _select(
+        self, before: list[tuple[str, Row]], queries: Sequence[Query], *after: str
+    ) -> list[list[Row]]:
+        selects = [(query.sql, query.parameters) for query in queries]
+        *results, [[self.now]] = self.start([*before, *selects, *((sql, ()) for sql in (_NOW, *after))])
+        return results[len(results) - len(queries) :]
+
+    def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        if len(queries) == 1:
+            return self._select([], queries)
+        return self._select([("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", ())], queries, "COMMIT")
+
+    def begin(
+        self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
+    ) -> list[list[Row]]:
+        large = [blob for blob in blobs if len(blob) >= _LARGE_VALUE]
+        if large and self.start([(_MAY_STAGE, ())]) == [[(True,)]]:
+            self._stage(large)
+        size = sum(map(len, blobs)) - sum(map(len, self._staged))
+        # At this level each query sees what was committed while the locks were awaited.
+        before: list[tuple[str, Row]] = [("BEGIN ISOLATION LEVEL READ COMMITTED", ())]
+        if size > _SLOWEST_UPLOAD / 10:
+            idle = milliseconds(_IDLE_IN_WRITE + size / _SLOWEST_UPLOAD)
+            before.append(("SET LOCAL idle_in_transaction_session_timeout = ?", [idle]))
+        numbers = sorted({crc32(name.encode()) >> 1 for name in locks})
+        if 0 < len(numbers) <= _MOST_LOCKS:
+            names = f"SELECT count(pg_advisory_xact_lock({_NAMES}, n)) FROM unnest(CAST(? AS int[])) n"
+            before.append((f"SELECT pg_advisory_xact_lock_shared({_ALL_NAMES})", ()))
+            before.append((names, [f"{{{','.join(map(str, numbers))}}}"]))
+        else:
+            before.append((f"SELECT pg_advisory_xact_lock({_ALL_NAMES})", ()))
+        return self._select(before, queries)
+
+    def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
+        statements = [statement for write in writes for statement in write.statements()]
+        statements += ((f"NOTIFY {CHANNEL}, ?", [text]) for text in _notifications(self._sender, changed))
+        if self._staged:
+            statements.append((_DROP_STAGE, ()))
+        if time.monotonic() >= self.deadline:
+            raise TimeoutError("The write took longer than store_timeout allows.")
+        self._exchange([*statements, ("COMMIT", ())])
+        self._staged = []
+
+    def reset(self) -> None:
+        self._staged = []
+        if self.connection:
+            self.connection.close()
+            self.connection = None
+            self.interrupt()  # or our copy would keep the socket open
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.reset()
+        self._socket.close()

@@ -1,0 +1,211 @@
+"""The store contract's rules for commits: fences, leases, the order of turns and idempotency keys."""
+
+import trio
+
+from ...protocol.ids import Scope
+from ...protocol.lifecycle import Phase
+from ...protocol.types import TaskState
+from ...stores.contract import PushEntry, SendKey, Start, Store, StoredContext, Verdict
+from .helpers import (
+    LONG,
+    ME,
+    OTHER,
+    ROOMY,
+    SCOPE,
+    apply,
+    chunk,
+    create,
+    expect,
+    expect_about,
+    load,
+    move,
+    needs_sharing,
+    output,
+    receipt,
+    step,
+    verdicts,
+)
+
+_NEW, _QUEUED, _RUNNING, _RESTING, _FINISHED = Phase
+_STORED, _STARTED, _CONFLICT = Verdict.STORED, Verdict.STARTED, Verdict.CONFLICT
+
+
+class CommitRules:
+    async def test_a_new_task_is_stored_as_given(self, store: Store) -> None:
+        commit = create("a", note=b"\0note", updated=2**60)
+        await apply(store, commit)
+        task = await load(store, "a")
+        expect((task.task_id, task.scope, task.context_id), ("a", SCOPE, "context"))
+        expect((task.phase, task.state, task.updated), (_QUEUED, TaskState.SUBMITTED, 2**60))
+        expect((type(task.phase), type(task.state)), (Phase, TaskState))
+        expect((task.owner, task.note, task.push_revision), (ME, b"\0note", 0))
+        expect(tuple(task.entries), commit.entries)
+        expect_about(task.due_in, LONG)
+
+    async def test_a_task_is_created_once(self, store: Store) -> None:
+        await apply(store, create("a"))
+        expect(await verdicts(store, create("a", scope=Scope("another"))), [_CONFLICT])
+        expect((await load(store, "a")).scope, SCOPE)
+
+    async def test_a_missing_task_cannot_be_changed(self, store: Store) -> None:
+        commits = create("a", was=_QUEUED, after=1), create("b", _FINISHED, was=_RUNNING, after=None)
+        expect(await verdicts(store, *commits), [_CONFLICT] * 2)
+        expect(list(await store.load([("a", 0), ("b", 0)])), [None, None])
+
+    async def test_a_commit_is_fenced_by_event_number_and_phase(self, store: Store) -> None:
+        await apply(store, create("a", _RUNNING))
+        await apply(store, await output(store, "a", [chunk(1), chunk(2)]))
+        for stale in ({"after": 1}, {"after": 2}, {"after": 4}, {"was": _QUEUED}):
+            expect(await move(store, "a", _FINISHED, **stale), _CONFLICT)
+        expect(await move(store, "a", _FINISHED, after=3), _STORED)
+
+    async def test_a_refused_commit_changes_nothing_and_spares_its_batch(self, store: Store) -> None:
+        await apply(store, create("a", _RESTING, note=b"old"))
+        before = await load(store, "a")
+        extras = {"memory": b"m", "send_key": SendKey("k", b"d"), "push": (PushEntry("p", b"c"), ROOMY)}
+        refused = await step(store, "a", _QUEUED, after=9, note=b"new", **extras)
+        expect(await verdicts(store, create("b"), refused, create("c")), [_STORED, _CONFLICT, _STORED])
+        expect(await load(store, "a"), before)
+        expect(await store.context(SCOPE, "context"), StoredContext())
+        expect((await store.find_key(SCOPE, "k"), list(await store.push_configs("a"))), (None, []))
+
+    async def test_only_queued_and_running_tasks_have_an_owner(self, store: Store) -> None:
+        await apply(store, create("a"))
+        for phase, committer, owner in (
+            (_RUNNING, ME, ME),
+            (_RESTING, ME, ""),
+            (_QUEUED, OTHER, OTHER),
+            (_FINISHED, OTHER, ""),
+        ):
+            expect(await move(store, "a", phase, committer), _STORED)
+            expect((await load(store, "a")).owner, owner)
+
+    async def test_a_lease_keeps_others_out_until_it_passes(self, store: Store) -> None:
+        await apply(store, create("held", _RUNNING), create("lapsed", _RUNNING, due_in=0.02))
+        await trio.sleep(0.05)
+        expect(await move(store, "held", _FINISHED, OTHER), _CONFLICT)
+        expect(await move(store, "lapsed", _RUNNING, OTHER), _STORED)
+        expect(await move(store, "lapsed", _FINISHED, ME), _CONFLICT)
+
+    async def test_chunks_alone_take_over_a_lapsed_lease(self, store: Store) -> None:
+        await apply(store, create("a", _RUNNING, due_in=0))
+        await apply(store, await output(store, "a", [chunk(1)]), owner=OTHER)
+        expect((await load(store, "a")).owner, OTHER)
+        expect(await verdicts(store, await output(store, "a", [chunk(2)])), [_CONFLICT])
+
+    async def test_an_owner_may_go_on_past_its_lease_and_so_renews_it(self, store: Store) -> None:
+        await apply(store, create("a", _RUNNING, due_in=0))
+        for lease in (LONG, LONG / 2):
+            await apply(store, await output(store, "a", [chunk(1)], due_in=lease))
+            expect_about((await load(store, "a")).due_in, lease)
+
+    async def test_a_timeout_is_no_lease(self, store: Store) -> None:
+        await apply(store, create("a", _RESTING, due_in=LONG), create("b", _RESTING, due_in=float("inf")))
+        expect_about((await load(store, "a")).due_in, LONG)
+        expect(((await load(store, "b")).due_in or 0) > 1e9, True)
+        expect(await move(store, "a", _FINISHED, OTHER), _STORED)
+        expect((await load(store, "a")).due_in, None)
+
+    async def test_renew_extends_only_the_callers_leases(self, store: Store) -> None:
+        needs_sharing(store)
+        await apply(store, create("mine", due_in=0), create("resting", _RESTING))
+        await apply(store, create("theirs", due_in=0), owner=OTHER)
+        await store.renew(ME, ["mine", "theirs", "resting", "missing"], LONG)
+        expect_about((await load(store, "mine")).due_in, LONG)
+        expect((await load(store, "resting")).due_in, None)
+        expect(list(await store.due(10)), ["theirs"])
+
+    async def test_a_revocation_goes_after_whatever_is_there(self, store: Store) -> None:
+        first = create("a", _RUNNING)
+        await apply(store, first)
+        await apply(store, await output(store, "a", [chunk(1)]))
+        late = await output(store, "a", [chunk(2)])
+        cancel = create("a", _FINISHED, state=TaskState.CANCELED, after=None, was=_QUEUED)
+        await apply(store, cancel, owner=OTHER)
+        expect(await verdicts(store, late), [_CONFLICT])
+        task = await load(store, "a")
+        expect((tuple(task.entries), task.owner), ((*first.entries, chunk(1), *cancel.entries), ""))
+
+    async def test_a_finished_task_never_changes(self, store: Store) -> None:
+        await apply(store, create("a", _FINISHED))
+        expect(await move(store, "a", _FINISHED, after=None), _CONFLICT)
+        expect(await move(store, "a", _QUEUED), _CONFLICT)
+
+    async def test_a_note_stays_until_it_is_replaced(self, store: Store) -> None:
+        await apply(store, create("a", _RUNNING))
+        expect((await load(store, "a")).note, b"")
+        for note, stored in ((b"one", b"one"), (None, b"one"), (b"", b"")):
+            await apply(store, await output(store, "a", [chunk(1)], note=note))
+            expect((await load(store, "a")).note, stored)
+            await move(store, "a", _RUNNING)
+            expect((await load(store, "a")).note, stored)
+
+    async def test_memory_belongs_to_a_context_of_a_scope(self, store: Store) -> None:
+        await apply(store, create("a", memory=b"first"), create("b", memory=b"second"), create("c"))
+        expect(await store.context(SCOPE, "context"), StoredContext(b"second"))
+        expect(await store.context(SCOPE, "another"), StoredContext())
+        expect(await store.context(Scope(SCOPE.tenant, "another"), "context"), StoredContext())
+        await move(store, "a", _FINISHED, memory=b"")
+        expect(await store.context(SCOPE, "context"), StoredContext())
+
+    async def test_tickets_rise_and_a_queued_task_keeps_its_own(self, store: Store) -> None:
+        await apply(store, create("woken", _RESTING))
+        a, b = await store.commit(ME, [create("a"), create("b")])
+        c = await receipt(store, create("c"), OTHER)
+        woken = await receipt(store, await step(store, "woken", _QUEUED))
+        expect(0 < a.ticket < b.ticket < c.ticket < woken.ticket, True)
+        expect(await receipt(store, await step(store, "b", _QUEUED, entries=())), b)
+
+    async def test_a_ticket_is_above_that_of_a_running_task(self, store: Store) -> None:
+        first = await receipt(store, create("a"))
+        expect(await move(store, "a", _QUEUED, entries=(), start=Start.IN_ORDER), _STARTED)
+        expect((await receipt(store, create("b"))).ticket > first.ticket, True)
+
+    async def test_turns_start_in_order(self, store: Store) -> None:
+        async def start(task_id: str) -> Verdict:
+            return await move(store, task_id, _QUEUED, entries=(), start=Start.IN_ORDER)
+
+        commits = [create(task_id, start=Start.IN_ORDER) for task_id in "abc"]
+        expect(await verdicts(store, *commits), [_STARTED, _STORED, _STORED])
+        expect([(await load(store, task_id)).phase for task_id in "abc"], [_RUNNING, _QUEUED, _QUEUED])
+        expect(await start("b"), _STORED)
+        await move(store, "a", _RESTING)
+        expect([await start("c"), await start("b"), await start("c")], [_STORED, _STARTED, _STORED])
+        await move(store, "b", _FINISHED, OTHER, after=None)
+        expect(await start("c"), _STARTED)
+
+    async def test_a_batch_is_applied_in_order(self, store: Store) -> None:
+        expect(await verdicts(store, create("a", start=Start.IN_ORDER), create("b")), [_STARTED, _STORED])
+        start_b = await step(store, "b", _QUEUED, entries=(), start=Start.IN_ORDER)
+        expect(await verdicts(store, start_b, await step(store, "a", _FINISHED)), [_STORED, _STORED])
+        end_b = await step(store, "b", _FINISHED)
+        expect(await verdicts(store, end_b, create("c", start=Start.IN_ORDER)), [_STORED, _STARTED])
+
+    async def test_at_once_passes_the_queue_and_then_holds_it_up(self, store: Store) -> None:
+        expect(await verdicts(store, create("a"), create("b", start=Start.AT_ONCE)), [_STORED, _STARTED])
+        expect(await move(store, "a", _QUEUED, entries=(), start=Start.IN_ORDER), _STORED)
+        await move(store, "b", _FINISHED)
+        expect(await move(store, "a", _QUEUED, entries=(), start=Start.IN_ORDER), _STARTED)
+
+    async def test_any_running_task_holds_up_its_context(self, store: Store) -> None:
+        await apply(store, create("a", _RUNNING))
+        expect(await verdicts(store, create("b", start=Start.IN_ORDER)), [_STORED])
+
+    async def test_contexts_do_not_wait_for_each_other(self, store: Store) -> None:
+        places = [(SCOPE, "x"), (SCOPE, "y"), (Scope("a b", "c"), "x"), (Scope("a", "b c"), "x")]
+        for number, (scope, context_id) in enumerate(places):
+            commit = create(str(number), scope=scope, context_id=context_id, start=Start.IN_ORDER)
+            expect(await verdicts(store, commit), [_STARTED])
+
+    async def test_an_idempotency_key_is_taken_once_in_its_scope(self, store: Store) -> None:
+        first, again = SendKey("key", b"\0first"), SendKey("key", b"again")
+        commits = create("a", _RESTING, send_key=first), create("b", send_key=again)
+        expect(await verdicts(store, *commits), [_STORED, Verdict.KEY_TAKEN])
+        expect(await move(store, "a", _QUEUED, send_key=again), Verdict.KEY_TAKEN)
+        expect(await move(store, "a", _FINISHED, send_key=SendKey("second", b"2")), _STORED)
+        await apply(store, create("c", scope=Scope(), send_key=again))
+        expect(list(await store.load([("b", 0)])), [None])
+        expect(await store.find_key(SCOPE, "key"), ("a", b"\0first"))
+        expect(await store.find_key(SCOPE, "second"), ("a", b"2"))
+        expect(await store.find_key(Scope(), "key"), ("c", b"again"))
+        expect(await store.find_key(Scope(), "second"), None)

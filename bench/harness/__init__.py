@@ -1,0 +1,1 @@
+"""Starts servers, times workloads and reports."""

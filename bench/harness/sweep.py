@@ -1,0 +1,116 @@
+"""The sweep behind bench/fanout.py: one task's chunks to ever more subscribers.
+
+Each point is two measurements. Rates come from chunks written at once. Lag comes from paced chunks,
+because the lag of a burst is only its length.
+"""
+
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from bench.harness import measure, options, report
+from bench.harness.answers import BenchError
+from bench.harness.measure import Effort, Sample
+from bench.harness.servers import JS_SDK, OURS, PYTHON_SDK
+from bench.workloads import core as workloads
+
+EMBEDDED = "embedded"
+SERVERS = {server.name: server for server in (OURS, PYTHON_SDK, JS_SDK)}
+SUBSCRIBERS = (1, 10, 100, 1_000, 10_000)
+BURST_DELIVERIES = 200_000
+PACED_DELIVERIES_PER_SECOND = 20_000
+PACED_MS = 2_000
+
+
+class Point(msgspec.Struct):
+    series: str
+    subscribers: int
+    burst: Sample
+    paced: Sample
+
+
+def measure_point(series: str, subscribers: int, effort: Effort, output: Path) -> Point:
+    def sample(chunks: int, gap_ms: int) -> Sample:
+        size = {"subscribers": subscribers, "chunks": chunks, "gap_ms": gap_ms}
+        if series == EMBEDDED:
+            from bench.workloads.embedded import measure_fanout  # the only path that imports a2a_actors
+
+            return measure_fanout(effort, **size)
+        workload = workloads.rated(f"sweep-{subscribers}", "deliveries", workloads.fanout_round, **size)
+        return measure.run_trial(workload, SERVERS[series], effort, output)
+
+    gap_ms = max(10, 1000 * subscribers // PACED_DELIVERIES_PER_SECOND)
+    burst = sample(min(1_000, BURST_DELIVERIES // subscribers), 0)
+    return Point(series, subscribers, burst, sample(PACED_MS // gap_ms, gap_ms))
+
+
+def draw(points: list[Point], path: Path) -> None:
+    figure = Figure(figsize=(13, 4), layout="constrained")
+    panels = {
+        "Deliveries per CPU-second": lambda point: point.burst.value,
+        "Deliveries per wall-clock second": lambda point: point.burst.wall_rate,
+        "p99 lag of paced chunks, ms": lambda point: point.paced.p99_ms,
+    }
+    for position, (title, figure_of) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), position, title=title, xlabel="subscribers")
+        for series in dict.fromkeys(point.series for point in points):
+            line = [point for point in points if point.series == series]
+            label = "ours, embedded" if series == EMBEDDED else f"{series}, sockets"
+            axes.loglog([point.subscribers for point in line], [*map(figure_of, line)], "o-", label=label)
+        axes.xaxis.set_major_formatter(lambda value, _: report.number(value))
+        axes.yaxis.set_major_formatter(lambda value, _: report.number(value))
+        axes.yaxis.set_minor_formatter("")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.grid(alpha=0.3)
+    figure.axes[0].legend()
+    figure.savefig(path, dpi=110)
+
+
+@click.command()
+@click.option(
+    "--series",
+    "-s",
+    multiple=True,
+    type=click.Choice([EMBEDDED, *SERVERS]),
+    default=[EMBEDDED, OURS.name],
+    show_default=True,
+    help="A line to plot; repeat it for more.",
+)
+@click.option(
+    "--most", type=click.IntRange(min=1), default=SUBSCRIBERS[-1], help="Stop at this many subscribers."
+)
+@options.quick
+@options.output
+def main(series: tuple[str, ...], most: int, quick: bool, output: Path) -> None:
+    """Sweep 1 to 10,000 subscribers, and plot deliveries per second and p99 lag."""
+    available = [EMBEDDED, *options.installed(SERVERS[name] for name in series if name != EMBEDDED)]
+    steps = [(name, count) for name in series if name in available for count in SUBSCRIBERS if count <= most]
+    measure.prepare_process()
+    output.mkdir(parents=True, exist_ok=True)
+    points, failures = [], []
+    for name, count in options.counted(steps):
+        options.tell(f"{name}, {count:,} subscribers: ", end="")
+        try:
+            points.append(
+                point := measure_point(name, count, measure.QUICK if quick else measure.FULL, output)
+            )
+        except BenchError as error:
+            failures.append({"series": name, "subscribers": count, "error": str(error)})
+            options.tell(f"FAILED: {error}")
+        else:
+            rate, lag = report.number(point.burst.value), report.number(point.paced.p99_ms)
+            options.tell(f"{rate} deliveries/CPU-s, p99 lag {lag} ms")
+    if points:
+        report.write_json(output / "fanout.json", quick=quick, points=points, failures=failures)
+        draw(points, output / "fanout.png")
+        options.tell(f"Wrote fanout.json and fanout.png in {output}")
+    if failures or not points:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m bench.fanout")

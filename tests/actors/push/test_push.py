@@ -1,0 +1,274 @@
+"""The promises on push, with a sender that calls nothing."""
+
+import json
+from collections import defaultdict
+from itertools import pairwise
+
+import pytest
+import trio
+
+from a2a_actors import AuthenticationInfo, InvalidParams, LimitExceeded, MemoryStore, TaskNotFound
+from a2a_actors import TaskPushNotificationConfig as Config
+from a2a_actors.protocol import codec
+from a2a_actors.protocol.types import Event
+from tests.actors.helpers import FaultyStore, actors, collect, counted, states_of, text_of, virtual_wall_clock
+from tests.support import running
+
+HOOK = Config(url="https://hooks.test/a", id="a")
+
+
+class Webhooks:
+    """`answer(url, attempt)` gives a status, or None to hang."""
+
+    def __init__(self, answer=lambda url, attempt: 200, takes=0):
+        self.answer, self.takes = answer, takes
+        self.attempts, self.heard = defaultdict(list), defaultdict(list)
+        self.requests = []
+        self.open = self.most_open = 0
+
+    async def send(self, request):
+        self.requests.append(request)
+        self.attempts[request.url].append(trio.current_time())
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        try:
+            status = self.answer(request.url, len(self.attempts[request.url]))
+            await trio.sleep(float("inf") if status is None else self.takes)
+        finally:
+            self.open -= 1
+        if status == 200:
+            self.heard[request.url].append(codec.decode(request.body, Event))
+        return status
+
+    def since_last_snapshot(self, url=HOOK.url):
+        events = self.heard[url]
+        return events[max(index for index, event in enumerate(events) if event.task) :]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_webhook_hears_what_a_stream_does_in_order_with_its_headers(autojump_clock, shared):  # py#585
+    hooks = Webhooks()
+    config = Config(
+        url=HOOK.url, token="t0k", authentication=AuthenticationInfo(scheme="Bearer", credentials="c")
+    )
+    async with running(push_sender=hooks, store=FaultyStore() if shared else "memory") as runtime:
+        events = await collect(runtime.stream("stream 5 10", push=config))
+        await trio.sleep(1)
+        assert counted(runtime, "push.delivered") == len(events)
+        assert (actors(runtime, "push"), actors(runtime, "task")) == (0, 0)
+    assert hooks.heard[HOOK.url] == events
+    headers = [dict(request.headers) for request in hooks.requests]
+    assert [h["X-A2A-Event-Id"] for h in headers] == [str(n + 1) for n in range(len(events))]
+    assert (headers[0]["X-A2A-Notification-Token"], headers[0]["Authorization"]) == ("t0k", "Bearer c")
+    assert headers[0]["Content-Type"] == "application/a2a+json"
+
+
+async def test_the_four_operations(autojump_clock):  # py#1237
+    hooks = Webhooks()
+    async with running(push_sender=hooks) as runtime:
+        task = await runtime.send("ask")
+        one, two = [
+            await runtime.create_push_config(task.id, Config(url=f"https://h.test/{n}")) for n in "12"
+        ]
+        assert len({one.id, two.id, ""}) == 3
+        assert await runtime.get_push_config(task.id, one.id) == one
+        first = await runtime.list_push_configs(task.id, page_size=1)
+        second = await runtime.list_push_configs(task.id, page_token=first.next_page_token)
+        assert ({c.id for c in first.configs + second.configs}, second.next_page_token) == (
+            {one.id, two.id},
+            "",
+        )
+        for _ in range(2):
+            await runtime.delete_push_config(task.id, one.id)
+        with pytest.raises(TaskNotFound):
+            await runtime.get_push_config(task.id, one.id)
+        await runtime.cancel(task.id)
+        await runtime.create_push_config(task.id, Config(url="https://h.test/late"))
+    assert {url: states_of(events) for url, events in hooks.heard.items()} == {
+        two.url: ["canceled"]
+    }  # py#1170
+
+
+async def test_nothing_is_sent_after_a_delete(autojump_clock):
+    hooks = Webhooks()
+    async with running(push_sender=hooks) as runtime:
+        task = await runtime.send("stream 100 100", push=HOOK, wait=False)
+        await trio.sleep(1)
+        await runtime.delete_push_config(task.id, "a")
+        sent = len(hooks.requests)
+    assert len(hooks.requests) == sent > 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"url": "ftp://h.test"},
+        {"url": ""},
+        {"url": "https://user:pass@h.test"},
+        {"token": "a\r\nX-Forged: 1"},
+        {"authentication": AuthenticationInfo(scheme="a b", credentials="c")},
+    ],
+)
+async def test_a_bad_config_is_refused_and_makes_no_task(autojump_clock, fields):
+    async with running(push_sender=Webhooks()) as runtime:
+        with pytest.raises(InvalidParams, match=next(iter(fields))):
+            await runtime.send("quit", push=Config(**{"url": HOOK.url, **fields}))
+        assert (await runtime.list()).total_size == 0
+
+
+async def test_max_push_configs_per_task_and_max_total_push_configs(autojump_clock):
+    async with running(push_sender=Webhooks(), limits={"max_total_push_configs": 101}) as runtime:
+        task = await runtime.send("ask")
+        for n in (*range(100), 0):
+            await runtime.create_push_config(task.id, Config(url=HOOK.url, id=str(n)))
+        with pytest.raises(LimitExceeded, match="max_push_configs_per_task=100"):
+            await runtime.create_push_config(task.id, HOOK)
+        with pytest.raises(LimitExceeded, match="max_push_configs_per_task=100"):
+            await runtime.send("quit", task_id=task.id, push=HOOK)
+        await runtime.send("ask", push=HOOK)
+        with pytest.raises(LimitExceeded, match="max_total_push_configs=101"):
+            await runtime.send("ask", push=HOOK)
+        await runtime.acting_as(tenant="other").send("ask", push=HOOK)
+
+
+async def test_a_webhook_that_fails_twice_gets_the_third_attempt(autojump_clock):  # java#775
+    hooks = Webhooks(lambda url, attempt: 503 if attempt <= 2 else 200)
+    async with running(push_sender=hooks) as runtime:
+        events = await collect(runtime.stream("stream 3", push=HOOK))
+        await trio.sleep(5)
+        assert counted(runtime, "push.failed") == 0
+    assert hooks.heard[HOOK.url] == events
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(500, "failed"), (None, "timeout")])
+async def test_a_webhook_that_missed_events_gets_one_snapshot_in_their_place(autojump_clock, status, outcome):
+    hooks = Webhooks(lambda url, attempt: status if 4 <= attempt <= 6 else 200)
+    async with running(push_sender=hooks) as runtime:
+        start = trio.current_time()
+        task = await runtime.send("stream 60 1000", push=HOOK)
+        assert trio.current_time() - start == pytest.approx(60)
+        assert counted(runtime, f"push.{outcome}") > 0
+    assert sum(event.task is not None for event in hooks.heard[HOOK.url]) == 2
+    assert text_of(hooks.since_last_snapshot()) == task.text
+
+
+async def test_push_delivery_timeout_and_a_senders_longer_schedule(autojump_clock):
+    hooks = Webhooks(lambda url, attempt: 500)
+    hooks.retry_delays = (3, 3, 3)
+    async with running(push_sender=hooks) as runtime:
+        await runtime.send("quit", push=HOOK)
+        await trio.sleep(4.9)
+        assert counted(runtime, "push.timeout_truncated") == 0
+        await trio.sleep(0.2)
+        assert (counted(runtime, "push.timeout_truncated"), len(hooks.requests)) == (1, 2)
+
+
+async def test_push_delivery_budget_lets_a_slow_webhook_catch_up_by_snapshot(autojump_clock):
+    hooks = Webhooks(takes=4)
+    async with running(push_sender=hooks) as runtime:
+        task = await runtime.send("stream 100", push=HOOK)
+        await trio.sleep(34.1)
+        assert counted(runtime, "push.skipped") == 1
+        assert hooks.heard[HOOK.url][-1].task == task
+
+
+async def test_a_late_answer_to_a_deletion_repeats_nothing_to_the_config_that_took_its_id(autojump_clock):
+    class SlowToAnswer(FaultyStore):
+        async def delete_push(self, task_id, config_id):
+            await self.inner.delete_push(task_id, config_id)
+            await trio.sleep(0.5)
+
+    hooks = Webhooks()
+    async with running(push_sender=hooks, store=SlowToAnswer()) as runtime, trio.open_nursery() as nursery:
+        task = await runtime.send("ask")
+        nursery.start_soon(runtime.delete_push_config, task.id, HOOK.id)
+        await trio.sleep(0.1)
+        await runtime.send("stream 10 100", task_id=task.id, push=HOOK)
+        await trio.sleep(1)
+    numbers = [int(dict(request.headers)["X-A2A-Event-Id"]) for request in hooks.requests]
+    assert numbers == list(range(numbers[0], numbers[-1] + 1))
+    assert hooks.heard[HOOK.url][-1].status.state.is_finished
+
+
+async def test_a_snapshot_past_a_mebibyte_has_the_status_only(autojump_clock):
+    hooks = Webhooks(lambda url, attempt: 400 if attempt == 1 else 200)
+    async with running(push_sender=hooks) as runtime:
+        await runtime.send("stream 2 0 0 600000", push=HOOK)
+        await trio.sleep(2)
+    task = json.loads(hooks.requests[-1].body)["task"]
+    assert (task["status"]["state"], "artifacts" in task) == ("TASK_STATE_COMPLETED", False)
+    assert task["metadata"] == {"a2a-actors/status-only": True}
+
+
+@pytest.mark.parametrize(("hosts", "cap"), [(1, 32), (100, 40)])
+@pytest.mark.parametrize("healthy", [0, 99])
+async def test_one_healthy_webhook_among_99_that_hang(autojump_clock, healthy, hosts, cap):
+    urls = [f"https://h{n % hosts}.test/{n}" for n in range(100)]
+    hooks = Webhooks(lambda url, attempt: 200 if url == urls[healthy] else None)
+    async with running(push_sender=hooks, limits={"max_push_connections": 40}) as runtime:
+        task = await runtime.send("ask")
+        for n, url in enumerate(urls):
+            await runtime.create_push_config(task.id, Config(url=url, id=f"{n:02}"))
+        start = trio.current_time()
+        events = await collect(runtime.stream("stream 5", task_id=task.id))
+        assert trio.current_time() == start
+        await trio.sleep(30)
+        assert hooks.heard[urls[healthy]][1:] == events[1:]
+    assert hooks.most_open == cap
+
+
+async def test_410_removes_the_config(autojump_clock):
+    hooks = Webhooks(lambda url, attempt: 410)
+    async with running(push_sender=hooks) as runtime:
+        task = await runtime.send("stream 5 100", push=HOOK)
+        assert (await runtime.list_push_configs(task.id)).configs == ()
+        assert (len(hooks.requests), counted(runtime, "push.gone")) == (1, 1)
+
+
+async def test_a_dead_webhook_is_tried_ever_more_rarely_for_a_day(autojump_clock, caplog):
+    hooks = Webhooks(lambda url, attempt: 404)
+    config = Config(url="https://h.test/s3cret?key=s3cret", token="s3cret")
+    async with running(push_sender=hooks) as runtime:
+        await runtime.send("quit", push=config)
+        await trio.sleep(30 * 3600)
+        assert actors(runtime, "push") == 0
+    times = hooks.attempts[config.url]
+    assert [round(b - a) for a, b in pairwise(times[:6])] == [1, 2, 4, 8, 16]
+    assert times[-1] - times[0] == pytest.approx(24 * 3600, abs=900)
+    assert "h.test" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+async def test_the_last_state_is_retried_across_a_restart(autojump_clock):
+    store, down = MemoryStore(shared=True), Webhooks(lambda url, attempt: 500)
+    async with running(push_sender=down, store=store, wall_clock=virtual_wall_clock) as runtime:
+        task = await runtime.send("echo kept", push=HOOK)
+        await trio.sleep(200)
+        assert actors(runtime, "push") == 0  # the store remembers when to try again
+    await trio.sleep(3600)
+    hooks = Webhooks()
+    async with running(push_sender=hooks, store=store, wall_clock=virtual_wall_clock):
+        await trio.sleep(10)
+    assert [event.task for event in hooks.heard[HOOK.url]] == [task]
+
+
+async def test_a_config_added_elsewhere_is_served_by_one_runtime_and_then_by_its_successor(autojump_clock):
+    database, hooks = MemoryStore(shared=True), Webhooks()
+    link = FaultyStore(database)
+    async with (
+        running(push_sender=hooks, store=FaultyStore(database)) as one,
+        running(push_sender=hooks, store=link) as two,
+    ):
+        task = await one.send("stream 60 1000", wait=False)
+        await trio.sleep(0.5)
+        await two.create_push_config(task.id, HOOK)
+        await trio.sleep(10)
+        numbers = [int(dict(request.headers)["X-A2A-Event-Id"]) for request in hooks.requests]
+        assert numbers == list(range(4, 14))
+        link.fault = "down"
+        done = await one.wait(task.id)
+        await trio.sleep(1)
+    numbers = [dict(request.headers)["X-A2A-Event-Id"] for request in hooks.requests]
+    once = dict(zip(numbers, hooks.heard[HOOK.url], strict=True)).values()
+    assert "".join(event.text for event in once).split() == done.text.split()[1:]
+    assert states_of(once) == ["completed"]
