@@ -73,7 +73,9 @@ class AsgiApp:
         self._is_entered, loop = True, asyncio.get_running_loop()
         try:
             async with self._open_runtime() as runtime:
-                site = AsgiSite({"": runtime.handle}, runtime.side, self._options, websocket=self._websocket)
+                site = AsgiSite(
+                    {"": runtime.handle}, runtime.portal, self._options, websocket=self._websocket
+                )
                 self._running = runtime, site
                 grace = runtime.limits.shutdown_grace
                 # A server waits for open responses before it ends the lifespan, and a stream may never end.

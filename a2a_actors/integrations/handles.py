@@ -7,7 +7,7 @@ from typing_extensions import TypeVar
 from ..client import AgentTool, Dialogue, RemoteAgent
 from ..limits import HandlerLimits
 from ..observability.metrics import Statistics
-from ..portal import TrioSide
+from ..portal import TrioPortal
 from ..protocol.card import AgentCard
 from ..runtime.embedded import Runtime
 from ..runtime.handle import AgentHandle
@@ -44,8 +44,8 @@ class BlockingDialogue(_CrossedDialogue):
 
 
 class _CrossedTool(Crossed[AgentTool]):
-    def __init__(self, tool: AgentTool, side: TrioSide) -> None:
-        super().__init__(tool, side)
+    def __init__(self, tool: AgentTool, portal: TrioPortal) -> None:
+        super().__init__(tool, portal)
         self.name = tool.name
         self.description = tool.description
         self.input_schema = tool.input_schema
@@ -85,7 +85,7 @@ class AsyncioHandle(_CrossedHandle[Handle]):
 
     def dialogue(self, *, context_id: str = "", task_id: str = "") -> AsyncioDialogue:
         """A conversation that keeps track of the ids."""
-        return AsyncioDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.side)
+        return AsyncioDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.portal)
 
 
 class BlockingHandle(_CrossedHandle[Handle]):
@@ -106,7 +106,7 @@ class BlockingHandle(_CrossedHandle[Handle]):
 
     def dialogue(self, *, context_id: str = "", task_id: str = "") -> BlockingDialogue:
         """A conversation that keeps track of the ids."""
-        return BlockingDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.side)
+        return BlockingDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.portal)
 
 
 class _CrossedRuntime(_CrossedHandle[Runtime]):
@@ -118,7 +118,7 @@ class _CrossedRuntime(_CrossedHandle[Runtime]):
 
     def acting_as(self, caller: str = "", *, tenant: str = "") -> Self:
         """The same runtime, as that caller sees it."""
-        return type(self)(self.handle.acting_as(caller, tenant=tenant), self.side)
+        return type(self)(self.handle.acting_as(caller, tenant=tenant), self.portal)
 
     async def _statistics(self) -> Statistics:
         return self.handle.statistics()
@@ -131,7 +131,7 @@ class AsyncioRuntime(_CrossedRuntime, AsyncioHandle[Runtime]):
     resume = awaited(Runtime.resume)
 
     async def statistics(self) -> Statistics:
-        return await self.side.run(self._statistics)
+        return await self.portal.run(self._statistics)
 
 
 @final
@@ -141,7 +141,7 @@ class BlockingRuntime(_CrossedRuntime, BlockingHandle[Runtime]):
     resume = blocking(Runtime.resume)
 
     def statistics(self) -> Statistics:
-        return self.side.run_blocking(self._statistics)
+        return self.portal.run_blocking(self._statistics)
 
 
 @final
@@ -152,7 +152,7 @@ class AsyncioRemote(AsyncioHandle[RemoteAgent]):
 
     def as_tool(self) -> AsyncioTool:
         """This agent as a tool for a language model."""
-        return AsyncioTool(self.handle.as_tool(), self.side)
+        return AsyncioTool(self.handle.as_tool(), self.portal)
 
 
 @final
@@ -163,4 +163,4 @@ class BlockingRemote(BlockingHandle[RemoteAgent]):
 
     def as_tool(self) -> BlockingTool:
         """This agent as a tool for a language model."""
-        return BlockingTool(self.handle.as_tool(), self.side)
+        return BlockingTool(self.handle.as_tool(), self.portal)

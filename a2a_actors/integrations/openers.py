@@ -16,7 +16,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from ..client import connect
-from ..portal import Held, TrioSide, calling_trio_side, open_trio_side
+from ..portal import ContextProxy, TrioPortal, calling_trio_portal, open_trio_portal
 from ..runtime.lifespan import open_runtime
 from .handles import AsyncioRemote, AsyncioRuntime, BlockingRemote, BlockingRuntime
 
@@ -26,38 +26,38 @@ Wrapped = TypeVar("Wrapped")
 
 
 def _on_asyncio(
-    opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioSide], Wrapped]
+    opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioPortal], Wrapped]
 ) -> Callable[P, AbstractAsyncContextManager[Wrapped]]:
     @asynccontextmanager
     async def open_on_asyncio(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Wrapped]:
         import asyncio
 
-        from ..portal.asyncio_loop import AsyncioSide
+        from ..portal.asyncio_loop import AsyncioPortal
 
-        host = AsyncioSide(asyncio.get_running_loop())
+        host = AsyncioPortal(asyncio.get_running_loop())
         async with (
-            _trio(open_trio_side(host=host)) as side,
-            side.enter(partial(opener, *args, **kwargs)) as value,
+            _trio(open_trio_portal(host=host)) as portal,
+            portal.enter(partial(opener, *args, **kwargs)) as value,
         ):
-            yield wrap(value, side)
+            yield wrap(value, portal)
 
     return open_on_asyncio
 
 
 def _in_blocking_code(
-    opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioSide], Wrapped]
+    opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioPortal], Wrapped]
 ) -> Callable[P, AbstractContextManager[Wrapped]]:
     @contextmanager
     def open_blocking(*args: P.args, **kwargs: P.kwargs) -> Iterator[Wrapped]:
-        with _trio(open_trio_side()) as side, side.enter(partial(opener, *args, **kwargs)) as value:
-            yield wrap(value, side)
+        with _trio(open_trio_portal()) as portal, portal.enter(partial(opener, *args, **kwargs)) as value:
+            yield wrap(value, portal)
 
     return open_blocking
 
 
-def _trio(fresh: Held[TrioSide]) -> Held[TrioSide] | nullcontext[TrioSide]:
-    side = calling_trio_side()
-    return nullcontext(side) if side else fresh
+def _trio(fresh: ContextProxy[TrioPortal]) -> ContextProxy[TrioPortal] | nullcontext[TrioPortal]:
+    portal = calling_trio_portal()
+    return nullcontext(portal) if portal else fresh
 
 
 open_asyncio_runtime = _on_asyncio(open_runtime, AsyncioRuntime)

@@ -18,7 +18,7 @@ import trio
 from typing_extensions import TypeVar
 
 from ..exception_groups import without_lone_groups
-from ..portal import Feed, Held, TrioSide, trio_side
+from ..portal import ContextProxy, ThreadChannel, TrioPortal, trio_portal
 from ..protocol.types import Event
 from ..runtime.handle import EventStream
 
@@ -31,10 +31,10 @@ _Method: TypeAlias = Callable[Concatenate[Any, P], T]
 
 
 class Crossed(Generic[Handle]):
-    def __init__(self, handle: Handle, side: TrioSide | None = None) -> None:
+    def __init__(self, handle: Handle, portal: TrioPortal | None = None) -> None:
         """Wrap a trio handle, on its trio loop or in a behaviour or lifespan that this loop has started."""
-        self.handle = handle  # may be used only on `side`
-        self.side = side or trio_side()
+        self.handle = handle  # may be used only on `portal`
+        self.portal = portal or trio_portal()
 
     def _bind(self, method: Callable[..., T], args: Any, kwargs: Any) -> Callable[[], T]:
         # By name, so that a subclass's version is the one that runs.
@@ -46,7 +46,7 @@ class Crossed(Generic[Handle]):
 class Events:
     """The events of one task. Read them with `async for`, or with `for` in blocking code."""
 
-    def __init__(self, feed: Feed[_Numbered], last_event_id: str | None) -> None:
+    def __init__(self, feed: ThreadChannel[_Numbered], last_event_id: str | None) -> None:
         self._feed = feed
         self.last_event_id = last_event_id  # pass it to `subscribe` to go on after the last event read
 
@@ -76,20 +76,20 @@ class _WithIds(AsyncIterator[_Numbered]):
 
 
 def _follow(
-    side: TrioSide, make: Callable[[], AbstractAsyncContextManager[EventStream]]
-) -> Held[Feed[_Numbered]]:
+    portal: TrioPortal, make: Callable[[], AbstractAsyncContextManager[EventStream]]
+) -> ContextProxy[ThreadChannel[_Numbered]]:
     @asynccontextmanager
     async def numbered() -> AsyncIterator[_WithIds]:
         async with make() as events:
             yield _WithIds(events)
 
-    return side.follow(numbered)
+    return portal.follow(numbered)
 
 
 def awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self.side.run(self._bind(method, args, kwargs))
+        return await self.portal.run(self._bind(method, args, kwargs))
 
     return call
 
@@ -97,7 +97,7 @@ def awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, 
 def blocking(method: _Method[P, Awaitable[T]]) -> _Method[P, T]:
     @wraps(method)
     def call(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.side.run_blocking(self._bind(method, args, kwargs))
+        return self.portal.run_blocking(self._bind(method, args, kwargs))
 
     return call
 
@@ -107,7 +107,7 @@ def awaited_stream(
 ) -> _Method[P, AbstractAsyncContextManager[Events]]:
     @wraps(method, updated=())  # without the mark of an abstract method
     async def call(self: Crossed, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
-        async with _follow(self.side, self._bind(method, args, kwargs)) as feed:
+        async with _follow(self.portal, self._bind(method, args, kwargs)) as feed:
             yield Events(feed, kwargs.get("last_event_id"))
 
     return asynccontextmanager(call)
@@ -118,13 +118,13 @@ def blocking_stream(
 ) -> _Method[P, AbstractContextManager[Events]]:
     @wraps(method, updated=())
     def call(self: Crossed, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
-        with _follow(self.side, self._bind(method, args, kwargs)) as feed:
+        with _follow(self.portal, self._bind(method, args, kwargs)) as feed:
             yield Events(feed, kwargs.get("last_event_id"))
 
     return contextmanager(call)
 
 
-def served(serve: _Method[P, Awaitable[None]]) -> _Method[P, Held[str]]:
+def served(serve: _Method[P, Awaitable[None]]) -> _Method[P, ContextProxy[str]]:
     @asynccontextmanager
     async def running(start: Callable[..., Awaitable[None]]) -> AsyncIterator[str]:
         with without_lone_groups():
@@ -132,8 +132,8 @@ def served(serve: _Method[P, Awaitable[None]]) -> _Method[P, Held[str]]:
                 yield str(await nursery.start(start))
                 nursery.cancel_scope.cancel()
 
-    def serving(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> Held[str]:
+    def serving(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> ContextProxy[str]:
         """Serve for the length of a block, which gets the URL. It takes the options of `serve`."""
-        return self.side.enter(partial(running, partial(serve, self.handle, *args, **kwargs)))
+        return self.portal.enter(partial(running, partial(serve, self.handle, *args, **kwargs)))
 
     return serving

@@ -1,18 +1,18 @@
 """The one bridge between trio, asyncio and plain threads. It knows nothing of A2A.
 
-A `Side` is an event loop as other threads see it. Get one with:
+A `Portal` is an event loop as other threads see it. Get one with:
 
-    async with open_asyncio_side() as side: ...   # on trio; from .asyncio_side, which imports asyncio
-    side = await lasting_asyncio_side()           # on trio; likewise, but shared, and open until trio ends
-    async with open_trio_side() as side: ...      # on asyncio; a plain `with` in blocking code
-    side = trio_side()                            # on trio, or in anything that trio started through here
+    async with open_asyncio_portal() as portal: ...   # on trio; from .asyncio_loop, which imports asyncio
+    portal = await shared_asyncio_portal()           # on trio; likewise, but shared, and open until trio ends
+    async with open_trio_portal() as portal: ...      # on asyncio; a plain `with` in blocking code
+    portal = trio_portal()                            # on trio, or in anything that trio started through here
 
 and use it from trio, asyncio or a thread alike:
 
-    await side.run(function, *args)               # or side.run_blocking(...)
-    async with side.enter(make_manager) as value  # or a plain `with`; one far task enters and leaves it
-    async with side.follow(make_manager) as feed  # likewise, for a manager that yields an async iterable
-    side.post(function, *args)                    # a plain call with no answer: the cheapest crossing
+    await portal.run(function, *args)               # or portal.run_blocking(...)
+    async with portal.enter(make_manager) as value  # or a plain `with`; one far task enters and leaves it
+    async with portal.follow(make_manager) as channel  # likewise, for a manager that yields an async iterable
+    portal.post(function, *args)                    # a plain call with no answer: the cheapest crossing
 
 What holds for all of them:
 
@@ -21,33 +21,33 @@ What holds for all of them:
 - The far function runs in a copy of the caller's context variables. A posted one gets none.
 - A cancelled caller cancels the far function, and waits for its clean-up before it goes on.
 - However many calls come before a loop gets to them, it is woken once.
-- A call to a loop that has stopped raises `SideClosed`.
+- A call to a loop that has stopped raises `PortalClosed`.
 
 Nothing here takes a lock: what two threads share is a flag or a collection with atomic operations.
 """
 
-from .channel import Feed
-from .future import Handoff, SideClosed
-from .job import Held, Job
-from .loop import Side, TrioSide, calling_trio_side, open_trio_side, trio_side
+from .channel import ThreadChannel
+from .future import Future, PortalClosed
+from .job import ContextProxy, Job
+from .loop import Portal, TrioPortal, calling_trio_portal, open_trio_portal, trio_portal
 from .threads import Threads, enter_in_thread
 from .waits import ThreadCancelled, check_cancelled, wait, wait_blocking
 
 __all__ = [
-    "Feed",
-    "Handoff",
-    "Held",
+    "ContextProxy",
+    "Future",
     "Job",
-    "Side",
-    "SideClosed",
+    "Portal",
+    "PortalClosed",
     "ThreadCancelled",
+    "ThreadChannel",
     "Threads",
-    "TrioSide",
-    "calling_trio_side",
+    "TrioPortal",
+    "calling_trio_portal",
     "check_cancelled",
     "enter_in_thread",
-    "open_trio_side",
-    "trio_side",
+    "open_trio_portal",
+    "trio_portal",
     "wait",
     "wait_blocking",
 ]

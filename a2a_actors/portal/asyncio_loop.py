@@ -1,22 +1,22 @@
-"""asyncio as a `Side`. Import this module only when asyncio is wanted."""
+"""asyncio as a `Portal`. Import this module only when asyncio is wanted."""
 
 import asyncio
 import contextvars
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar, final
 
 import trio
 
-from .future import Handoff, Inbox, logger
-from .job import Held, Job
-from .loop import HOST, Side
+from .future import CallQueue, Future, logger
+from .job import ContextProxy, Job
+from .loop import HOST, Portal
 from .threads import start_thread
-from .waits import asyncio_inbox, this_thread, wait
+from .waits import asyncio_call_queue, this_thread, wait
 
 T = TypeVar("T")
 
@@ -25,20 +25,20 @@ _NewLoop: TypeAlias = Callable[[], asyncio.AbstractEventLoop]
 # How long tasks that are still there get to clean up when their loop closes.
 _LAST_CHANCE = 2
 _EXECUTOR_THREADS = 256
-_LASTING = trio.lowlevel.RunVar["Handoff[Side | Exception] | None"]("lasting", default=None)
+_SHARED = trio.lowlevel.RunVar["Future[Portal | Exception] | None"]("shared", default=None)
 
 
 @final
-class AsyncioSide(Side):
+class AsyncioPortal(Portal):
     """Made in the loop's own thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(asyncio_inbox(loop))
+        super().__init__(asyncio_call_queue(loop))
         self._loop = loop
 
     def _begin(self, job: Job[T], work: Callable[[], Awaitable[T]], context: contextvars.Context) -> None:
         task = self._loop.create_task(self._perform(job, work), context=context)
-        self._inbox.jobs[job] = task.cancel
+        self._queue.jobs[job.done] = task.cancel
         task.add_done_callback(partial(self._on_done, job))
 
     async def _perform(self, job: Job[T], work: Callable[[], Awaitable[T]]) -> None:
@@ -59,23 +59,23 @@ class AsyncioSide(Side):
             self._finish(job, error=None if job.is_cancelled else error)
 
 
-def open_asyncio_side(new_loop: _NewLoop = asyncio.new_event_loop) -> AbstractAsyncContextManager[Side]:
+def open_asyncio_portal(new_loop: _NewLoop = asyncio.new_event_loop) -> AbstractAsyncContextManager[Portal]:
     """On trio: the loop of the asyncio program that opened this trio loop, or else a new one in a thread.
 
     Leaving closes a new loop, after it has cancelled the tasks that are left there.
     """
     if host := HOST.get():
         return nullcontext(host)
-    return Held(lambda *signals: start_thread(_run_loop, new_loop, *signals), 2 * _LAST_CHANCE + 1)
+    return ContextProxy(lambda *signals: start_thread(_run_loop, new_loop, *signals), 2 * _LAST_CHANCE + 1)
 
 
-async def lasting_asyncio_side() -> Side:
-    """On trio: like `open_asyncio_side`, but one loop for all who ask, which stays until trio ends.
+async def shared_asyncio_portal() -> Portal:
+    """On trio: like `open_asyncio_portal`, but one loop for all who ask, which stays until trio ends.
 
     It carries gRPC and no user's code, so it can be uvloop, which saves a tenth of a call's cost.
     """
-    if (opened := _LASTING.get()) is None:
-        _LASTING.set(opened := Handoff())
+    if (opened := _SHARED.get()) is None:
+        _SHARED.set(opened := Future())
         trio.lowlevel.spawn_system_task(_keep_open, opened)
     await wait(opened)
     if isinstance(opened.value, Exception):
@@ -83,29 +83,29 @@ async def lasting_asyncio_side() -> Side:
     return opened.value
 
 
-async def _keep_open(opened: Handoff[Side | Exception]) -> None:
+async def _keep_open(opened: Future[Portal | Exception]) -> None:
     try:
         if sys.platform == "win32":
             from asyncio import new_event_loop
         else:
             from uvloop import new_event_loop
-        async with open_asyncio_side(new_event_loop) as side:
-            opened.give(side)
+        async with open_asyncio_portal(new_event_loop) as portal:
+            opened.set(portal)
             await trio.sleep_forever()
     except Exception as error:  # out of a system task, it would crash trio
-        _LASTING.set(None)
-        opened.give(error)
+        _SHARED.set(None)
+        opened.set(error)
 
 
-def _run_loop(new_loop: _NewLoop, opened: Handoff[Side], leave: Handoff[None]) -> None:
+def _run_loop(new_loop: _NewLoop, opened: Future[Portal], leave: Future[None]) -> None:
     this_thread.interruption = None  # only `leave` stops a loop
     loop = new_loop()
-    inbox = asyncio_inbox(loop)
-    with closing(inbox), closing(loop):
-        loop.set_default_executor(_DaemonExecutor(inbox))
+    queue = asyncio_call_queue(loop)
+    with closing(queue), closing(loop):
+        loop.set_default_executor(_DaemonExecutor(queue))
         left = loop.create_future()
-        leave.when_given(partial(inbox.post, left.set_result, None))
-        opened.give(AsyncioSide(loop))
+        leave.add_callback(partial(queue.post, left.set_result, None))
+        opened.set(AsyncioPortal(loop))
         while not left.done():
             try:
                 loop.run_until_complete(left)
@@ -124,20 +124,20 @@ async def _clear_loop() -> None:
 
 
 @final
-class _DaemonExecutor(ThreadPoolExecutor):
+class _DaemonExecutor(futures.ThreadPoolExecutor):
     """For `asyncio.to_thread`. Python joins a stock executor's threads at exit, however long that takes.
 
     Only the loop's thread uses it. It is a subclass because asyncio accepts no other.
     """
 
-    def __init__(self, inbox: Inbox) -> None:
+    def __init__(self, queue: CallQueue) -> None:
         super().__init__()
-        self._inbox = inbox
+        self._queue = queue
         self._free = _EXECUTOR_THREADS
-        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._waiting: deque[tuple[futures.Future[Any], Callable[[], Any]]] = deque()
 
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> futures.Future[T]:
+        future: futures.Future[T] = futures.Future()
         self._waiting.append((future, partial(function, *args, **kwargs)))
         self._start_more()
         return future
@@ -150,8 +150,8 @@ class _DaemonExecutor(ThreadPoolExecutor):
                 trio.lowlevel.start_thread_soon(call, partial(self._deliver, future), "a2a_actors")
                 self._free -= 1
 
-    def _deliver(self, future: Future[Any], result: Any) -> None:
-        self._inbox.post(self._start_more, 1)
+    def _deliver(self, future: futures.Future[Any], result: Any) -> None:
+        self._queue.post(self._start_more, 1)
         try:
             future.set_result(result.unwrap())
         except BaseException as error:

@@ -6,35 +6,35 @@ Neither crosses to the other unless it has to wait, and a cancelled read loses n
 from collections import deque
 from typing import Generic, Self, TypeVar, final
 
-from .future import Handoff
+from .future import Future
 from .waits import check_cancelled, wait, wait_blocking
 
 T = TypeVar("T")
 
 
 @final
-class Feed(Generic[T]):
+class ThreadChannel(Generic[T]):
     """Read it with `async for` on either loop, or with `for` in a thread."""
 
     def __init__(self, size: int = 64) -> None:
         self._size = size
         self._items: deque[T] = deque()
-        self._end: Handoff[BaseException | None] = Handoff()
-        self._filled: Handoff[None] | None = None
-        self._emptied: Handoff[None] | None = None
+        self._end: Future[BaseException | None] = Future()
+        self._filled: Future[None] | None = None
+        self._emptied: Future[None] | None = None
 
     async def put(self, item: T, *, fills: bool = False) -> None:
-        """Add an item, and then wait if the feed is full, or if this item `fills` it by its size."""
+        """Add an item, and then wait if the channel is full, or if this item `fills` it by its size."""
         self._items.append(item)
         self._wake_reader()
         if fills or len(self._items) >= self._size:
-            emptied = self._emptied = Handoff()
+            emptied = self._emptied = Future()
             if self._items:
                 await wait(emptied)
 
     def close(self, error: BaseException | None = None) -> None:
         """The reader gets what is left, and then the error."""
-        self._end.give(error)
+        self._end.set(error)
         self._wake_reader()
 
     def __aiter__(self) -> Self:
@@ -64,14 +64,14 @@ class Feed(Generic[T]):
 
     def _wake_reader(self) -> None:
         filled = self._filled
-        if filled is not None and not filled.is_given:
-            filled.give(None)
+        if filled is not None and not filled.is_set:
+            filled.set(None)
 
-    def _reason_to_wait(self) -> Handoff[None] | None:
+    def _reason_to_wait(self) -> Future[None] | None:
         if self._items:
             return None
-        filled = self._filled = Handoff()
-        return None if self._items or self._end.is_given else filled
+        filled = self._filled = Future()
+        return None if self._items or self._end.is_set else filled
 
     def _take(self, stop: type[Exception]) -> T:
         if not self._items:
@@ -79,6 +79,6 @@ class Feed(Generic[T]):
         item = self._items.popleft()
         if len(self._items) <= self._size // 2:
             emptied = self._emptied
-            if emptied is not None and not emptied.is_given:
-                emptied.give(None)
+            if emptied is not None and not emptied.is_set:
+                emptied.set(None)
         return item

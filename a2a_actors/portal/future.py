@@ -7,10 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, final
-
-if TYPE_CHECKING:
-    from .job import Job
+from typing import Any, Generic, TypeVar, TypeVarTuple, final
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -18,7 +15,7 @@ Args = TypeVarTuple("Args")
 logger = logging.getLogger("a2a_actors")
 
 
-class SideClosed(RuntimeError):
+class PortalClosed(RuntimeError):
     """The event loop that was to do the work has stopped."""
 
     def __init__(self) -> None:
@@ -27,44 +24,44 @@ class SideClosed(RuntimeError):
         )
 
 
-class Handoff(Generic[T]):
+class Future(Generic[T]):
     """A value that any thread may give and any may wait for. The first one given counts."""
 
-    __slots__ = ("_given", "_wakers")
+    __slots__ = ("_callbacks", "_values")
 
     def __init__(self) -> None:
-        self._given: list[T] = []
-        self._wakers: list[Callable[[], object]] = []
+        self._values: list[T] = []
+        self._callbacks: list[Callable[[], object]] = []
 
     @property
-    def is_given(self) -> bool:
-        return bool(self._given)
+    def is_set(self) -> bool:
+        return bool(self._values)
 
     @property
     def value(self) -> T:
-        return self._given[0]
+        return self._values[0]
 
-    def give(self, value: T) -> None:
-        self._given.append(value)
+    def set(self, value: T) -> None:
+        self._values.append(value)
         self._wake()
 
-    def when_given(self, waker: Callable[[], object]) -> None:
-        """Call `waker` once, in the giver's thread or in this one."""
-        self._wakers.append(waker)
-        if self._given:
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once, in the giver's thread or in this one."""
+        self._callbacks.append(callback)
+        if self._values:
             self._wake()
 
     def _wake(self) -> None:
-        while self._wakers:
+        while self._callbacks:
             try:
-                waker = self._wakers.pop()
+                callback = self._callbacks.pop()
             except IndexError:  # the other thread took it
                 return
-            waker()
+            callback()
 
 
 @final
-class Inbox:
+class CallQueue:
     """Calls for one loop to make, in order. Those who post bound what they post."""
 
     __slots__ = ("_calls", "_is_woken", "_schedule", "is_closed", "jobs")
@@ -75,8 +72,8 @@ class Inbox:
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._is_woken = False
         self.is_closed = False
-        # The loop's unfinished jobs, each with what cancels it there once it has begun.
-        self.jobs: dict[Job[Any], Callable[[], object] | None] = {}
+        # The `done` future of each unfinished job, with what cancels the job once it has begun.
+        self.jobs: dict[Future[Any], Callable[[], object] | None] = {}
 
     def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Have the loop call `function`, which must not block. Does nothing once the loop has stopped."""
@@ -94,7 +91,7 @@ class Inbox:
         self._calls.clear()
         with suppress(KeyError):
             while True:
-                self.jobs.popitem()[0].finish(error=SideClosed())
+                self.jobs.popitem()[0].set((None, PortalClosed()))
 
     def _drain(self) -> None:
         self._is_woken = False

@@ -1,7 +1,7 @@
 """Work that runs in another thread, as the one who started it sees it.
 
 A job is finished exactly once, by its far side. Whoever is cancelled while waiting for it cancels it and
-waits on, for at most its `patience`, since neither a thread nor an asyncio task can be killed.
+waits on, for at most its `grace`, since neither a thread nor an asyncio task can be killed.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, final
 
 import trio
 
-from .future import Handoff, SideClosed, logger
+from .future import Future, PortalClosed, logger
 from .waits import check_may_block, wait, wait_blocking, wait_shielded
 
 T = TypeVar("T")
@@ -28,14 +28,14 @@ class Job(Generic[T]):
         self.name = name
         self.stop = stop
         self.is_cancelled = False
-        self.done: Handoff[tuple[Any, BaseException | None]] = Handoff()
+        self.done: Future[tuple[Any, BaseException | None]] = Future()
 
     def finish(self, value: T | None = None, error: BaseException | None = None) -> None:
         """For the far side. Work that its own cancellation has ended is finished with neither."""
-        self.done.give((value, error))
+        self.done.set((value, error))
 
     def cancel(self) -> None:
-        if not (self.is_cancelled or self.done.is_given):
+        if not (self.is_cancelled or self.done.is_set):
             self.is_cancelled = True
             self.stop(self)
 
@@ -47,7 +47,7 @@ class Job(Generic[T]):
             raise error
         return value
 
-    async def join(self, patience: float = inf) -> T:
+    async def join(self, grace: float = inf) -> T:
         """Wait for the result, on trio or on asyncio."""
         try:
             await wait(self.done, self.cancel)
@@ -55,44 +55,42 @@ class Job(Generic[T]):
             raise
         except BaseException:
             self.cancel()
-            await wait_shielded(self.done, patience)
+            await wait_shielded(self.done, grace)
             # Trio raises its cancellation again later, so an error in the clean-up may take its place.
-            if self.has_ended_within(patience) and trio.lowlevel.in_trio_task():
+            if self.has_ended_within(grace) and trio.lowlevel.in_trio_task():
                 self.result()
             raise
         return self.result()
 
-    def join_blocking(self, patience: float = inf) -> T:
+    def join_blocking(self, grace: float = inf) -> T:
         try:
             wait_blocking(self.done)
         except BaseException:
             self.cancel()
-            wait_blocking(self.done, patience, shield=True)
-            self.has_ended_within(patience)
+            wait_blocking(self.done, grace, shield=True)
+            self.has_ended_within(grace)
             raise
         return self.result()
 
-    def has_ended_within(self, patience: float) -> bool:
-        if not self.done.is_given:
-            logger.warning("%r has not stopped within %g s, and is left running.", self.name, patience)
-        return self.done.is_given
+    def has_ended_within(self, grace: float) -> bool:
+        if not self.done.is_set:
+            logger.warning("%r has not stopped within %g s, and is left running.", self.name, grace)
+        return self.done.is_set
 
 
 @final
-class Held(Generic[T]):
+class ContextProxy(Generic[T]):
     """Something that a job keeps open for the length of a `with` or `async with` block.
 
     `start(opened, leave)` starts a job that gives `opened` its value, waits for `leave` and closes. The job
     does not see an exception of the block, and no cancellation of the block cuts its closing short.
     """
 
-    def __init__(
-        self, start: Callable[[Handoff[T], Handoff[None]], Job[None]], patience: float = inf
-    ) -> None:
+    def __init__(self, start: Callable[[Future[T], Future[None]], Job[None]], grace: float = inf) -> None:
         self._start = start
-        self._patience = patience
-        self._opened: Handoff[T] = Handoff()
-        self._leave: Handoff[None] = Handoff()
+        self._grace = grace
+        self._opened: Future[T] = Future()
+        self._leave: Future[None] = Future()
 
     async def __aenter__(self) -> T:
         self._begin()
@@ -100,13 +98,13 @@ class Held(Generic[T]):
             await wait(self._opened)
         except BaseException:
             self._give_up()
-            await wait_shielded(self._job.done, self._patience)
+            await wait_shielded(self._job.done, self._grace)
             raise
         return self._value()
 
     async def __aexit__(self, *_: object) -> None:
-        self._leave.give(None)
-        await wait_shielded(self._job.done, self._patience)
+        self._leave.set(None)
+        await wait_shielded(self._job.done, self._grace)
         self._check_closed()
 
     def __enter__(self) -> T:
@@ -116,32 +114,32 @@ class Held(Generic[T]):
             wait_blocking(self._opened)
         except BaseException:
             self._give_up()
-            wait_blocking(self._job.done, self._patience, shield=True)
+            wait_blocking(self._job.done, self._grace, shield=True)
             raise
         return self._value()
 
     def __exit__(self, *_: object) -> None:
-        self._leave.give(None)
-        wait_blocking(self._job.done, self._patience, shield=True)
+        self._leave.set(None)
+        wait_blocking(self._job.done, self._grace, shield=True)
         self._check_closed()
 
     def _begin(self) -> None:
-        if self._opened.is_given:
+        if self._opened.is_set:
             raise RuntimeError("This block can be entered only once.")
         self._job = self._start(self._opened, self._leave)
-        self._job.done.when_given(partial(self._opened.give, _NOT_ENTERED))
+        self._job.done.add_callback(partial(self._opened.set, _NOT_ENTERED))
 
     def _give_up(self) -> None:
-        if not self._opened.is_given:
+        if not self._opened.is_set:
             self._job.cancel()
-        self._leave.give(None)
+        self._leave.set(None)
 
     def _value(self) -> T:
         if self._opened.value is _NOT_ENTERED:
             self._job.result()
-            raise SideClosed
+            raise PortalClosed
         return self._opened.value
 
     def _check_closed(self) -> None:
-        if self._job.has_ended_within(self._patience):
+        if self._job.has_ended_within(self._grace):
             self._job.result()

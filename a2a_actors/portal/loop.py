@@ -10,112 +10,112 @@ from typing import Any, TypeVar, TypeVarTuple, final
 
 import trio
 
-from .channel import Feed
-from .future import Handoff, Inbox, SideClosed
-from .job import Held, Job
+from .channel import ThreadChannel
+from .future import CallQueue, Future, PortalClosed
+from .job import ContextProxy, Job
 from .threads import context_to_carry, start_thread
-from .waits import CALLING_TRIO, check_cancelled, check_may_block, trio_inbox, wait
+from .waits import CALLING_TRIO, check_cancelled, check_may_block, trio_call_queue, wait
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 # The asyncio loop that opened this trio loop, if one did.
-HOST = trio.lowlevel.RunVar["Side | None"]("host", default=None)
+HOST = trio.lowlevel.RunVar["Portal | None"]("host", default=None)
 
 
-class Side(ABC):
-    """`patience` is how many seconds a caller waits for the far side to clean up."""
+class Portal(ABC):
+    """`grace` is how many seconds a caller waits for the far side to clean up."""
 
-    def __init__(self, inbox: Inbox) -> None:
-        self.post = inbox.post
-        self._inbox = inbox
+    def __init__(self, queue: CallQueue) -> None:
+        self.post = queue.post
+        self._queue = queue
 
     def start(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> Job[T]:
-        """Start a task on this side, without waiting for it."""
-        inbox = self._inbox
+        """Start a task on this loop, without waiting for it."""
+        queue = self._queue
         job: Job[T] = Job(function, self._post_stop)
-        inbox.jobs[job] = None
-        inbox.post(self._begin, job, partial(function, *args), context_to_carry())
-        if inbox.is_closed:
-            inbox.close()
+        queue.jobs[job.done] = None
+        queue.post(self._begin, job, partial(function, *args), context_to_carry())
+        if queue.is_closed:
+            queue.close()
         return job
 
-    async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args, patience: float = inf) -> T:
-        """Run an async function on this side, from another loop."""
-        return await self.start(function, *args).join(patience)
+    async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args, grace: float = inf) -> T:
+        """Run an async function on this loop, from another loop."""
+        return await self.start(function, *args).join(grace)
 
-    def run_blocking(
-        self, function: Callable[[*Args], Awaitable[T]], *args: *Args, patience: float = inf
-    ) -> T:
-        """Run an async function on this side, from a plain thread."""
+    def run_blocking(self, function: Callable[[*Args], Awaitable[T]], *args: *Args, grace: float = inf) -> T:
+        """Run an async function on this loop, from a plain thread."""
         check_may_block()
         check_cancelled()
-        return self.start(function, *args).join_blocking(patience)
+        return self.start(function, *args).join_blocking(grace)
 
-    def enter(self, make: Callable[[], AbstractAsyncContextManager[T]], *, patience: float = inf) -> Held[T]:
-        """Keep an async context manager open on this side."""
+    def enter(
+        self, make: Callable[[], AbstractAsyncContextManager[T]], *, grace: float = inf
+    ) -> ContextProxy[T]:
+        """Keep an async context manager open on this loop."""
 
-        async def hold(opened: Handoff[T], leave: Handoff[None]) -> None:
+        async def hold(opened: Future[T], leave: Future[None]) -> None:
             async with make() as value:
-                opened.give(value)
+                opened.set(value)
                 await wait(leave)
 
-        return Held(lambda *signals: self.start(hold, *signals), patience)
+        return ContextProxy(lambda *signals: self.start(hold, *signals), grace)
 
     def follow(
         self, make: Callable[[], AbstractAsyncContextManager[AsyncIterable[T]]], *, ahead: int = 64
-    ) -> Held[Feed[T]]:
-        """Read a stream on this side, up to `ahead` items before its reader. Leaving cancels the reading."""
-        feed: Feed[T] = Feed(ahead)
+    ) -> ContextProxy[ThreadChannel[T]]:
+        """Read a stream on this loop, up to `ahead` items before its reader. Leaving cancels the reading."""
+        channel: ThreadChannel[T] = ThreadChannel(ahead)
 
-        async def pump(opened: Handoff[Feed[T]]) -> None:
+        async def pump(opened: Future[ThreadChannel[T]]) -> None:
             try:
                 async with make() as items:
-                    opened.give(feed)
+                    opened.set(channel)
                     async for item in items:
-                        await feed.put(item)
+                        await channel.put(item)
             except Exception as error:
-                if not opened.is_given:
+                if not opened.is_set:
                     raise
-                feed.close(error)
+                channel.close(error)
             else:
-                feed.close()
+                channel.close()
 
-        def start(opened: Handoff[Feed[T]], leave: Handoff[None]) -> Job[None]:
+        def start(opened: Future[ThreadChannel[T]], leave: Future[None]) -> Job[None]:
             job = self.start(pump, opened)
-            leave.when_given(job.cancel)
-            job.done.when_given(lambda: feed.close(job.done.value[1]))
+            leave.add_callback(job.cancel)
+            job.done.add_callback(lambda: channel.close(job.done.value[1]))
             return job
 
-        return Held(start)
+        return ContextProxy(start)
 
     def _post_stop(self, job: Job[Any]) -> None:
         self.post(self._stop, job)
 
     def _stop(self, job: Job[Any]) -> None:
-        if cancel := self._inbox.jobs.get(job):
+        if cancel := self._queue.jobs.get(job.done):
             cancel()
 
     def _finish(self, job: Job[Any], value: object = None, error: BaseException | None = None) -> None:
-        self._inbox.jobs.pop(job, None)
+        self._queue.jobs.pop(job.done, None)
         job.finish(value, error)
 
     @abstractmethod
     def _begin(self, job: Job[T], work: Callable[[], Awaitable[T]], context: contextvars.Context) -> None:
-        """On this side: start the task, and note how to cancel it."""
+        """On this loop: start the task, and note how to cancel it."""
 
 
 @final
-class TrioSide(Side):
+class TrioPortal(Portal):
     """Its tasks are cancelled when trio's main task ends."""
 
     def _begin(self, job: Job[T], work: Callable[[], Awaitable[T]], context: contextvars.Context) -> None:
         scope = trio.CancelScope()
-        self._inbox.jobs[job] = scope.cancel
+        self._queue.jobs[job.done] = scope.cancel
         try:
             trio.lowlevel.spawn_system_task(self._perform, job, work, scope, name=job.name, context=context)
         except RuntimeError:
-            self._finish(job, error=SideClosed())
+            self._finish(job, error=PortalClosed())
 
     async def _perform(self, job: Job[T], work: Callable[[], Awaitable[T]], scope: trio.CancelScope) -> None:
         value = None
@@ -123,32 +123,32 @@ class TrioSide(Side):
             with scope:
                 value = await work()
         except trio.Cancelled:
-            self._finish(job, error=None if job.is_cancelled else SideClosed())
+            self._finish(job, error=None if job.is_cancelled else PortalClosed())
         except BaseException as error:
             self._finish(job, error=error)
         else:
             self._finish(job, value)
 
 
-def calling_trio_side() -> TrioSide | None:
+def calling_trio_portal() -> TrioPortal | None:
     """The trio loop that runs this code, or that started it through this package."""
-    inbox = trio_inbox() if trio.lowlevel.in_trio_run() else CALLING_TRIO.get()
-    return inbox and TrioSide(inbox)
+    queue = trio_call_queue() if trio.lowlevel.in_trio_run() else CALLING_TRIO.get()
+    return queue and TrioPortal(queue)
 
 
-def trio_side() -> TrioSide:
-    side = calling_trio_side()
-    if side is None:
+def trio_portal() -> TrioPortal:
+    portal = calling_trio_portal()
+    if portal is None:
         raise RuntimeError("This must be called on trio, or in a behaviour or lifespan that trio started.")
-    return side
+    return portal
 
 
-def open_trio_side(*, host: Side | None = None) -> Held[TrioSide]:
+def open_trio_portal(*, host: Portal | None = None) -> ContextProxy[TrioPortal]:
     """Run trio in a thread of its own. Given the caller's asyncio loop as `host`, asyncio work goes there."""
 
-    async def stay(opened: Handoff[TrioSide], leave: Handoff[None]) -> None:
+    async def stay(opened: Future[TrioPortal], leave: Future[None]) -> None:
         HOST.set(host)
-        opened.give(trio_side())
+        opened.set(trio_portal())
         await wait(leave)
 
-    return Held(lambda *signals: start_thread(lambda: trio.run(stay, *signals)))
+    return ContextProxy(lambda *signals: start_thread(lambda: trio.run(stay, *signals)))

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, final
 
 import trio
 
-from .future import Handoff
-from .job import Held, Job
-from .waits import CALLING_TRIO, Interruption, ThreadCancelled, this_thread, trio_inbox, wait_blocking
+from .future import Future
+from .job import ContextProxy, Job
+from .waits import CALLING_TRIO, Interruption, ThreadCancelled, this_thread, trio_call_queue, wait_blocking
 
 if TYPE_CHECKING:
     import outcome
@@ -26,7 +26,7 @@ Args = TypeVarTuple("Args")
 def context_to_carry() -> contextvars.Context:
     context = contextvars.copy_context()
     if trio.lowlevel.in_trio_run():
-        context.run(CALLING_TRIO.set, trio_inbox())
+        context.run(CALLING_TRIO.set, trio_call_queue())
     return context
 
 
@@ -58,7 +58,7 @@ class Threads:
     def __init__(self, limit: int) -> None:
         self._limiter = trio.CapacityLimiter(limit)
 
-    async def run(self, function: Callable[[*Args], T], *args: *Args, patience: float = inf) -> T:
+    async def run(self, function: Callable[[*Args], T], *args: *Args, grace: float = inf) -> T:
         place = object()
         await self._limiter.acquire_on_behalf_of(place)
         try:
@@ -66,16 +66,16 @@ class Threads:
         except BaseException:
             self._limiter.release_on_behalf_of(place)
             raise
-        job.done.when_given(partial(trio_inbox().post, self._limiter.release_on_behalf_of, place))
-        return await job.join(patience)
+        job.done.add_callback(partial(trio_call_queue().post, self._limiter.release_on_behalf_of, place))
+        return await job.join(grace)
 
 
-def enter_in_thread(manager: AbstractContextManager[T, Any], *, patience: float = inf) -> Held[T]:
+def enter_in_thread(manager: AbstractContextManager[T, Any], *, grace: float = inf) -> ContextProxy[T]:
     """Enter and leave a plain context manager in one thread of its own."""
 
-    def hold(opened: Handoff[T], leave: Handoff[None]) -> None:
+    def hold(opened: Future[T], leave: Future[None]) -> None:
         with manager as value:
-            opened.give(value)
+            opened.set(value)
             wait_blocking(leave, shield=True)
 
-    return Held(lambda *signals: start_thread(hold, *signals), patience)
+    return ContextProxy(lambda *signals: start_thread(hold, *signals), grace)

@@ -1,4 +1,4 @@
-"""Waits for a `Handoff` on trio, on asyncio or in a plain thread, and is cancelled as each of those is."""
+"""Waits for a `Future` on trio, on asyncio or in a plain thread, and is cancelled as each of those is."""
 
 import contextvars
 import sys
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, final
 
 import trio
 
-from .future import Handoff, Inbox
+from .future import CallQueue, Future
 
 if TYPE_CHECKING:
     import asyncio
@@ -40,42 +40,42 @@ class Interruption:
 class _ThisThread(threading.local):
     interruption: Interruption | None = None
     loop: "asyncio.AbstractEventLoop | None" = None
-    inbox: Inbox  # of `loop`
+    queue: CallQueue  # of `loop`
 
 
 this_thread = _ThisThread()
-_TRIO_INBOX = trio.lowlevel.RunVar[Inbox]("inbox")
-# The inbox of the trio loop that started the present work.
-CALLING_TRIO: contextvars.ContextVar[Inbox | None] = contextvars.ContextVar("calling_trio", default=None)
+_TRIO_CALLS = trio.lowlevel.RunVar[CallQueue]("queue")
+# The queue of the trio loop that started the present work.
+CALLING_TRIO: contextvars.ContextVar[CallQueue | None] = contextvars.ContextVar("calling_trio", default=None)
 
 
-def trio_inbox() -> Inbox:
+def trio_call_queue() -> CallQueue:
     try:
-        return _TRIO_INBOX.get()
+        return _TRIO_CALLS.get()
     except LookupError:
-        _TRIO_INBOX.set(Inbox(trio.lowlevel.current_trio_token().run_sync_soon))
-        return _TRIO_INBOX.get()
+        _TRIO_CALLS.set(CallQueue(trio.lowlevel.current_trio_token().run_sync_soon))
+        return _TRIO_CALLS.get()
 
 
-def asyncio_inbox(loop: "asyncio.AbstractEventLoop") -> Inbox:
-    """The inbox of the loop that runs in this thread."""
+def asyncio_call_queue(loop: "asyncio.AbstractEventLoop") -> CallQueue:
+    """The queue of the loop that runs in this thread."""
     if this_thread.loop is not loop:
         this_thread.loop = loop
-        this_thread.inbox = Inbox(partial(loop.call_soon_threadsafe, context=contextvars.Context()))
-    return this_thread.inbox
+        this_thread.queue = CallQueue(partial(loop.call_soon_threadsafe, context=contextvars.Context()))
+    return this_thread.queue
 
 
 def _nothing() -> None:
     pass
 
 
-async def wait(handoff: Handoff[Any], when_cancelled: Callable[[], object] = _nothing) -> None:
+async def wait(future: Future[Any], when_cancelled: Callable[[], object] = _nothing) -> None:
     """Wait on trio or on asyncio. On trio, `when_cancelled` is called in the very step that cancels.
 
-    Even a value that is already there comes through the loop's inbox, behind all that its giver has posted.
+    Even a value that is already there comes through the loop's queue, behind all that its giver has posted.
     """
     if not trio.lowlevel.in_trio_task():
-        await _as_future(handoff)
+        await _as_asyncio_future(future)
         return
     waiting = [trio.lowlevel.current_task()]
 
@@ -84,22 +84,22 @@ async def wait(handoff: Handoff[Any], when_cancelled: Callable[[], object] = _no
         when_cancelled()
         return trio.lowlevel.Abort.SUCCEEDED
 
-    handoff.when_given(partial(trio_inbox().post, _reschedule, waiting))
+    future.add_callback(partial(trio_call_queue().post, _reschedule, waiting))
     await trio.lowlevel.wait_task_rescheduled(abort)
 
 
-async def wait_shielded(handoff: Handoff[Any], seconds: float) -> None:
+async def wait_shielded(future: Future[Any], seconds: float) -> None:
     """Wait up to `seconds`, whatever is cancelled meanwhile. That cancellation is put off, not lost."""
     if trio.lowlevel.in_trio_task():
         with trio.move_on_after(seconds, shield=True):
-            await wait(handoff)
+            await wait(future)
         return
     import asyncio
 
     now = asyncio.get_running_loop().time
-    deadline, given = now() + seconds, _as_future(handoff)
+    deadline, given = now() + seconds, _as_asyncio_future(future)
     cancellation = None
-    while not handoff.is_given and now() < deadline:
+    while not future.is_set and now() < deadline:
         try:
             await asyncio.wait([given], timeout=None if seconds == inf else deadline - now())
         except asyncio.CancelledError as error:
@@ -108,11 +108,11 @@ async def wait_shielded(handoff: Handoff[Any], seconds: float) -> None:
         raise cancellation
 
 
-def wait_blocking(handoff: Handoff[Any], seconds: float = inf, *, shield: bool = False) -> None:
+def wait_blocking(future: Future[Any], seconds: float = inf, *, shield: bool = False) -> None:
     """Wait in a plain thread, up to `seconds`. Ctrl-C gets through even a shield."""
     woken: SimpleQueue[None] = SimpleQueue()
     wake = partial(woken.put, None)
-    handoff.when_given(wake)
+    future.add_callback(wake)
     if not shield and this_thread.interruption is not None:
         this_thread.interruption.wake = wake
         check_cancelled()
@@ -143,13 +143,13 @@ def _reschedule(waiting: list[trio.lowlevel.Task]) -> None:
         trio.lowlevel.reschedule(waiting.pop())
 
 
-def _as_future(handoff: Handoff[Any]) -> "asyncio.Future[None]":
+def _as_asyncio_future(future: Future[Any]) -> "asyncio.Future[None]":
     import asyncio  # here, so that a program on trio alone never pays for it
 
     loop = asyncio.get_running_loop()
-    future: asyncio.Future[None] = loop.create_future()
-    handoff.when_given(partial(asyncio_inbox(loop).post, _resolve, future))
-    return future
+    resolved: asyncio.Future[None] = loop.create_future()
+    future.add_callback(partial(asyncio_call_queue(loop).post, _resolve, resolved))
+    return resolved
 
 
 def _resolve(future: "asyncio.Future[None]") -> None:

@@ -9,9 +9,16 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 import trio
 
-from a2a_actors.portal import Feed, SideClosed, ThreadCancelled, Threads, open_trio_side, trio_side
-from a2a_actors.portal.asyncio_loop import AsyncioSide, open_asyncio_side
-from a2a_actors.portal.future import Inbox
+from a2a_actors.portal import (
+    PortalClosed,
+    ThreadCancelled,
+    ThreadChannel,
+    Threads,
+    open_trio_portal,
+    trio_portal,
+)
+from a2a_actors.portal.asyncio_loop import AsyncioPortal, open_asyncio_portal
+from a2a_actors.portal.future import CallQueue
 from tests.support import eventually
 
 NAME = contextvars.ContextVar("name", default="")
@@ -27,10 +34,10 @@ async def fail(error):
 
 def test_many_posts_wake_a_loop_once_and_run_in_order(caplog):
     wakes, seen = [], []
-    inbox = Inbox(wakes.append)
-    inbox.post(int, "not a number")
+    queue = CallQueue(wakes.append)
+    queue.post(int, "not a number")
     for number in range(100):
-        inbox.post(seen.append, number)
+        queue.post(seen.append, number)
     (drain,) = wakes
     drain()
     assert seen == list(range(100))
@@ -42,17 +49,17 @@ async def test_values_errors_and_context_cross_to_asyncio_and_back():
 
     async def there():
         NAME.set(NAME.get() + ", inner")
-        return await trio_side().run(name)
+        return await trio_portal().run(name)
 
-    async with open_asyncio_side() as side:
-        assert await side.run(there) == "outer, inner"
+    async with open_asyncio_portal() as portal:
+        assert await portal.run(there) == "outer, inner"
         with pytest.raises(SystemExit):
-            await side.run(fail, SystemExit())
+            await portal.run(fail, SystemExit())
         with pytest.raises(RuntimeError, match="not by its caller"):
-            await side.run(fail, asyncio.CancelledError())
-        assert await side.run(name) == "outer"
-    with pytest.raises(SideClosed):
-        await side.run(name)
+            await portal.run(fail, asyncio.CancelledError())
+        assert await portal.run(name) == "outer"
+    with pytest.raises(PortalClosed):
+        await portal.run(name)
 
 
 async def test_a_cancellation_crosses_twice_and_waits_for_each_clean_up():
@@ -69,14 +76,14 @@ async def test_a_cancellation_crosses_twice_and_waits_for_each_clean_up():
 
     async def middle():
         try:
-            await trio_side().run(innermost)
+            await trio_portal().run(innermost)
         finally:
             await asyncio.sleep(0.01)
             order.append("asyncio")
 
-    async with open_asyncio_side() as side:
+    async with open_asyncio_portal() as portal:
         with trio.CancelScope() as scope:
-            await side.run(middle)
+            await portal.run(middle)
         assert scope.cancelled_caught
         assert order == ["trio", "asyncio"]
 
@@ -85,21 +92,21 @@ async def test_posts_come_before_the_result_even_of_work_that_ended_before_anyon
     seen = []
 
     async def work():
-        trio_side().post(seen.append, "posted")
+        trio_portal().post(seen.append, "posted")
 
-    async with open_asyncio_side() as side:
-        job, ended = side.start(work), threading.Event()
-        job.done.when_given(ended.set)
+    async with open_asyncio_portal() as portal:
+        job, ended = portal.start(work), threading.Event()
+        job.done.add_callback(ended.set)
         assert ended.wait(20)
         await job.join()
         assert seen == ["posted"]
 
 
 async def test_a_call_that_is_cancelled_before_it_starts_returns():
-    async with open_asyncio_side() as side:
+    async with open_asyncio_portal() as portal:
         for _ in range(50):
             with trio.move_on_after(0) as scope:
-                await side.run(asyncio.sleep, 1000)
+                await portal.run(asyncio.sleep, 1000)
             assert scope.cancelled_caught
 
 
@@ -118,8 +125,8 @@ async def test_closing_the_loop_cleans_up_its_stray_tasks_and_outlives_their_exi
         await asyncio.wait(tasks[1:])
         return asyncio.get_running_loop(), tasks[1].exception()
 
-    async with open_asyncio_side() as side:
-        loop, error = await side.run(spawn)
+    async with open_asyncio_portal() as portal:
+        loop, error = await portal.run(spawn)
     assert isinstance(error, SystemExit)
     assert cleaned
     assert loop.is_closed()
@@ -129,7 +136,7 @@ async def test_threads_keep_to_their_limit_and_one_that_is_left_running_keeps_it
     threads, started, release = Threads(1), threading.Event(), threading.Event()
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(lambda: threads.run(lambda: (started.set(), release.wait(20)), patience=0.01))
+        nursery.start_soon(lambda: threads.run(lambda: (started.set(), release.wait(20)), grace=0.01))
         await eventually(started.is_set)
         nursery.cancel_scope.cancel()
     assert "left running" in caplog.text
@@ -149,9 +156,9 @@ async def test_a_thread_is_cancelled_once_so_that_its_clean_up_can_make_calls():
 
     def work():
         try:
-            trio_side().run_blocking(hang)
+            trio_portal().run_blocking(hang)
         except ThreadCancelled:
-            seen.append(trio_side().run_blocking(name))
+            seen.append(trio_portal().run_blocking(name))
             raise
 
     NAME.set("mine")
@@ -162,13 +169,13 @@ async def test_a_thread_is_cancelled_once_so_that_its_clean_up_can_make_calls():
 
 async def test_blocking_on_a_loop_of_ours_is_refused():
     async def block():
-        trio_side().run_blocking(name)
+        trio_portal().run_blocking(name)
 
     with pytest.raises(RuntimeError, match="would stop this event loop"):
         await block()
-    async with open_asyncio_side() as side:
+    async with open_asyncio_portal() as portal:
         with pytest.raises(RuntimeError, match="would stop this event loop"):
-            await side.run(block)
+            await portal.run(block)
 
 
 def test_many_threads_call_trio_and_a_call_that_outlives_it_gets_an_error():
@@ -177,15 +184,17 @@ def test_many_threads_call_trio_and_a_call_that_outlives_it_gets_an_error():
         return number * 2
 
     with ThreadPoolExecutor(8) as pool:
-        with open_trio_side() as side:
-            assert list(pool.map(lambda n: side.run_blocking(double, n), range(2000))) == [*range(0, 4000, 2)]
-            hanging = pool.submit(side.run_blocking, trio.sleep_forever)
-        assert isinstance(hanging.exception(20), SideClosed)
-    with pytest.raises(SideClosed):
-        side.run_blocking(double, 1)
+        with open_trio_portal() as portal:
+            assert list(pool.map(lambda n: portal.run_blocking(double, n), range(2000))) == [
+                *range(0, 4000, 2)
+            ]
+            hanging = pool.submit(portal.run_blocking, trio.sleep_forever)
+        assert isinstance(hanging.exception(20), PortalClosed)
+    with pytest.raises(PortalClosed):
+        portal.run_blocking(double, 1)
 
 
-def test_a_held_block_is_left_by_the_task_that_entered_it_even_when_cancelled():
+def test_a_proxied_block_is_left_by_the_task_that_entered_it_even_when_cancelled():
     tasks = []
 
     @asynccontextmanager
@@ -196,7 +205,7 @@ def test_a_held_block_is_left_by_the_task_that_entered_it_even_when_cancelled():
         tasks.append(trio.lowlevel.current_task())
 
     async def main():
-        async with open_trio_side() as side, side.enter(manager) as value:
+        async with open_trio_portal() as portal, portal.enter(manager) as value:
             assert value == "value"
             asyncio.current_task().cancel()
             await asyncio.sleep(1000)
@@ -212,12 +221,12 @@ def test_asyncio_work_goes_to_the_host_loop_if_there_is_one():
         return asyncio.get_running_loop()
 
     async def on_trio():
-        async with open_asyncio_side() as side:
-            return await side.run(which)
+        async with open_asyncio_portal() as portal:
+            return await portal.run(which)
 
     async def main():
-        async with open_trio_side(host=AsyncioSide(await which())) as side:
-            assert await side.run(on_trio) is await which()
+        async with open_trio_portal(host=AsyncioPortal(await which())) as portal:
+            assert await portal.run(on_trio) is await which()
 
     asyncio.run(main())
 
@@ -238,21 +247,21 @@ class Counting:
 
 def test_a_followed_stream_keeps_order_reads_a_bounded_way_ahead_and_ends_with_its_error():
     source, read = Counting(5000), []
-    with open_trio_side() as side, side.follow(lambda: nullcontext(source), ahead=8) as feed:  # noqa: SIM117
+    with open_trio_portal() as portal, portal.follow(lambda: nullcontext(source), ahead=8) as channel:  # noqa: SIM117
         with pytest.raises(LookupError):
-            for number in feed:
+            for number in channel:
                 read.append(number)
                 assert source.made - number <= 9
     assert read == list(range(1, 5001))
 
 
-async def test_a_cancelled_read_of_a_feed_loses_nothing():
-    feed = Feed()
+async def test_a_cancelled_read_of_a_channel_loses_nothing():
+    channel = ThreadChannel()
     with trio.move_on_after(0.01):
-        await anext(feed)
-    await feed.put(1)
-    feed.close()
-    assert [item async for item in feed] == [1]
+        await anext(channel)
+    await channel.put(1)
+    channel.close()
+    assert [item async for item in channel] == [1]
 
 
 def test_a_program_on_trio_alone_never_imports_asyncio_or_the_sdk():

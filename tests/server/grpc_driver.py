@@ -9,7 +9,7 @@ from a2a.types import a2a_pb2
 from google.protobuf import json_format, message_factory
 from google.rpc import error_details_pb2, status_pb2
 
-from a2a_actors.portal.asyncio_loop import lasting_asyncio_side
+from a2a_actors.portal.asyncio_loop import shared_asyncio_portal
 from tests.server.drivers import Events, Refused
 from tests.server.raw import PATIENCE, fetch, request
 
@@ -43,8 +43,8 @@ def refusal(error):
 
 
 class Grpc:
-    def __init__(self, side, channel, headers):
-        self._side, self._channel, self._headers = side, channel, {"A2A-Version": "1.0", **headers}
+    def __init__(self, portal, channel, headers):
+        self._portal, self._channel, self._headers = portal, channel, {"A2A-Version": "1.0", **headers}
 
     @classmethod
     @asynccontextmanager
@@ -66,9 +66,9 @@ class Grpc:
             credentials = grpc.ssl_channel_credentials(trusted, tls.key or None, tls.chain or None)
             return grpc.aio.secure_channel(address.replace("127.0.0.1", "localhost"), credentials, options)
 
-        side = await lasting_asyncio_side()
-        async with side.enter(dial) as channel:
-            yield cls(side, channel, headers or {})
+        portal = await shared_asyncio_portal()
+        async with portal.enter(dial) as channel:
+            yield cls(portal, channel, headers or {})
 
     async def call(self, method, params, headers=None):
         call = await self.start(method, params, headers)
@@ -88,7 +88,7 @@ class Grpc:
             number = int((await self.wait(call.initial_metadata))["first-event-id"])
             yield Events(receive)
         finally:
-            self._side.post(call.cancel)
+            self._portal.post(call.cancel)
 
     async def start(self, method, params, headers=None):
         """`params` is JSON, the bytes to send, or an async iterator of those."""
@@ -105,12 +105,12 @@ class Grpc:
         async def start():
             return getattr(self._channel, shape)(f"/{SERVICE.full_name}/{method}")(params, metadata=metadata)
 
-        return await self._side.run(start)
+        return await self._portal.run(start)
 
     async def wait(self, function):
         try:
             with trio.fail_after(PATIENCE):
-                return await self._side.run(function)
+                return await self._portal.run(function)
         except grpc.aio.AioRpcError as error:
             raise refusal(error) from None
 

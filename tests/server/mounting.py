@@ -9,11 +9,11 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from a2a_actors.portal import trio_side
-from a2a_actors.portal.asyncio_loop import lasting_asyncio_side
+from a2a_actors.portal import trio_portal
+from a2a_actors.portal.asyncio_loop import shared_asyncio_portal
 from a2a_actors.server.asgi.app import AsgiSite
 
-PREFIX = "/in/side"
+PREFIX = "/in/portal"
 
 
 @asynccontextmanager
@@ -39,12 +39,12 @@ async def hosting(app, **options):
 
 
 async def serve_mounted(runtime, *, port, task_status, websocket=True, **options):
-    site = AsgiSite({"": runtime}, trio_side(), options, websocket=websocket)
+    site = AsgiSite({"": runtime}, trio_portal(), options, websocket=websocket)
     app = Starlette(routes=[Mount(PREFIX, site)])
-    side, is_up, urls = await lasting_asyncio_side(), trio.Event(), []
+    portal, is_up, urls = await shared_asyncio_portal(), trio.Event(), []
 
     async def host():
-        async with side.enter(lambda: hosting(app, proxy_headers=False)) as url:
+        async with portal.enter(lambda: hosting(app, proxy_headers=False)) as url:
             urls.append(url + PREFIX)
             is_up.set()
             await trio.sleep_forever()

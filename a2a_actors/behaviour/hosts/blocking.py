@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext
 from types import TracebackType
 from typing import Any, Self, final
 
-from ...portal import Handoff, check_cancelled, wait_blocking
+from ...portal import Future, check_cancelled, wait_blocking
 from ...protocol.content import Content
 from ...protocol.conversation import Conversation
 from ...protocol.errors import BehaviourError
@@ -72,12 +72,12 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
 
     def sleep(self, seconds: float) -> None:
         """`time.sleep` that a cancel interrupts. `sleep(0)` only looks for one."""
-        wait_blocking(Handoff[Any](), seconds)
+        wait_blocking(Future[Any](), seconds)
 
     def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
         self._check_count(last)
-        return self._relay.trio_side.run_blocking(self._relay.source.conversation, last)
+        return self._relay.trio_portal.run_blocking(self._relay.source.conversation, last)
 
     def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
         """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""

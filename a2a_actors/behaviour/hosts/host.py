@@ -15,7 +15,7 @@ from contextlib import (
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
-from ...portal import Side, Threads, TrioSide, enter_in_thread, trio_side
+from ...portal import Portal, Threads, TrioPortal, enter_in_thread, trio_portal
 from ...protocol.errors import BehaviourError, ConfigError
 from ..port import TurnSource
 from ..turn import Turn
@@ -26,7 +26,7 @@ Loop: TypeAlias = Literal["trio", "asyncio"]
 Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
 
 # How long a lifespan in another thread may take to close. A behaviour may have blocked its loop for good.
-_CLOSING_PATIENCE = 30
+_CLOSING_GRACE = 30
 
 # How each library complains when it is called under the other, and the cure.
 _WRONG_LOOP = (
@@ -45,8 +45,8 @@ _WRONG_LOOP = (
 
 class Host(NamedTuple):
     resources: object
-    trio: TrioSide
-    asyncio: Side | None
+    trio: TrioPortal
+    asyncio: Portal | None
     threads: Threads
     # For work that a thread may be waiting for, which would wait for ever if its elders took every place.
     inner_threads: Threads
@@ -55,16 +55,16 @@ class Host(NamedTuple):
 @asynccontextmanager
 async def open_host(lifespan: Lifespan | None, loop: Loop, max_threads: int) -> AsyncIterator[Host]:
     async with AsyncExitStack() as stack:
-        side = resources = None
+        portal = resources = None
         if loop == "asyncio":
-            from ...portal.asyncio_loop import open_asyncio_side
+            from ...portal.asyncio_loop import open_asyncio_portal
 
-            side = await stack.enter_async_context(open_asyncio_side())
+            portal = await stack.enter_async_context(open_asyncio_portal())
         if lifespan is not None:
             make = partial(open_lifespan, lifespan, loop)
-            opening = side.enter(make, patience=_CLOSING_PATIENCE) if side else make()
+            opening = portal.enter(make, grace=_CLOSING_GRACE) if portal else make()
             resources = await stack.enter_async_context(opening)
-        yield Host(resources, trio_side(), side, Threads(max_threads), Threads(max_threads))
+        yield Host(resources, trio_portal(), portal, Threads(max_threads), Threads(max_threads))
 
 
 @asynccontextmanager
@@ -84,7 +84,7 @@ def _as_async(manager: object) -> AbstractAsyncContextManager[Any]:
     if isinstance(manager, AbstractAsyncContextManager):
         return manager
     if isinstance(manager, AbstractContextManager):
-        return enter_in_thread(manager, patience=_CLOSING_PATIENCE)
+        return enter_in_thread(manager, grace=_CLOSING_GRACE)
     if inspect.iscoroutine(manager):
         manager.close()
     raise ConfigError(
@@ -117,21 +117,21 @@ async def run_on_trio(behaviour: Callable[[Any], Awaitable[object]], turn: Turn)
 async def run_on_asyncio(behaviour: Callable[[Any], Awaitable[object]], turn: Turn) -> object:
     host, source = _take_host(turn), cast(TurnSource, turn._port)
     assert host.asyncio is not None
-    run = partial(host.asyncio.run, patience=source.limits.executor_drain_timeout)
+    run = partial(host.asyncio.run, grace=source.limits.executor_drain_timeout)
     turn._port = Relay(source, host.trio, run)
     return await run(behaviour, turn)
 
 
 async def run_in_thread(behaviour: Callable[[Any], object], turn: Turn) -> object:
     host, source = _take_host(turn), cast(TurnSource, turn._port)
-    patience = source.limits.executor_drain_timeout
+    grace = source.limits.executor_drain_timeout
 
     async def run_child(function: Callable[..., object], *args: object) -> object:
-        return await host.inner_threads.run(_call_plain, function, *args, patience=patience)
+        return await host.inner_threads.run(_call_plain, function, *args, grace=grace)
 
     relay = Relay(source, host.trio, run_child)
     threads = host.inner_threads if source.blocked_turns else host.threads
-    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, relay), patience=patience)
+    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, relay), grace=grace)
 
 
 def _call_plain(function: Callable[..., object], *args: object) -> object:

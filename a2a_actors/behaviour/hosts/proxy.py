@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, cast, final
 
 import trio
 
-from ...portal import TrioSide
+from ...portal import TrioPortal
 from ...protocol.conversation import Conversation
 from ...protocol.errors import LimitExceeded
 from ...protocol.log import ChunkEntry, TaskLog, size_of
@@ -28,13 +28,13 @@ _WINDOW = 256 * 1024
 class Relay:
     """Made on trio, and from then on used by the behaviour."""
 
-    def __init__(self, source: TurnSource, trio_side: TrioSide, run_child: Runner) -> None:
+    def __init__(self, source: TurnSource, trio_portal: TrioPortal, run_child: Runner) -> None:
         self.limits = source.limits
         self.message = source.message
         self.note = source.note
         self.scope = source.scope
         self.source = source
-        self.trio_side = trio_side
+        self.trio_portal = trio_portal
         self._run_child = run_child
         self._room = source.room
         self._artifact_ids = set(source.artifact_ids)
@@ -55,26 +55,26 @@ class Relay:
         return may_go_on
 
     def close_artifact(self, artifact_id: bytes) -> None:
-        self.trio_side.post(self.source.close_artifact, artifact_id)
+        self.trio_portal.post(self.source.close_artifact, artifact_id)
 
     async def pause(self) -> None:
         self._unconfirmed = 0
-        await self.trio_side.run(self.source.pause)
+        await self.trio_portal.run(self.source.pause)
 
     def pause_blocking(self) -> None:
         self._unconfirmed = 0
-        self.trio_side.run_blocking(self.source.pause)
+        self.trio_portal.run_blocking(self.source.pause)
 
     def task_log(self) -> TaskLog:
         return self.source.task_log()  # one atomic copy of a list of frozen entries
 
     async def conversation(self, last: int) -> Conversation:
-        return await self.trio_side.run(self.source.conversation, last)
+        return await self.trio_portal.run(self.source.conversation, last)
 
     def start_child(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
         if self.source.has_ended:
             raise turn_has_ended(self.message.task_id)
-        self.trio_side.post(contextvars.copy_context().run, self._spawn, self._run_child, function, *args)
+        self.trio_portal.post(contextvars.copy_context().run, self._spawn, self._run_child, function, *args)
 
     def _write(self, write: Callable[[Any], bool], output: object, size: int) -> bool:
         if self.source.has_ended:
@@ -83,7 +83,7 @@ class Relay:
             raise task_is_full(self.limits)
         self._room -= size
         self._unconfirmed += size + EVENT_WEIGHT
-        self.trio_side.post(self._deliver, write, output)
+        self.trio_portal.post(self._deliver, write, output)
         return self._unconfirmed < _WINDOW
 
     # On trio.

@@ -13,8 +13,8 @@ import trio
 from ...net.connect import proxy_for
 from ...net.http import Headers
 from ...net.url import Address
-from ...portal import Feed, Job, Side
-from ...portal.asyncio_loop import lasting_asyncio_side
+from ...portal import Job, Portal, ThreadChannel
+from ...portal.asyncio_loop import shared_asyncio_portal
 from ...protocol.errors import ConfigError, InvalidParams
 from ...protocol.grpc import codec as protobuf
 from ...protocol.requests import Operation
@@ -28,10 +28,10 @@ _HINT = "Check that the port is that of gRPC, and give any client certificate in
 
 @final
 class _Call(Reply):
-    def __init__(self, transport: "GrpcTransport", job: Job[None], items: Feed[Item]) -> None:
+    def __init__(self, transport: "GrpcTransport", job: Job[None], items: ThreadChannel[Item]) -> None:
         self._transport, self._job, self._items = transport, job, items
         transport.jobs.add(job)
-        job.done.when_given(lambda: items.close(job.done.value[1]))
+        job.done.add_callback(lambda: items.close(job.done.value[1]))
 
     async def receive(self) -> list[Item] | None:
         try:
@@ -53,10 +53,10 @@ class _Call(Reply):
 
 @final
 class GrpcTransport(Transport):
-    def __init__(self, endpoint: Endpoint, channel: Channel, side: Side) -> None:
+    def __init__(self, endpoint: Endpoint, channel: Channel, portal: Portal) -> None:
         self.endpoint = endpoint
         self.jobs: set[Job[None]] = set()
-        self._channel, self._side = channel, side
+        self._channel, self._portal = channel, portal
         self._is_closed = False
 
     @staticmethod
@@ -76,7 +76,7 @@ class GrpcTransport(Transport):
     async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
         if complaint := _complaint_about(endpoint.headers):
             raise ConfigError(complaint)
-        transport = cls(endpoint, Channel(endpoint), await lasting_asyncio_side())
+        transport = cls(endpoint, Channel(endpoint), await shared_asyncio_portal())
         try:
             yield transport
         finally:
@@ -85,7 +85,7 @@ class GrpcTransport(Transport):
                 job.finish(error=used_after_close())
                 job.stop(job)
             with trio.CancelScope(shield=True):  # closing does not wait for the peer
-                await transport._side.run(transport._channel.close)
+                await transport._portal.run(transport._channel.close)
 
     async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
         if self._is_closed:
@@ -93,8 +93,8 @@ class GrpcTransport(Transport):
         if complaint := _complaint_about(headers):
             raise InvalidParams(complaint)
         payload = protobuf.encode(encoded(request), operation.request_type)
-        items: Feed[Item] = Feed(EVENTS_AHEAD)
-        job = self._side.start(
+        items: ThreadChannel[Item] = ThreadChannel(EVENTS_AHEAD)
+        job = self._portal.start(
             self._channel.call, operation, payload, [*self.endpoint.headers, *headers], items
         )
         return _Call(self, job, items)

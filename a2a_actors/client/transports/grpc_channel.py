@@ -15,7 +15,7 @@ import grpc
 from ...net.connect import broken, proxy_for
 from ...net.http import Headers, revealed
 from ...net.pem import PemContext
-from ...portal import Feed
+from ...portal import ThreadChannel
 from ...protocol import errors
 from ...protocol.errors import A2AError, ConfigError, InvalidParams, LimitExceeded, ParseError
 from ...protocol.grpc import FIRST_EVENT_ID, SERVICE, STATUS_DETAILS
@@ -62,7 +62,9 @@ class Channel:
         self._current: grpc.aio.Channel | None = None
         self._calls: dict[grpc.aio.Channel, int] = {}
 
-    async def call(self, operation: Operation, request: bytes, headers: Headers, items: Feed[Item]) -> None:
+    async def call(
+        self, operation: Operation, request: bytes, headers: Headers, items: ThreadChannel[Item]
+    ) -> None:
         """Put each response into `items`, as fast as they are taken out."""
         channel = self._current = self._current or self._open()
         self._calls[channel] = self._calls.get(channel, 0) + 1
@@ -117,7 +119,7 @@ class Channel:
         operation: Operation,
         request: bytes,
         headers: Headers,
-        items: Feed[Item],
+        items: ThreadChannel[Item],
     ) -> None:
         method = f"/{SERVICE}/{operation.method}"
         start: Any = channel.unary_stream(method) if operation.streams else channel.unary_unary(method)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, final
 
-from ...portal import Side, SideClosed
+from ...portal import Portal, PortalClosed
 from ...protocol.errors import A2AError, MethodNotFound, RequestTooLarge
 from ...runtime.embedded import Runtime
 from ..bindings.websocket import POLICY_VIOLATION
@@ -43,10 +43,10 @@ class _PeerGone(Exception):
 
 @final
 class AsgiSite:
-    """`side` is the trio loop of the runtimes. Raises ConfigError."""
+    """`portal` is the trio loop of the runtimes. Raises ConfigError."""
 
     def __init__(
-        self, runtimes: Mapping[str, Runtime], side: Side, options: SiteOptions, *, websocket: bool = True
+        self, runtimes: Mapping[str, Runtime], portal: Portal, options: SiteOptions, *, websocket: bool = True
     ) -> None:
         check_options(options)
         self._routes = Routes(runtimes, MountedExposure(options), options)
@@ -54,7 +54,7 @@ class AsgiSite:
         for mount in self._routes.mounts:
             mount.cards.has_websocket = websocket
         self._routes.own_url = "http://localhost"
-        self._side = side
+        self._portal = portal
         self._supervisor = self._routes.gate.supervisor
         self._limits = self._supervisor.limits
         self._under_way: set[Relay[Any] | AsgiLine] = set()
@@ -90,7 +90,7 @@ class AsgiSite:
             await self._send_response(response, send, "http", with_body=head.method != "HEAD")
 
     async def _ask(self, question: Callable[[], Awaitable[Any]]) -> Any:
-        with Relay(self._side, self._supervisor, question) as relay:
+        with Relay(self._portal, self._supervisor, question) as relay:
             return await relay.answer()
 
     async def _read_body(self, size: int | None, receive: Receive) -> bytes | Response:
@@ -112,17 +112,17 @@ class AsgiSite:
                     return b"".join(pieces)
                 if _PIECE < total <= most:
                     upload = upload or Upload(self._supervisor)
-                    with suppress(SideClosed):  # which the request is told once it has come
-                        await self._side.run(_hold, upload, total)
+                    with suppress(PortalClosed):  # which the request is told once it has come
+                        await self._portal.run(_hold, upload, total)
         finally:
             if upload is not None:
-                self._side.post(upload.hold, 0)
+                self._portal.post(upload.hold, 0)
         raise RequestTooLarge.of("The request's body", "max_request_size", most)
 
     async def _respond(self, route: Route, body: bytes, receive: Receive, send: Send) -> Response | None:
         """None after a stream."""
         respond = partial(route.respond, body)
-        with Relay(self._side, self._supervisor, respond, self._limits.heartbeat_interval) as relay:
+        with Relay(self._portal, self._supervisor, respond, self._limits.heartbeat_interval) as relay:
             watch = _PeerWatch(receive, relay)
             self._under_way.add(relay)
             try:
@@ -168,7 +168,7 @@ class AsgiSite:
             async with asyncio.timeout(self._limits.write_timeout):
                 await send(message)
         except TimeoutError:
-            self._side.post(self._supervisor.count, "errors", "write_timeout")
+            self._portal.post(self._supervisor.count, "errors", "write_timeout")
             raise _PeerGone from None
 
     async def _serve_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -184,7 +184,7 @@ class AsgiSite:
         except A2AError as error:
             response = route.refuse(error)
         if isinstance(response, Upgrade):
-            line = AsgiLine(self._side, self._supervisor, partial(self._send_in_time, send=send))
+            line = AsgiLine(self._portal, self._supervisor, partial(self._send_in_time, send=send))
             self._under_way.add(line)
             try:
                 await line.run(response, scope.get("subprotocols", ()), receive)

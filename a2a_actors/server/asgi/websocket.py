@@ -9,8 +9,8 @@ from typing import Any, TypeAlias, final
 
 from ...actors.actor import Promise
 from ...actors.supervisor import Supervisor
-from ...portal import Feed, Side
-from ...portal.asyncio_loop import AsyncioSide
+from ...portal import Portal, ThreadChannel
+from ...portal.asyncio_loop import AsyncioPortal
 from ...protocol.websocket import SUBPROTOCOL
 from ..bindings.websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
 from ..http.messages import LineUser, Upgrade, encoded_headers
@@ -21,10 +21,10 @@ Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 
 @final
 class AsgiLine:
-    def __init__(self, side: Side, supervisor: Supervisor, send: Send) -> None:
-        self._trio, self._host = side, AsyncioSide(asyncio.get_running_loop())
+    def __init__(self, portal: Portal, supervisor: Supervisor, send: Send) -> None:
+        self._trio, self._host = portal, AsyncioPortal(asyncio.get_running_loop())
         self._supervisor, self._send = supervisor, send
-        self._incoming: Feed[bytes] = Feed(4)
+        self._incoming: ThreadChannel[bytes] = ThreadChannel(4)
         # Lists of messages, or the code and reason to close with. `_backlog` bounds it.
         self._outbox: asyncio.Queue[list[bytes] | tuple[int, str]] = asyncio.Queue()
         self._backlog = 0
@@ -39,7 +39,7 @@ class AsgiLine:
         headers = encoded_headers(upgrade.headers)
         await self._send({"type": "websocket.accept", "subprotocol": subprotocol, "headers": headers})
         job = self._trio.start(self._converse, upgrade)
-        job.done.when_given(lambda: self.close(GOING_AWAY, ""))
+        job.done.add_callback(lambda: self.close(GOING_AWAY, ""))
         tasks = [asyncio.create_task(self._read(receive)), asyncio.create_task(self._write())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

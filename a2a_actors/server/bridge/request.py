@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar, final
 
 from ...actors.subscriber import Batch, Subscriber
 from ...actors.supervisor import Supervisor
-from ...portal import Feed, Side, SideClosed
+from ...portal import Portal, PortalClosed, ThreadChannel
 from ...protocol.errors import A2AError, InternalError, Unavailable
 from ...runtime.reader import BatchReader
 from ..capacity import refusal_if_full
@@ -34,12 +34,16 @@ class Relay(Generic[T]):
     __slots__ = ("_feed", "_heartbeat", "_job", "_supervisor")
 
     def __init__(
-        self, side: Side, supervisor: Supervisor, respond: Callable[[], Awaitable[T]], heartbeat: float = inf
+        self,
+        portal: Portal,
+        supervisor: Supervisor,
+        respond: Callable[[], Awaitable[T]],
+        heartbeat: float = inf,
     ) -> None:
         self._supervisor, self._heartbeat = supervisor, heartbeat
-        self._feed: Feed[Any] = Feed(2)
-        self._job = side.start(self._work, respond)
-        self._job.done.when_given(self._on_done)
+        self._feed: ThreadChannel[Any] = ThreadChannel(2)
+        self._job = portal.start(self._work, respond)
+        self._job.done.add_callback(self._on_done)
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +55,7 @@ class Relay(Generic[T]):
         """Raises A2AError, as does the stream."""
         return anext(self._feed)
 
-    def __aiter__(self) -> Feed[Batch | None]:
+    def __aiter__(self) -> ThreadChannel[Batch | None]:
         return self._feed
 
     def cut(self, error: Exception) -> None:
@@ -61,7 +65,7 @@ class Relay(Generic[T]):
 
     def _on_done(self) -> None:
         error = self._job.done.value[1]
-        self._feed.close(stopping() if isinstance(error, SideClosed) else error)
+        self._feed.close(stopping() if isinstance(error, PortalClosed) else error)
 
     async def _work(self, respond: Callable[[], Awaitable[T]]) -> None:
         supervisor = self._supervisor

@@ -14,7 +14,7 @@ import grpc
 import msgspec
 
 from ...actors.subscriber import Batch, Subscriber
-from ...portal import Side
+from ...portal import Portal
 from ...protocol import codec
 from ...protocol.card import PROTOCOL_VERSION
 from ...protocol.errors import A2AError, InvalidRequest, LimitExceeded, Unavailable
@@ -45,15 +45,17 @@ _CERTIFIED = ("x509_common_name", "x509_subject_alternative_name", *(key for key
 
 @final
 class Handlers:
-    """Those of one agent. `side` is the trio loop of its runtime."""
+    """Those of one agent. `portal` is the trio loop of its runtime."""
 
-    def __init__(self, mount: Mount, exposure: Exposure, own_url: str, side: Side, *, has_tls: bool) -> None:
-        self._mount, self._exposure, self._side, self._has_tls = mount, exposure, side, has_tls
+    def __init__(
+        self, mount: Mount, exposure: Exposure, own_url: str, portal: Portal, *, has_tls: bool
+    ) -> None:
+        self._mount, self._exposure, self._portal, self._has_tls = mount, exposure, portal, has_tls
         self._base_url = exposure.public_url or own_url
         self._supervisor = mount.gate.supervisor
         self._limits = self._supervisor.limits
         self._convoy = Convoy()
-        self._reads = Reads(side, self._supervisor)
+        self._reads = Reads(portal, self._supervisor)
         # As on HTTP, the same credentials on the same connection keep their checked identity.
         self._endpoint_for = lru_cache(maxsize=256)(self._endpoint)
 
@@ -93,7 +95,7 @@ class Handlers:
             raise wrong_version(endpoint.version)
         request = await self._read(operation, context)
         with Relay(
-            self._side, self._supervisor, partial(endpoint.perform, operation, request, call)
+            self._portal, self._supervisor, partial(endpoint.perform, operation, request, call)
         ) as relay:
             result = await relay.answer()
             if isinstance(result, Subscriber):
@@ -104,7 +106,7 @@ class Handlers:
         return await _convert(_encode, result, operation.response_type)
 
     async def _admit(self, endpoint: Endpoint) -> Call:
-        with Relay(self._side, self._supervisor, endpoint.visit.admit) as relay:
+        with Relay(self._portal, self._supervisor, endpoint.visit.admit) as relay:
             return await relay.answer()
 
     async def _read(self, operation: Operation, context: _Context) -> Any:
@@ -135,7 +137,7 @@ class Handlers:
                             writing.reschedule(now() + timeout * 1.01)
                         await context.write(message)
             except TimeoutError:
-                self._side.post(self._supervisor.count, "errors", "write_timeout")
+                self._portal.post(self._supervisor.count, "errors", "write_timeout")
                 raise Unavailable(f"The stream was not read within write_timeout={timeout:g}.") from None
             if len(messages) < len(batch.events):
                 _encode(batch.events[len(messages)], Event)  # raises what is wrong with it

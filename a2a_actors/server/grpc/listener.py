@@ -17,8 +17,8 @@ import trio
 
 from ...limits import HandlerLimits
 from ...net.pem import PemContext
-from ...portal import Handoff, Side, trio_side, wait
-from ...portal.asyncio_loop import lasting_asyncio_side
+from ...portal import Future, Portal, trio_portal, wait
+from ...portal.asyncio_loop import shared_asyncio_portal
 from ...protocol.errors import ConfigError
 from ...protocol.grpc import SERVICE
 from ..capacity import REFUSALS
@@ -48,22 +48,22 @@ async def serving_grpc(
 ) -> AsyncIterator[None]:
     """gRPC has no path to tell agents apart, so they take one port after another. Raises ConfigError."""
     public_host, public_port = _public_place(ports.public_address)
-    credentials, side = _credentials(ports.tls), await lasting_asyncio_side()
+    credentials, portal = _credentials(ports.tls), await shared_asyncio_portal()
     supervisor, mounts = site.gate.supervisor, {mount.prefix.strip("/"): mount for mount in site.mounts}
     async with AsyncExitStack() as stack:
         for offset, prefix in enumerate(prefixes):
             mount, server = mounts[prefix.strip("/")], _Server()
-            handlers = Handlers(mount, exposure, site.own_url, trio_side(), has_tls=bool(credentials))
+            handlers = Handlers(mount, exposure, site.own_url, trio_portal(), has_tls=bool(credentials))
             wanted = ports.first and ports.first + offset
             if not 0 <= wanted <= _LAST_PORT:  # gRPC would wrap it around
                 raise ConfigError(f"grpc_port must be from 0 to {_LAST_PORT}, not {wanted}.")
             target = host_and_port(ports.address, wanted)
             with trio.CancelScope(shield=True):  # or a server could start that nobody stops
-                port = await side.run(
+                port = await portal.run(
                     server.start, handlers, supervisor.limits, target, credentials, ports.are_shared
                 )
-            stack.push_async_callback(_shielded, side, server.stop_listening)
-            supervisor.spawn(_stop_with_the_runtime, server, side)
+            stack.push_async_callback(_shielded, portal, server.stop_listening)
+            supervisor.spawn(_stop_with_the_runtime, server, portal)
             mount.cards.grpc_host = public_host
             mount.cards.grpc_port = public_port + offset if public_port else port
         yield
@@ -78,23 +78,23 @@ def _public_place(address: str | None) -> tuple[str, int]:
     return found["host"].strip("[]"), int(found["port"])
 
 
-async def _shielded(side: Side, function: Callable[[], Awaitable[None]]) -> None:
+async def _shielded(portal: Portal, function: Callable[[], Awaitable[None]]) -> None:
     with trio.CancelScope(shield=True):
-        await side.run(function)
+        await portal.run(function)
 
 
-async def _stop_with_the_runtime(server: "_Server", side: Side) -> None:
+async def _stop_with_the_runtime(server: "_Server", portal: Portal) -> None:
     try:
         await wait(server.stopped)
     finally:
-        await _shielded(side, partial(server.stop, _FAREWELL))
+        await _shielded(portal, partial(server.stop, _FAREWELL))
 
 
 class _Server:
     """Its methods run on the asyncio loop."""
 
     def __init__(self) -> None:
-        self.stopped: Handoff[None] = Handoff()
+        self.stopped: Future[None] = Future()
         self._server: grpc.aio.Server
         self._draining: asyncio.Task[None]
 
@@ -129,7 +129,7 @@ class _Server:
     async def stop(self, grace: float) -> None:
         """The shortest grace of all calls counts."""
         await self._server.stop(grace)
-        self.stopped.give(None)
+        self.stopped.set(None)
 
 
 def _options(limits: HandlerLimits, is_shared: bool) -> list[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 from typing import TypeVar, final
 
 from ...actors.supervisor import Supervisor
-from ...portal import Side
+from ...portal import Portal
 from ...protocol.errors import LimitExceeded
 from ..uploads import no_room
 
@@ -21,10 +21,10 @@ _SWEEP_INTERVAL = 0.5
 
 @final
 class Reads:
-    """`side` is the trio loop of `supervisor`."""
+    """`portal` is the trio loop of `supervisor`."""
 
-    def __init__(self, side: Side, supervisor: Supervisor) -> None:
-        self._side, self._supervisor, self._limits = side, supervisor, supervisor.limits
+    def __init__(self, portal: Portal, supervisor: Supervisor) -> None:
+        self._portal, self._supervisor, self._limits = portal, supervisor, supervisor.limits
         self._most_slow = max(self._limits.max_total_upload_size // self._limits.max_request_size, 1)
         self._fresh: set[asyncio.Timeout] = set()
         self._swept_once: set[asyncio.Timeout] = set()
@@ -43,7 +43,7 @@ class Reads:
             if reading in self._slow:
                 timeout = self._limits.read_timeout
                 raise LimitExceeded.of("The time to send the request", "read_timeout", timeout) from None
-            self._side.post(self._supervisor.count, "errors", "max_total_upload_size")
+            self._portal.post(self._supervisor.count, "errors", "max_total_upload_size")
             raise no_room(self._limits.max_total_upload_size) from None
         finally:
             self._fresh.discard(reading)
