@@ -12,7 +12,7 @@ from typing import Any, ClassVar, final
 from msgspec import structs
 
 from ..limits import KiB, Limits, MiB
-from ..net.url import Address, redacted
+from ..net.url import Url, redacted
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import ConfigError
 from .transports.registry import TRANSPORTS, bindings_called
@@ -170,11 +170,11 @@ class AgentConfig:
         address = self.card_address()
         return address.origin + address.target
 
-    def card_address(self) -> Address:
+    def card_address(self) -> Url:
         if not isinstance(self.url, str):
             raise self._mistake("url must be a string")
         try:
-            address = Address.parse(self.url.strip())
+            address = Url.parse(self.url.strip())
         except ValueError as error:
             complaint = f"url {redacted(self.url)!r} {error}"
         else:
@@ -201,7 +201,7 @@ class AgentConfig:
             raise self._mistake(complaint)
         self.card_address()
 
-    def check_route(self, address: Address, subject: str) -> None:
+    def check_route(self, address: Url, subject: str) -> None:
         """Raise ConfigError if the headers must not travel to this address."""
         if self.headers and not (
             address.is_encrypted or address.is_loopback or self.allow_plaintext_credentials

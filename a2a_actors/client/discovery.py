@@ -8,7 +8,7 @@ import trio
 
 from ..net.connect import Dialer
 from ..net.http import HttpClient, Response
-from ..net.url import Address, redacted
+from ..net.url import Url, redacted
 from ..protocol.card import CARD_PATH, PROTOCOL_VERSION, AgentCard, AgentInterface
 from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedOperation, VersionNotSupported
 from ..protocol.v03.card import card_up
@@ -32,7 +32,7 @@ class FetchedCard(NamedTuple):
 
 class Choice(NamedTuple):
     interface: AgentInterface
-    address: Address
+    address: Url
     transport: type[Transport]
 
 
@@ -69,7 +69,7 @@ async def fetch_card(config: AgentConfig, dialer: Dialer, known: FetchedCard | N
         raise
 
 
-async def _read_first_head(response: Response, address: Address) -> None:
+async def _read_first_head(response: Response, address: Url) -> None:
     try:
         await response.read_head()
     except ConnectionFailed as error:
@@ -78,7 +78,7 @@ async def _read_first_head(response: Response, address: Address) -> None:
         raise
 
 
-def _hint_on_path(address: Address) -> str:
+def _hint_on_path(address: Url) -> str:
     path = address.target.partition("?")[0].rstrip("/")
     if path.endswith(CARD_PATH):
         return ""
@@ -99,7 +99,7 @@ def choose_interface(config: AgentConfig, card: AgentCard) -> Choice:
     raise objection or _nothing_in_common(card, wanted)
 
 
-def _checked_address(config: AgentConfig, interface: AgentInterface, transport: type[Transport]) -> Address:
+def _checked_address(config: AgentConfig, interface: AgentInterface, transport: type[Transport]) -> Url:
     try:
         address = transport.address_of(interface.url, config.card_address())
     except ValueError as error:

@@ -67,10 +67,6 @@ def silent_stream(limits: ClientLimits) -> TimedOut:
     return TimedOut.of("The agent sent nothing", "stream_idle_timeout", limits.stream_idle_timeout)
 
 
-def no_task_named(max_wait: float) -> TimedOut:
-    return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
-
-
 def reply_too_large(max_response_bytes: int) -> LimitExceeded:
     return LimitExceeded.of("The agent's reply", "max_response_bytes", max_response_bytes)
 

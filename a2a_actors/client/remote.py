@@ -21,7 +21,7 @@ from ..protocol.types import Message, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, Sighting, outgoing
 from .config import AgentConfig
 from .discovery import FetchedCard, choose_interface, fetch_card
-from .errors import no_task_named
+from .errors import TimedOut
 from .retry import Caller, HeaderHook, standing_headers
 from .stream.reconnect import RemoteStream
 from .tool import AgentTool
@@ -80,6 +80,10 @@ def _passing_trace_on(hook: HeaderHook | None, config: AgentConfig, tracing: boo
         return {**dict(tracer.current()), **headers}
 
     return add_trace
+
+
+def no_task_named(max_wait: float) -> TimedOut:
+    return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
 
 
 def _trusted(card: AgentCard, keys: Mapping[str, Any] | None) -> AgentCard:

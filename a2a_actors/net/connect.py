@@ -13,17 +13,17 @@ import trio
 from ..client.config import Secret
 from ..client.errors import ConnectionFailed, TimedOut
 from ..protocol.errors import ConfigError
-from .url import Address
+from .url import Url
 
 BREAKS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 class Proxy(NamedTuple):
-    address: Address
+    address: Url
     headers: tuple[tuple[str, Secret], ...]
 
 
-def proxy_for(address: Address) -> Proxy | None:
+def proxy_for(address: Url) -> Proxy | None:
     """What HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY say. Loopback never goes through a proxy."""
     if address.is_loopback:
         return None
@@ -37,7 +37,7 @@ def proxy_for(address: Address) -> Proxy | None:
     try:
         parts = urlsplit(proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}")
         userinfo, _, host = parts.netloc.rpartition("@")
-        proxy = Address.parse(f"{parts.scheme}://{host}")
+        proxy = Url.parse(f"{parts.scheme}://{host}")
     except ValueError:
         raise ConfigError(f"{scheme.upper()}_PROXY must be an http:// or https:// URL.") from None
     login = Secret(f"Basic {base64.b64encode(unquote(userinfo).encode()).decode()}")
@@ -54,7 +54,7 @@ class Dialer:
     def _system_ssl_context(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
-    async def open(self, address: Address, proxy: Proxy | None, *, tunnel: bool = True) -> trio.abc.Stream:
+    async def open(self, address: Url, proxy: Proxy | None, *, tunnel: bool = True) -> trio.abc.Stream:
         """Raises ConnectionFailed. Without `tunnel`, the stream ends at the proxy."""
         place = address.origin + (f" through the proxy {proxy.address.origin}" if proxy else "")
         try:
@@ -70,7 +70,7 @@ class Dialer:
         failure.may_have_run = False
         raise failure
 
-    async def _open(self, address: Address, proxy: Proxy | None, tunnel: bool) -> trio.abc.Stream:
+    async def _open(self, address: Url, proxy: Proxy | None, tunnel: bool) -> trio.abc.Stream:
         first = proxy.address if proxy else address
         tcp = await trio.open_tcp_stream(first.host, first.port)
         try:
@@ -86,7 +86,7 @@ class Dialer:
             raise
 
     async def _secured(
-        self, stream: trio.abc.Stream, address: Address, context: ssl.SSLContext | None
+        self, stream: trio.abc.Stream, address: Url, context: ssl.SSLContext | None
     ) -> trio.abc.Stream:
         if not address.is_encrypted:
             return stream
@@ -98,7 +98,7 @@ class Dialer:
         return secured
 
 
-async def _open_tunnel(stream: trio.abc.Stream, address: Address, proxy: Proxy) -> None:
+async def _open_tunnel(stream: trio.abc.Stream, address: Url, proxy: Proxy) -> None:
     parser = h11.Connection(h11.CLIENT)
     headers = [("host", address.host_and_port), *((name, value.reveal()) for name, value in proxy.headers)]
     request = h11.Request(method="CONNECT", target=address.host_and_port, headers=headers)
@@ -110,7 +110,7 @@ async def _open_tunnel(stream: trio.abc.Stream, address: Address, proxy: Proxy) 
         raise ConnectionError(f"the proxy answered with HTTP status {event.status_code}")
 
 
-def broken(address: Address, error: BaseException | None = None) -> ConnectionFailed:
+def broken(address: Url, error: BaseException | None = None) -> ConnectionFailed:
     if error is not None and _is_refusal_by_tls(cause := first_cause(error)):
         # In TLS 1.3, a client hears that its certificate was refused only at its first read.
         failure = ConnectionFailed(f"The connection to {address.origin} broke: {_explained(cause)}.")

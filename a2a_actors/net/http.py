@@ -17,7 +17,7 @@ import trio
 from ..client.config import Secret
 from ..client.errors import invalid_response, reply_too_large, used_after_close
 from .connect import BREAKS, Dialer, broken, proxy_for
-from .url import Address
+from .url import Url
 
 Headers: TypeAlias = Iterable[tuple[str, str | Secret]]
 
@@ -90,7 +90,7 @@ class _Connection:
 
 @final
 class HttpClient:
-    def __init__(self, address: Address, dialer: Dialer) -> None:
+    def __init__(self, address: Url, dialer: Dialer) -> None:
         self.address = address
         self._dialer = dialer
         self._proxy = proxy_for(address)
@@ -103,7 +103,7 @@ class HttpClient:
         self._busy: set[_Connection] = set()
         self._is_closed = False
 
-    async def start(self, method: str, address: Address, headers: Headers, body: bytes = b"") -> "Response":
+    async def start(self, method: str, address: Url, headers: Headers, body: bytes = b"") -> "Response":
         """Write a request to a target of this origin. Close the response in the end."""
         await trio.lowlevel.checkpoint_if_cancelled()
         connection = self._take_idle() or _Connection(
@@ -122,7 +122,7 @@ class HttpClient:
         return Response(self, connection)
 
     def _encoded(
-        self, parser: h11.Connection, method: str, address: Address, headers: Headers, body: bytes
+        self, parser: h11.Connection, method: str, address: Url, headers: Headers, body: bytes
     ) -> memoryview:
         """A view, so that a traceback with local variables shows no credentials."""
         fields = revealed((*self._headers, *headers))

@@ -1,15 +1,14 @@
-"""URLs: where they lead, and how they may be printed. No I/O, so a name is never judged by its addresses."""
+"""URLs and hosts: parsing, printing and telling loopback. No I/O, so no name is ever resolved."""
 
 import re
 import socket
 from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from types import MappingProxyType
 from typing import Self, final
 from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
-
-from .hosts import ip_of, is_local_name, is_loopback
 
 HTTP_SCHEMES = ("http", "https")
 
@@ -20,7 +19,7 @@ _LEGAL_IN_TARGET = "%/?:@!$&'()*+,;=[]"
 
 
 @final
-class Address(Struct, frozen=True):
+class Url(Struct, frozen=True):
     scheme: str
     host: str  # ASCII, and without brackets
     port: int
@@ -75,7 +74,7 @@ class Address(Struct, frozen=True):
         return f"{self.scheme}://{self.authority}"
 
     def __repr__(self) -> str:
-        return f"<Address {self.origin}>"
+        return f"<Url {self.origin}>"
 
 
 def redacted(url: str) -> str:
@@ -85,3 +84,25 @@ def redacted(url: str) -> str:
     if "?" in userinfo or "#" in userinfo:
         return f"{scheme}***"  # a password with a ? looks just like a query with an @
     return scheme + ("***@" if at else "") + re.sub(r"(?s)([?#]).*", r"\1***", rest)
+
+
+def ip_of(host: str) -> IPv4Address | IPv6Address | None:
+    """None for a name. An IPv4 address written as IPv6 comes back as IPv4."""
+    try:
+        ip = ip_address(host)
+    except ValueError:
+        return None
+    return ip.ipv4_mapped or ip if isinstance(ip, IPv6Address) else ip
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a connection to it is sure to stay on this machine."""
+    if host in ("127.0.0.1", "localhost"):
+        return True
+    ip = ip_of(host)
+    return ip is not None and ip.is_loopback
+
+
+def is_local_name(host: str) -> bool:
+    """Also the names under .localhost, which browsers keep on this machine and a resolver may not."""
+    return is_loopback(host) or host.endswith(".localhost")

@@ -14,7 +14,7 @@ import trustme
 import a2a_actors as a2a
 from a2a_actors.client import AgentConfig, ClientLimits, ConnectionFailed, TimedOut, connect
 from a2a_actors.net.connect import proxy_for
-from a2a_actors.net.url import Address
+from a2a_actors.net.url import Url
 from a2a_actors.protocol.codec import convert
 from tests.client.mocks import (
     calling_mock,
@@ -332,8 +332,8 @@ async def test_a_proxy_from_the_environment(virtual_network, scheme, contexts, m
     async with listening(proxy) as url:
         monkeypatch.setenv(f"{scheme}_proxy", url.replace("//", "//me:p%40ss@"))
         monkeypatch.setenv("no_proxy", "inside.invalid")
-        assert proxy_for(Address.parse(agent))
-        assert not any(proxy_for(Address.parse(f"{scheme}://{h}")) for h in ("a.inside.invalid", "localhost"))
+        assert proxy_for(Url.parse(agent))
+        assert not any(proxy_for(Url.parse(f"{scheme}://{h}")) for h in ("a.inside.invalid", "localhost"))
         async with connect(agent, ssl_context=contexts[1]) as remote:
             assert (await remote.get("t")).id == "t"
     assert seen[1].target == (agent if scheme == "http" else "agent.invalid:443")

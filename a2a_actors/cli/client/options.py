@@ -14,7 +14,7 @@ from ...client import AgentConfig, ClientLimits, RemoteAgent, connect, load_agen
 from ...client.config_file import expanded
 from ...client.transports.registry import TRANSPORTS
 from ...net.pem import PemContext
-from ...net.url import Address
+from ...net.url import Url
 from ...protocol.errors import ConfigError
 from ..help import EXISTING_FILE, section
 
@@ -91,7 +91,7 @@ def _config_of(agent: str, file: Path | None) -> AgentConfig:
     if "://" not in agent:
         scheme = "https"
         with suppress(ValueError):
-            scheme = "http" if Address.parse(f"http://{agent}").is_loopback else scheme
+            scheme = "http" if Url.parse(f"http://{agent}").is_loopback else scheme
         agent = f"{scheme}://{agent}"
     config = AgentConfig("agent", agent)
     return config.with_bearer_token(token) if (token := os.environ.get("A2A_TOKEN")) else config

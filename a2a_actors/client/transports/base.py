@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ...net.connect import Dialer
 from ...net.http import Headers
-from ...net.url import Address
+from ...net.url import Url
 from ...protocol import codec
 from ...protocol.errors import InvalidParams, LimitExceeded, ParseError
 from ...protocol.requests import Operation
@@ -28,7 +28,7 @@ EXTENSIONS_HEADER = "a2a-extensions"
 
 
 class Endpoint(NamedTuple):
-    address: Address
+    address: Url
     dialer: Dialer
     limits: ClientLimits
     headers: Headers  # for every request, or once for a connection; the credentials are among them
@@ -51,9 +51,9 @@ class Reply(ABC):
 
 class Transport(ABC):
     @staticmethod
-    def address_of(url: str, card: Address) -> Address:
+    def address_of(url: str, card: Url) -> Url:
         """Where an interface's URL leads, in a card from the address `card`. Raises ValueError."""
-        return Address.parse(url)
+        return Url.parse(url)
 
     @classmethod
     @abstractmethod

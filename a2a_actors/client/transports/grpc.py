@@ -12,7 +12,7 @@ import trio
 
 from ...net.connect import proxy_for
 from ...net.http import Headers
-from ...net.url import Address
+from ...net.url import Url
 from ...portal import Job, Portal, ThreadChannel
 from ...portal.asyncio_loop import shared_asyncio_portal
 from ...protocol.errors import ConfigError, InvalidParams
@@ -60,7 +60,7 @@ class GrpcTransport(Transport):
         self._is_closed = False
 
     @staticmethod
-    def address_of(url: str, card: Address) -> Address:
+    def address_of(url: str, card: Url) -> Url:
         """The specification's `host:port` does not say whether it takes TLS. It does if its card did."""
         scheme, _, authority = url.rpartition("://")
         scheme = scheme.lower().replace("grpc", "http")
@@ -69,7 +69,7 @@ class GrpcTransport(Transport):
                 raise ValueError("must be like host:port")
             has_other_port = re.search(r":(?!443/?$)\d+/?$", authority)
             scheme = "http" if has_other_port and not card.is_encrypted else "https"
-        return Address.parse(f"{scheme}://{authority}")
+        return Url.parse(f"{scheme}://{authority}")
 
     @classmethod
     @asynccontextmanager

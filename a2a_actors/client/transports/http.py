@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing
 from typing import Any, Self
 
 from ...net.http import Headers, HttpClient, Response
-from ...net.url import Address
+from ...net.url import Url
 from ...protocol.errors import A2AError
 from ...protocol.requests import Operation
 from ..config import ClientLimits
@@ -33,7 +33,7 @@ class HttpTransport(Transport):
             yield cls(endpoint, http)
 
     async def request(
-        self, operation: Operation, method: str, address: Address, headers: Headers, body: bytes
+        self, operation: Operation, method: str, address: Url, headers: Headers, body: bytes
     ) -> Response:
         headers = [*(STREAM_HEADERS if operation.streams else CALL_HEADERS), *self.endpoint.headers, *headers]
         return await self._http.start(method, address, [_JSON, *headers] if body else headers, body)

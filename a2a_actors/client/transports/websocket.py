@@ -16,7 +16,7 @@ import trio
 from ...exception_groups import without_lone_groups
 from ...net.connect import broken, proxy_for
 from ...net.http import Headers, revealed
-from ...net.url import Address
+from ...net.url import Url
 from ...protocol.codec import encode
 from ...protocol.errors import A2AError, RequestTooLarge
 from ...protocol.requests import Empty, Operation
@@ -187,8 +187,8 @@ class WebSocketTransport(Transport):
         self._is_closed = False
 
     @staticmethod
-    def address_of(url: str, card: Address) -> Address:
-        return Address.parse(url, ("ws", "wss"))
+    def address_of(url: str, card: Url) -> Url:
+        return Url.parse(url, ("ws", "wss"))
 
     @classmethod
     @asynccontextmanager

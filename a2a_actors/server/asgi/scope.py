@@ -4,7 +4,7 @@ from collections.abc import MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
 
-from ...net.hosts import ip_of, is_loopback
+from ...net.url import ip_of, is_loopback
 from ...protocol.errors import ConfigError, PermissionDenied
 from ..http.messages import RequestHead, joined_headers
 from ..options import SiteOptions

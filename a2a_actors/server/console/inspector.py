@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ...actors.inspection import actor_tree
-from ...net.hosts import is_loopback
+from ...net.url import is_loopback
 from ...protocol.codec import encode
 from ...protocol.errors import ConfigError, PermissionDenied
 from ...protocol.ids import Scope

@@ -12,7 +12,7 @@ import trio
 
 from ...actors.supervisor import logger
 from ...extras import require_extra
-from ...net.hosts import is_loopback
+from ...net.url import is_loopback
 from ...protocol.card import HTTPAuthSecurityScheme, SecurityScheme
 from ...protocol.errors import ConfigError, Unauthenticated, Unavailable
 from ...protocol.signatures import ALGORITHMS

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from ...net.hosts import ip_of, is_local_name, is_loopback
+from ...net.url import ip_of, is_local_name, is_loopback
 from ...protocol.errors import ConfigError, InvalidRequest, PermissionDenied
 from ..http.messages import Headers, RequestHead
 from ..options import SiteOptions

@@ -13,7 +13,7 @@ from a2a_actors.client import ConnectionFailed, Dialogue
 from a2a_actors.client.transports.base import Endpoint
 from a2a_actors.client.transports.grpc import GrpcTransport
 from a2a_actors.client.transports.grpc_channel import _options
-from a2a_actors.net.url import Address
+from a2a_actors.net.url import Url
 from tests.client.mocks import chunk_numbers, hang_up, listening, text_of
 from tests.peers.live import live_peer
 from tests.support import eventually, on_asyncio, served
@@ -45,18 +45,18 @@ def with_address(remote, address):
     ],
 )
 def test_where_an_address_leads(card, named, origin):
-    assert GrpcTransport.address_of(named, Address.parse(card)).origin == origin
+    assert GrpcTransport.address_of(named, Url.parse(card)).origin == origin
 
 
 @pytest.mark.parametrize("named", ["unix:///run/a.sock", "unix:/run/a.sock", "xds:///a", "u:p@b.test:5", ""])
 def test_only_a_host_is_an_address(named):
     with pytest.raises(ValueError):
-        GrpcTransport.address_of(named, Address.parse("http://a.test"))
+        GrpcTransport.address_of(named, Url.parse("http://a.test"))
 
 
 def test_the_proxy_is_the_one_that_http_would_use(monkeypatch):
     def options(url):
-        return dict(_options(Endpoint(Address.parse(url), None, ClientLimits(), ())))
+        return dict(_options(Endpoint(Url.parse(url), None, ClientLimits(), ())))
 
     monkeypatch.setenv("no_proxy", "other.test")
     monkeypatch.setenv("https_proxy", "http://me:a%2Fb@proxy.test:3128")
