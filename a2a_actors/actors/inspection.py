@@ -52,13 +52,14 @@ def actor_tree(system: "System", scope: Scope | None) -> Node:
         eviction = _deadline("max_token_age", directory._age_alarm, now)
         tasks.append(Node("more", detail=_so_many(idle, "idle task"), deadline=eviction))
     live = ", ".join(_so_many(total, kind) for kind, total in supervisor.live_actors().items() if total)
+    connections = sum(server.connections for server in system.servers)
     lanes = (
         Node("lane", "commits", waiting=store.commits.depth),
         Node("lane", "reads", waiting=store.reads.depth),
     )
     return Node(
         "supervisor",
-        detail=f"{_so_many(supervisor.turns, 'turn')}, {_so_many(supervisor.connections, 'connection')}",
+        detail=f"{_so_many(supervisor.turns, 'turn')}, {_so_many(connections, 'connection')}",
         children=(
             Node("store", type(store.backend).__name__, children=lanes),
             Node("directory", detail=live, children=tuple(tasks)),

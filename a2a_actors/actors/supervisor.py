@@ -27,12 +27,8 @@ class Supervisor:
         self.limits = limits
         self.stopping = False  # no more turns are accepted
         self.has_stopped = False
-        self.has_served = False
         self.turns = 0
         self.turns_begun = 0  # ever
-        self.connections = 0
-        self.exchanges = 0  # requests that a connection has read and not yet answered in full
-        self.uploading = 0  # bytes of large requests that are still arriving
         self._nursery = nursery
         self._metrics = metrics
         self._alarms = AlarmClock()

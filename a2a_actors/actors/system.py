@@ -1,7 +1,7 @@
 """The actors of one runtime, wired together, and the order in which they stop."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
@@ -28,6 +28,16 @@ _SHUTDOWN_POLL = 0.01
 _FAREWELL = 1
 
 
+class ServerLoad(Protocol):
+    """What a runtime needs to know of a server in front of it."""
+
+    @property
+    def connections(self) -> int: ...
+
+    @property
+    def requests_in_flight(self) -> int: ...
+
+
 class System:
     def __init__(
         self,
@@ -44,6 +54,7 @@ class System:
         self.agent = agent
         self.tracer = tracer
         self.resources = resources
+        self.servers: list[ServerLoad] = []
         self.push_sender = push_sender
         self.push_slots = PushSlots(self.limits)
         self.owner = new_id()  # this runtime's name in the store
@@ -68,7 +79,7 @@ class System:
             actors=supervisor.live_actors(),
             turns=supervisor.turns,
             mailbox_depth=waiting + self.store.commits.depth + self.store.reads.depth,
-            connections=supervisor.connections,
+            connections=sum(server.connections for server in self.servers),
             counters=supervisor.counters(),
         )
 
@@ -87,7 +98,7 @@ class System:
         await self._until_no_task(lambda task: task.has_webhooks_to_call, limits.push_delivery_timeout)
         await self._until_no_task(lambda task: task.is_telling_last, _FAREWELL)
         directory.close()
-        await self._until(lambda: not supervisor.exchanges, _FAREWELL)
+        await self._until(lambda: not any(server.requests_in_flight for server in self.servers), _FAREWELL)
         supervisor.has_stopped = True
 
     async def _until(self, condition: Callable[[], bool], seconds: float) -> None:

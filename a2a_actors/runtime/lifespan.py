@@ -100,7 +100,7 @@ async def open_runtime(
                 outer.cancel_scope.cancel()
     if block.cancelled_caught:
         # A server that is told to stop has done its job; any other program was cut short.
-        raise SystemExit(0 if system.supervisor.has_served else 128 + signal.SIGTERM)
+        raise SystemExit(0 if system.servers else 128 + signal.SIGTERM)
 
 
 def _is_sigterm_unclaimed() -> bool:

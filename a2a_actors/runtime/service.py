@@ -15,7 +15,7 @@ from msgspec import structs
 from ..actors.actor import Promise
 from ..actors.logs import CALLING_TURNS
 from ..actors.subscriber import Subscriber
-from ..actors.system import System
+from ..actors.system import ServerLoad, System
 from ..actors.task.admission import TaskIsBusy
 from ..actors.task.messages import Await, Cancel, Deliver, Follow, Forget, KeyTaken, Request, Want
 from ..behaviour.continuation import BLANK, Note, decode_note
@@ -52,6 +52,10 @@ class Service:
         self._extended_card = extended and _served_card(extended, has_extended=True)
         self._checks = checks.Checks(self._extended_card or self.card, self.limits)
         self._push_configs = PushConfigs(system, self._checks, partial(self._load, after=_NO_ENTRIES))
+
+    def add_server(self, load: ServerLoad) -> None:
+        """Show a server's connections in the statistics, and let its last replies out at shutdown."""
+        self.system.servers.append(load)
 
     async def handle(self, operation: Operation, request: Any, call: Call) -> bytes | Subscriber:
         """Run any operation. `request` is of its `request_type`."""

@@ -18,11 +18,11 @@ from ..actors.supervisor import Supervisor, logger
 from ..extras import require_extra
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
-from .capacity import REFUSALS, refusal_if_full
 from .http.connection import Connection
 from .http.messages import Site, host_and_port
 from .http.tls import TlsWire
 from .http.transport import Wire
+from .load import REFUSALS
 from .options import SiteOptions, check_options
 from .routes import Routes
 from .security.origins import Exposure
@@ -81,8 +81,6 @@ async def serve(
             await stack.enter_async_context(serving_grpc(site, runtimes, exposure, ports))
         elif grpc_public_address:
             raise ConfigError("grpc_public_address needs a grpc_port.")
-        for each in runtimes.values():
-            each.service.supervisor.has_served = True
         task_status.started(site.own_url)
         await _accept_forever(listener, site.gate.supervisor, site, tls)
 
@@ -122,13 +120,13 @@ async def _accept_forever(
 def _adopt(
     connected: socket.socket, peer: str, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
 ) -> None:
-    if supervisor.connections >= supervisor.limits.max_connections + REFUSALS or supervisor.stopping:
+    if site.load.connections >= supervisor.limits.max_connections + REFUSALS or supervisor.stopping:
         connected.close()
         return
     connected.setblocking(False)
     with suppress(OSError):  # the peer may be gone already
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    refusal = refusal_if_full(supervisor)  # before this connection is counted
+    refusal = site.load.refusal_if_full()  # before this connection is counted
     if connected.family == socket.AF_INET6 and "." in peer:
         peer = peer.removeprefix("::ffff:")
     wire = Wire(connected, peer) if tls is None else TlsWire(connected, peer, tls)

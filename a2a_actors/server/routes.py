@@ -19,6 +19,7 @@ from .card import Cards
 from .console.inspector import inspector_routes
 from .console.metrics import metrics_routes
 from .http.messages import Headers, RequestHead, Response, Route, text_response
+from .load import Load
 from .options import MAX_WEBSOCKET_CALLS, SiteOptions
 from .security.auth import Gate
 from .security.origins import Arrival, Exposure, preflight_headers
@@ -44,13 +45,20 @@ class Routes:
         self._exposure = exposure
         self._is_signed = options.get("card_signer") is not None
         rate = options.get("rate_limit")
+        owner, *others = (runtime.service for runtime in runtimes.values())
+        self.load = Load(owner.supervisor)
+        owner.add_server(self.load)
+        for service in others:  # They are served too, but own none of the connections.
+            service.add_server(Load(service.supervisor))
         self.gate = Gate(
-            next(iter(runtimes.values())).service.supervisor,
+            owner.supervisor,
             options.get("authenticator"),
             None if rate is None else RateLimit(rate, options.get("rate_burst")),
             is_exposed=exposure.is_exposed,
         )
-        mounts = [_mount(prefix, runtime, self.gate, options) for prefix, runtime in runtimes.items()]
+        mounts = [
+            _mount(prefix, runtime, self.gate, self.load, options) for prefix, runtime in runtimes.items()
+        ]
         if len({mount.prefix for mount in mounts}) < len(mounts):
             raise ConfigError("Two agents have the same path prefix.")
         self.mounts = sorted(mounts, key=lambda mount: -len(mount.prefix))
@@ -112,14 +120,14 @@ class Routes:
         return rest.error_response(error, hints_for(error))
 
 
-def _mount(prefix: str, runtime: Runtime, gate: Gate, options: SiteOptions) -> Mount:
+def _mount(prefix: str, runtime: Runtime, gate: Gate, load: Load, options: SiteOptions) -> Mount:
     prefix = f"/{prefix.strip('/')}".rstrip("/")
     if not _PREFIX.fullmatch(prefix):
         raise ConfigError(f"The path prefix {prefix!r} may hold only ASCII letters, digits and - _ . ~ /")
     speaks_0_3 = options.get("protocol_0_3", True)
     cards = Cards(runtime.card, gate, options.get("card_signer"), speaks_0_3=speaks_0_3)
     most_calls = options.get("max_websocket_calls", MAX_WEBSOCKET_CALLS)
-    return Mount(prefix, runtime.service, cards, gate, speaks_0_3, most_calls)
+    return Mount(prefix, runtime.service, cards, gate, load, speaks_0_3, most_calls)
 
 
 class _Fixed:

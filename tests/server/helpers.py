@@ -86,9 +86,14 @@ def chunk_numbers(answer):
     return [int(piece.partition("@")[0]) for piece in answer.split("#")[1:]]
 
 
+def load_of(runtime):
+    """The counts of the site that serves a runtime."""
+    return runtime.service.system.servers[-1]
+
+
 async def left_nothing(runtime):
     def is_clean():
         left = runtime.statistics()
-        return not (left.connections or left.actors["subscriber"] or runtime.service.supervisor.exchanges)
+        return not (left.connections or left.actors["subscriber"] or load_of(runtime).requests_in_flight)
 
     await eventually(is_clean)

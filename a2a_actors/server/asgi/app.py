@@ -25,9 +25,9 @@ from ..http.messages import (
     stalled_request,
     text_response,
 )
+from ..load import Upload
 from ..options import SiteOptions, check_options
 from ..routes import Routes
-from ..uploads import Upload
 from .scope import MountedExposure, RawHead, Scope
 from .websocket import AsgiLine, Receive, Send
 
@@ -90,7 +90,7 @@ class AsgiSite:
             await self._send_response(response, send, "http", with_body=head.method != "HEAD")
 
     async def _ask(self, question: Callable[[], Awaitable[Any]]) -> Any:
-        with Relay(self._portal, self._supervisor, question) as relay:
+        with Relay(self._portal, self._routes.load, question) as relay:
             return await relay.answer()
 
     async def _read_body(self, size: int | None, receive: Receive) -> bytes | Response:
@@ -111,7 +111,7 @@ class AsgiSite:
                 if total <= most and not message.get("more_body"):
                     return b"".join(pieces)
                 if _PIECE < total <= most:
-                    upload = upload or Upload(self._supervisor)
+                    upload = upload or Upload(self._routes.load)
                     with suppress(PortalClosed):  # which the request is told once it has come
                         await self._portal.run(_hold, upload, total)
         finally:
@@ -122,7 +122,7 @@ class AsgiSite:
     async def _respond(self, route: Route, body: bytes, receive: Receive, send: Send) -> Response | None:
         """None after a stream."""
         respond = partial(route.respond, body)
-        with Relay(self._portal, self._supervisor, respond, self._limits.heartbeat_interval) as relay:
+        with Relay(self._portal, self._routes.load, respond, self._limits.heartbeat_interval) as relay:
             watch = _PeerWatch(receive, relay)
             self._under_way.add(relay)
             try:
@@ -184,7 +184,7 @@ class AsgiSite:
         except A2AError as error:
             response = route.refuse(error)
         if isinstance(response, Upgrade):
-            line = AsgiLine(self._portal, self._supervisor, partial(self._send_in_time, send=send))
+            line = AsgiLine(self._portal, self._routes.load, partial(self._send_in_time, send=send))
             self._under_way.add(line)
             try:
                 await line.run(response, scope.get("subprotocols", ()), receive)

@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any, TypeAlias, final
 
 from ...actors.actor import Promise
-from ...actors.supervisor import Supervisor
 from ...portal import Portal, ThreadChannel
 from ...portal.asyncio_loop import AsyncioPortal
 from ...protocol.websocket import SUBPROTOCOL
 from ..bindings.websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
 from ..http.messages import LineUser, Upgrade, encoded_headers
+from ..load import Load
 
 Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
 Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
@@ -21,9 +21,9 @@ Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 
 @final
 class AsgiLine:
-    def __init__(self, portal: Portal, supervisor: Supervisor, send: Send) -> None:
+    def __init__(self, portal: Portal, load: Load, send: Send) -> None:
         self._trio, self._host = portal, AsyncioPortal(asyncio.get_running_loop())
-        self._supervisor, self._send = supervisor, send
+        self._load, self._supervisor, self._send = load, load.supervisor, send
         self._incoming: ThreadChannel[bytes] = ThreadChannel(4)
         # Lists of messages, or the code and reason to close with. `_backlog` bounds it.
         self._outbox: asyncio.Queue[list[bytes] | tuple[int, str]] = asyncio.Queue()
@@ -78,7 +78,7 @@ class AsgiLine:
 
     async def _converse(self, upgrade: Upgrade) -> None:
         self._user = upgrade.start(self)
-        self._supervisor.connections += 1
+        self._load.connections += 1
         try:
             async for message in self._incoming:
                 if self._supervisor.has_stopped:
@@ -90,8 +90,8 @@ class AsgiLine:
                     await self._has_drained.wait()
         finally:
             self._is_closed = True
-            self._supervisor.connections -= 1
-            self._supervisor.exchanges -= bool(self._backlog)
+            self._load.connections -= 1
+            self._load.requests_in_flight -= bool(self._backlog)
             self._user.close()
 
     @property
@@ -100,7 +100,7 @@ class AsgiLine:
 
     def send(self, messages: Iterable[bytes]) -> None:
         if not self._is_closed and (mail := list(messages)):
-            self._supervisor.exchanges += not self._backlog
+            self._load.requests_in_flight += not self._backlog
             self._backlog += sum(map(len, mail))
             self._host.post(self._outbox.put_nowait, mail)
 
@@ -110,6 +110,6 @@ class AsgiLine:
     def _on_sent(self, size: int) -> None:
         if not self._is_closed:
             self._backlog -= size
-            self._supervisor.exchanges -= not self._backlog
+            self._load.requests_in_flight -= not self._backlog
             self._has_drained.give(None)
             self._user.drained()

@@ -15,6 +15,7 @@ from ...runtime.caller import Call
 from ...runtime.service import Service
 from ..card import Cards
 from ..http.messages import Headers, RequestHead, Response
+from ..load import Load
 from ..security.auth import Gate, Visit
 from ..security.identity import Credentials
 from ..security.origins import Arrival
@@ -28,6 +29,7 @@ class Mount(Struct, frozen=True):
     service: Service
     cards: Cards
     gate: Gate
+    load: Load
     speaks_0_3: bool
     max_websocket_calls: int
 

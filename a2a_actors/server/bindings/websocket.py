@@ -87,7 +87,8 @@ class Calls:
 
     def __init__(self, endpoint: Endpoint, line: Line) -> None:
         self._endpoint = endpoint
-        self._supervisor = endpoint.service.supervisor
+        self._load = endpoint.mount.load
+        self._supervisor = self._load.supervisor
         self.line = line
         self._in_flight: dict[bytes, trio.CancelScope | Subscriber] = {}
         self._idle: list[tuple[trio.CancelScope, Promise[_Job | None]]] = []
@@ -97,7 +98,7 @@ class Calls:
     def receive(self, message: bytes) -> None:
         call_id = NO_ID
         try:
-            envelope, call_id = read_envelope(message, self._supervisor.limits)
+            envelope, call_id = read_envelope(message, self._endpoint.service.limits)
             if envelope.cancel_stream is True:
                 self._stop(call_id)
                 return
@@ -122,7 +123,7 @@ class Calls:
             scope, job = trio.CancelScope(), Promise()
             self._supervisor.spawn(self._work, scope, [job])
         self._in_flight[call_id] = scope
-        self._supervisor.exchanges += 1
+        self._load.requests_in_flight += 1
         job.give((envelope, call_id))
 
     def drained(self) -> None:
@@ -138,7 +139,7 @@ class Calls:
 
     def finish(self, call_id: bytes, last_message: bytes) -> None:
         del self._in_flight[call_id]
-        self._supervisor.exchanges -= 1
+        self._load.requests_in_flight -= 1
         self.line.send((last_message,))
 
     def _stop(self, call_id: bytes) -> None:

@@ -10,12 +10,11 @@ from math import inf
 from typing import Any, Generic, Self, TypeVar, final
 
 from ...actors.subscriber import Batch, Subscriber
-from ...actors.supervisor import Supervisor
 from ...portal import Portal, PortalClosed, ThreadChannel
 from ...protocol.errors import A2AError, InternalError, Unavailable
 from ...runtime.reader import BatchReader
-from ..capacity import refusal_if_full
 from ..http.messages import EventResponse
+from ..load import Load
 
 T = TypeVar("T")
 
@@ -31,16 +30,12 @@ class Relay(Generic[T]):
     None in place of a batch says that the stream has been quiet for `heartbeat` seconds.
     """
 
-    __slots__ = ("_feed", "_heartbeat", "_job", "_supervisor")
+    __slots__ = ("_feed", "_heartbeat", "_job", "_load")
 
     def __init__(
-        self,
-        portal: Portal,
-        supervisor: Supervisor,
-        respond: Callable[[], Awaitable[T]],
-        heartbeat: float = inf,
+        self, portal: Portal, load: Load, respond: Callable[[], Awaitable[T]], heartbeat: float = inf
     ) -> None:
-        self._supervisor, self._heartbeat = supervisor, heartbeat
+        self._load, self._heartbeat = load, heartbeat
         self._feed: ThreadChannel[Any] = ThreadChannel(2)
         self._job = portal.start(self._work, respond)
         self._job.done.add_callback(self._on_done)
@@ -68,13 +63,13 @@ class Relay(Generic[T]):
         self._feed.close(stopping() if isinstance(error, PortalClosed) else error)
 
     async def _work(self, respond: Callable[[], Awaitable[T]]) -> None:
-        supervisor = self._supervisor
+        load, supervisor = self._load, self._load.supervisor
         if supervisor.has_stopped:
             raise stopping()
-        if refusal := refusal_if_full(supervisor):
+        if refusal := load.refusal_if_full():
             raise refusal
-        supervisor.connections += 1  # the sockets are not ours, so each request under way counts as one
-        supervisor.exchanges += 1
+        load.connections += 1  # the sockets are not ours, so each request under way counts as one
+        load.requests_in_flight += 1
         try:
             answer = await respond()
             stream = answer.subscriber if isinstance(answer, EventResponse) else answer
@@ -90,13 +85,13 @@ class Relay(Generic[T]):
             supervisor.report_crash("route", error)
             raise InternalError("The server failed.") from None
         finally:
-            supervisor.connections -= 1
-            supervisor.exchanges -= 1
+            load.connections -= 1
+            load.requests_in_flight -= 1
 
     async def _pass_on(self, reader: BatchReader) -> None:
         while True:
             batch = None
-            with self._supervisor.deadline(self._heartbeat):
+            with self._load.supervisor.deadline(self._heartbeat):
                 if (batch := await reader.receive()) is None:
                     return
             await self._feed.put(batch)

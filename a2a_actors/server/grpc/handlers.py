@@ -95,7 +95,7 @@ class Handlers:
             raise wrong_version(endpoint.version)
         request = await self._read(operation, context)
         with Relay(
-            self._portal, self._supervisor, partial(endpoint.perform, operation, request, call)
+            self._portal, self._mount.load, partial(endpoint.perform, operation, request, call)
         ) as relay:
             result = await relay.answer()
             if isinstance(result, Subscriber):
@@ -106,7 +106,7 @@ class Handlers:
         return await _convert(_encode, result, operation.response_type)
 
     async def _admit(self, endpoint: Endpoint) -> Call:
-        with Relay(self._portal, self._supervisor, endpoint.visit.admit) as relay:
+        with Relay(self._portal, self._mount.load, endpoint.visit.admit) as relay:
             return await relay.answer()
 
     async def _read(self, operation: Operation, context: _Context) -> Any:

@@ -21,8 +21,8 @@ from ...portal import Future, Portal, trio_portal, wait
 from ...portal.asyncio_loop import shared_asyncio_portal
 from ...protocol.errors import ConfigError
 from ...protocol.grpc import SERVICE
-from ..capacity import REFUSALS
 from ..http.messages import host_and_port
+from ..load import REFUSALS
 from ..routes import Routes
 from ..security.origins import Exposure
 from .handlers import Handlers

@@ -11,7 +11,7 @@ from typing import TypeVar, final
 from ...actors.supervisor import Supervisor
 from ...portal import Portal
 from ...protocol.errors import LimitExceeded
-from ..uploads import no_room
+from ..load import no_room
 
 T = TypeVar("T")
 

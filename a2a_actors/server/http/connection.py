@@ -15,7 +15,7 @@ from ...actors.actor import Promise
 from ...actors.subscriber import Attach, Batch, Flow
 from ...actors.supervisor import Supervisor
 from ...protocol.errors import A2AError, InternalError
-from ..uploads import Upload
+from ..load import Upload
 from .messages import (
     HEARTBEAT,
     EventResponse,
@@ -75,7 +75,7 @@ class Connection:
         self._site = site
         self._wire = wire
         self._parser = RequestParser(supervisor.limits.max_request_size, wire)
-        self._upload = Upload(supervisor)
+        self._upload = Upload(site.load)
         self._head: RequestHead | None = None
         self._route: Route | None = None  # of that head
         self._is_screened = self._is_overdue = False
@@ -86,7 +86,7 @@ class Connection:
         self._stream: EventResponse | None = None
         self._stream_done: Promise[None] | None = None
         self._unsent_head = b""
-        supervisor.connections += 1
+        site.load.connections += 1
 
     async def run(self, refusal: A2AError | None = None) -> None:
         try:
@@ -108,7 +108,7 @@ class Connection:
             self._alarm.close()
             self._upload.hold(0)
             self._end_exchange()
-            self._supervisor.connections -= 1
+            self._site.load.connections -= 1
             self._wire.close()
 
     async def _serve_buffered(self) -> None:
@@ -163,7 +163,7 @@ class Connection:
 
     async def _answer(self, head: RequestHead, body: bytes) -> None:
         self._is_in_exchange, self._is_screened = True, False
-        self._supervisor.exchanges += 1
+        self._site.load.requests_in_flight += 1
         self._await(_Awaiting.ANSWER, _PEER_CHECK_INTERVAL)
         try:
             response = await self._route_for(head).respond(body)
@@ -193,7 +193,7 @@ class Connection:
             await self._refuse(refusal, _LINGER)
         self._alarm.clear()
         self._end_exchange()
-        await WebSocketLine(self._supervisor, self._wire).run(head, upgrade, self._parser.buffer)
+        await WebSocketLine(self._site.load, self._wire).run(head, upgrade, self._parser.buffer)
         await self._leave()
 
     async def _flush(self) -> None:
@@ -220,7 +220,7 @@ class Connection:
         self._await(_Awaiting.REQUEST, self._supervisor.limits.idle_connection_timeout)
 
     def _end_exchange(self) -> None:
-        self._supervisor.exchanges -= self._is_in_exchange
+        self._site.load.requests_in_flight -= self._is_in_exchange
         self._is_in_exchange = False
         stream, self._stream = self._stream, None
         if stream is not None:

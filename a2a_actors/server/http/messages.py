@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ...actors.subscriber import Batch, Subscriber
 from ...protocol.errors import A2AError
+from ..load import Load
 
 Headers: TypeAlias = tuple[tuple[str, str], ...]
 
@@ -95,6 +96,8 @@ class Route(Protocol):
 
 class Site(Protocol):
     """All the routes of one port."""
+
+    load: Load
 
     def route(self, head: RequestHead) -> Route: ...
 

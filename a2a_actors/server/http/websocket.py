@@ -14,11 +14,10 @@ import wsproto
 from wsproto.events import AcceptConnection, BytesMessage, CloseConnection, Ping, TextMessage
 
 from ...actors.actor import Promise
-from ...actors.supervisor import Supervisor
 from ...protocol.errors import Unavailable
 from ...protocol.websocket import SUBPROTOCOL
 from ..bindings.websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
-from ..uploads import Upload
+from ..load import Load, Upload
 from .messages import LineUser, RequestHead, Response, Upgrade, encoded_headers, text_response
 from .transport import Wire
 
@@ -48,12 +47,13 @@ def refuse_handshake(head: RequestHead) -> Response | None:
 class WebSocketLine:
     """A `Line`. The connection's task reads; one task of its own writes, and one pings."""
 
-    def __init__(self, supervisor: Supervisor, wire: Wire) -> None:
+    def __init__(self, load: Load, wire: Wire) -> None:
+        self._load, supervisor = load, load.supervisor
         self._supervisor, self._limits, self._wire = supervisor, supervisor.limits, wire
         self._protocol = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         self._scope = trio.CancelScope()
         self._unfinished = bytearray()  # the message that is arriving
-        self._upload = Upload(supervisor)
+        self._upload = Upload(load)
         self._outbox: list[bytes] = []
         self._backlog = 0  # bytes in the outbox or on their way out
         self._has_mail: Promise[None] = Promise()
@@ -142,7 +142,7 @@ class WebSocketLine:
                 self._has_mail = Promise()
                 await self._has_mail.wait()
             data, self._outbox = b"".join(self._outbox), []
-            self._supervisor.exchanges += 1
+            self._load.requests_in_flight += 1
             try:
                 if not self._wire.write(data):
                     await self._wire.flush(self._supervisor)
@@ -151,7 +151,7 @@ class WebSocketLine:
                 self._abandon()
                 return
             finally:
-                self._supervisor.exchanges -= 1
+                self._load.requests_in_flight -= 1
             self._backlog -= len(data)
             del data
             self._has_drained.give(None)

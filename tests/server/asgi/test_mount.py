@@ -17,7 +17,7 @@ from a2a_actors.server.asgi.scope import MountedExposure, RawHead
 from bench.probe import agent as probe
 from tests import support
 from tests.server.drivers import JsonRpc, open_socket
-from tests.server.helpers import CARD, TOKENS, left_nothing, refused, send, state
+from tests.server.helpers import CARD, TOKENS, left_nothing, load_of, refused, send, state
 from tests.server.mounting import PREFIX, serve_mounted
 from tests.server.raw import dial, echo, fetch, get, message, request, rpc
 from tests.support import HEADERS, ROOT, eventually, served
@@ -230,17 +230,17 @@ async def test_max_total_upload_size_holds_and_its_room_is_freed(monkeypatch):
     monkeypatch.setattr(support, "serve", serve_mounted)
     large = request(echo("x" * 1_000_000), path=f"{PREFIX}/")
     async with served(limits={"max_total_upload_size": 1_050_000}) as (runtime, url):
-        supervisor = runtime.service.supervisor
+        load = load_of(runtime)
         async with dial(url) as first, dial(url) as second:
             await first.send(large[:-1])
-            await eventually(lambda: supervisor.uploading > 1_000_000)
+            await eventually(lambda: load.upload_bytes > 1_000_000)
             await second.send(large[:100_000])
             refusal = await second.reply()
             assert refusal.status == 503
             assert "max_total_upload_size=1050000" in refusal.json["error"]["message"]
             await first.send(large[-1:])
             assert len((await first.reply()).text) == 1_000_000
-            assert supervisor.uploading == 0
+            assert load.upload_bytes == 0
             await first.send(large[:-1])
-            await eventually(lambda: supervisor.uploading)
-        await eventually(lambda: not supervisor.uploading)
+            await eventually(lambda: load.upload_bytes)
+        await eventually(lambda: not load.upload_bytes)
