@@ -33,6 +33,17 @@ class SendKey(Struct, frozen=True):
     digest: bytes
 
 
+class Record(Struct, frozen=True):
+    """Private data of a task. It has no event number, never reaches the wire, and goes with its task.
+
+    A key is written once. A later record with the same key is ignored, so it is harmless to resend a commit
+    that landed unseen.
+    """
+
+    key: str  # short, printable ASCII
+    value: bytes  # may be as large as a task
+
+
 class PushEntry(Struct, frozen=True):
     id: str
     config: bytes  # opaque to the store
@@ -77,6 +88,9 @@ class Commit(Struct, frozen=True):
     memory: bytes | None = None  # replaces the context's memory
     send_key: SendKey | None = None
     push: tuple[PushEntry, PushQuota] | None = None  # a config to put, at position `after`
+    records: tuple[Record, ...] = ()
+    drop_records: tuple[str, ...] = ()  # key prefixes, deleted before `records` are added
+    posted: int | None = None  # if given, a CONFLICT unless the task has had exactly this many posts
 
 
 class Verdict(IntEnum):
@@ -109,6 +123,8 @@ class StoredTask(Struct, frozen=True):
     note: bytes
     push_revision: int  # how often its configs have been put or deleted
     entries: Sequence[Entry]  # those asked for, read at the same instant as the rest
+    posted: int = 0  # how many posts it has had
+    posts_seen: int = 0  # the highest `posted` that a commit has named
 
 
 class Mark(Struct, frozen=True, gc=False):
@@ -116,6 +132,7 @@ class Mark(Struct, frozen=True, gc=False):
 
     last_event: int
     push_revision: int
+    posted: int = 0
 
 
 class TaskQuery(Struct, frozen=True, kw_only=True):
@@ -181,13 +198,26 @@ class Store(Protocol):
     async def find_key(self, scope: Scope, key: str) -> tuple[str, bytes] | None:
         """The task id and digest stored under an idempotency key."""
 
+    async def records(self, task_id: str, prefix: str) -> Sequence[Record]:
+        """The task's records whose keys start with `prefix`, in the order written."""
+
+    async def post(self, task_id: str, record: Record) -> Verdict:
+        """Add a record to an unfinished task, whoever owns it, and count that in its `posted`.
+
+        CONFLICT if the task is missing or FINISHED, and otherwise KEY_TAKEN if it has that key.
+        """
+
     async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]: ...
 
     async def renew(self, owner: str, task_ids: Sequence[str], lease: float) -> None:
         """Extend the leases of those tasks that `owner` still owns."""
 
     async def due(self, limit: int) -> Sequence[str]:
-        """Tasks whose lease, timeout or webhooks have fallen due, most overdue first."""
+        """Tasks whose lease, timeout or webhooks have fallen due, most overdue first.
+
+        A task is also due while it is RESTING with `posted` above `posts_seen`. That leaves its
+        timeout as it is.
+        """
 
     async def wait_changed(self) -> Collection[str]:
         """Wait for ids of tasks that others have changed, and of contexts in which they ended a turn.

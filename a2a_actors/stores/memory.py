@@ -24,6 +24,7 @@ from .contract import (
     PushLease,
     PushQuota,
     Receipt,
+    Record,
     Start,
     StoredContext,
     StoredTask,
@@ -40,6 +41,7 @@ _ENTRY_OVERHEAD = 100
 _TASK_OVERHEAD = 1000
 _CONTEXT_OVERHEAD = 400
 _CONFIG_OVERHEAD = 200
+_RECORD_OVERHEAD = 200
 _STORED = Receipt(Verdict.STORED)
 _STARTED = Receipt(Verdict.STARTED)
 
@@ -74,6 +76,9 @@ class _Task(Struct, gc=False):
     size: int = 0
     keys: tuple[str, ...] = ()
     webhooks: _Webhooks | None = None
+    records: dict[str, Record] | None = None
+    posted: int = 0
+    posts_seen: int = 0
 
 
 @final
@@ -116,6 +121,10 @@ class MemoryStore:
         if commit.send_key is not None:
             self._keys[task.scope, commit.send_key.key] = task.id, commit.send_key.digest
             task.keys += (commit.send_key.key,)
+        if commit.records or commit.drop_records:
+            added += _change_records(task, commit.drop_records, commit.records)
+        if commit.posted:
+            task.posts_seen = commit.posted
         task.size += added
         self._unfinished_size += added
         if task.position is None or task.position[0] != commit.updated or task.state is not commit.state:
@@ -139,6 +148,8 @@ class MemoryStore:
                 or _held_by_another(task, owner, now)
             )
         ):
+            return Verdict.CONFLICT
+        if commit.posted is not None and commit.posted != (task.posted if task else 0):
             return Verdict.CONFLICT
         if commit.send_key is not None and (commit.scope, commit.send_key.key) in self._keys:
             return Verdict.KEY_TAKEN
@@ -249,9 +260,28 @@ class MemoryStore:
     async def find_key(self, scope: Scope, key: str) -> tuple[str, bytes] | None:
         return self._keys.get((scope, key))
 
+    async def records(self, task_id: str, prefix: str) -> Sequence[Record]:
+        task = self._tasks.get(task_id)
+        records = task.records.values() if task and task.records else ()
+        return [record for record in records if record.key.startswith(prefix)]
+
+    async def post(self, task_id: str, record: Record) -> Verdict:
+        task = self._tasks.get(task_id)
+        if task is None or task.phase is Phase.FINISHED:
+            return Verdict.CONFLICT
+        if task.records and record.key in task.records:
+            return Verdict.KEY_TAKEN
+        added = _change_records(task, (), (record,))
+        task.size += added
+        self._unfinished_size += added
+        task.posted += 1
+        return Verdict.STORED
+
     async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]:
         tasks = map(self._tasks.get, task_ids)
-        return [Mark(len(task.entries), _push_revision(task)) if task else None for task in tasks]
+        return [
+            Mark(len(task.entries), _push_revision(task), task.posted) if task else None for task in tasks
+        ]
 
     async def renew(self, owner: str, task_ids: Sequence[str], lease: float) -> None:
         for task in map(self._tasks.get, task_ids):
@@ -266,6 +296,9 @@ class MemoryStore:
             for holder in (task, task.webhooks)
             if holder and holder.due_at is not None and holder.due_at <= now
         )
+        overdue += [
+            (now, t.id) for t in self._tasks.values() if t.phase is Phase.RESTING and t.posted > t.posts_seen
+        ]
         return tuple(dict.fromkeys(task_id for _, task_id in overdue))[:limit]
 
     async def wait_changed(self) -> Collection[str]:
@@ -347,6 +380,19 @@ class MemoryStore:
         return True
 
 
+def _change_records(task: _Task, dropped: tuple[str, ...], added: Sequence[Record]) -> int:
+    """Returns by how much the task has grown."""
+    records = task.records = task.records or {}
+    growth = 0
+    for key in [key for key in records if key.startswith(dropped)] if dropped else ():
+        growth -= _RECORD_OVERHEAD + len(key) + len(records.pop(key).value)
+    for record in added:
+        if record.key not in records:
+            records[record.key] = record
+            growth += _RECORD_OVERHEAD + len(record.key) + len(record.value)
+    return growth
+
+
 def _is_live(task: _Task) -> bool:
     """Whether its configs count for its tenant."""
     return task.phase is not Phase.FINISHED or (
@@ -380,4 +426,6 @@ def _view(task: _Task, after: int) -> StoredTask:
         task.note,
         _push_revision(task),
         tuple(task.entries[after:]),
+        task.posted,
+        task.posts_seen,
     )

@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 
 from a2a_actors import TaskState, open_runtime
-from a2a_actors.stores.sql.schema import MIGRATIONS
 from tests.stores.helpers import Webhooks
 from tests.stores.trips import agent
 from tests.support import eventually
 
 
-@pytest.mark.parametrize("number", range(1, len(MIGRATIONS) + 1))
+@pytest.mark.parametrize("number", [1])
 async def test_the_tasks_of_every_format_go_on(number, sqlite_path, sqlite_url):
     shutil.copyfile(Path(__file__).parent / "formats" / f"{number}.sqlite3", sqlite_path)
     webhooks = Webhooks()

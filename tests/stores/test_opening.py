@@ -86,7 +86,7 @@ async def test_replicas_may_start_together_and_migrate_once(sql_url, monkeypatch
     async with opened(sql_url) as store:
         assert await listed(store) == (list("hgfedcba"), 108)
     monkeypatch.undo()
-    assert "has store format 2, and this release" in await refusal(sql_url)
+    assert f"has store format {len(schema.MIGRATIONS) + 1}, and this release" in await refusal(sql_url)
 
 
 async def test_a_migration_that_fails_leaves_the_old_format(sql_url, monkeypatch):

@@ -78,7 +78,7 @@ async def test_a_path_that_is_no_place_for_a_file(tmp_path, name, message):
 async def test_processes_may_create_the_file_together(sqlite_url):
     script = """if True:
         import sys, trio
-        from a2a_actors.testing.store_contract_steps import apply, create
+        from a2a_actors.testing.store_contract.helpers import apply, create
         from tests.stores.helpers import opened
         async def main():
             print(flush=True)

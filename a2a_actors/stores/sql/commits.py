@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from ...protocol.lifecycle import Phase
-from ..contract import Commit, Receipt, Start, Verdict
+from ..contract import Commit, Receipt, Record, Start, Verdict
 from .connection import Link, Query, Row, Write
 from .counts import Counts
 from .encoding import (
@@ -22,22 +22,23 @@ from .encoding import (
     microseconds,
     pack_entries,
     pack_names,
+    prefix_range,
     scope_key,
     tenant_key,
     to_blob,
 )
 from .push import Puts, is_held_by_another
-from .reads import LAST_EVENT, TASKS, rows_by_key
+from .reads import LAST_EVENT, POSTS, TASKS, rows_by_key
 from .schema import STATES
 
-_NEW, _QUEUED, _RUNNING, _, _FINISHED = map(int, Phase)
+_NEW, _QUEUED, _RUNNING, _RESTING, _FINISHED = map(int, Phase)
 _STORED, _STARTED = Receipt(Verdict.STORED), Receipt(Verdict.STARTED)
 
 # A lease is rewritten once this share of it has passed.
 _LEASE_SLACK = 0.1
 
 _HEAD = f"""t.key, t.scope, t.context, t.phase, t.state, t.updated, {LAST_EVENT}, hex(t.owner), t.due_at,
-    t.ticket, t.push_configs, t.push_due_at"""
+    t.ticket, t.push_configs, t.push_due_at, {POSTS}"""
 _TURNS = "FROM a2a_tasks t WHERE t.context = w.key AND t.ticket IS NOT NULL"
 _OUTSIDE_BATCH = "t.key NOT IN (SELECT key FROM json_each(?))"
 _QUEUE = f"""w.key,
@@ -55,6 +56,10 @@ _PUT_TASKS = """INSERT INTO a2a_tasks
     due_at = excluded.due_at, ticket = excluded.ticket, note = coalesce(excluded.note, a2a_tasks.note)"""
 _PUT_MEMORY = """INSERT INTO a2a_contexts (key, memory) VALUES {rows}
     ON CONFLICT (key) DO UPDATE SET memory = excluded.memory"""
+_DROP_RECORDS = "DELETE FROM a2a_records WHERE task = ? AND key >= ? AND key < ?"
+_ADD_RECORDS = "INSERT INTO a2a_records (task, key, value) VALUES {rows} ON CONFLICT (task, key) DO NOTHING"
+_PUT_POSTS = """INSERT INTO a2a_posts VALUES {rows} ON CONFLICT (task)
+    DO UPDATE SET posted = excluded.posted, seen = excluded.seen, due_at = excluded.due_at"""
 _RENEW = "UPDATE a2a_tasks SET due_at = ? WHERE key IN (SELECT key FROM json_each(?)) AND owner = ?"
 _WAKE_PUSH = "UPDATE a2a_tasks SET push_due_at = ? WHERE key IN (SELECT key FROM json_each(?))"
 
@@ -74,6 +79,8 @@ class _Head(Struct, gc=False):
     ticket: int | None = None
     push_configs: int = 0
     push_due_at: int | None = None
+    posted: int = 0
+    posts_seen: int = 0
 
 
 class _Queue(Struct, gc=False):
@@ -116,6 +123,7 @@ def _blobs(changes: Sequence[_Change]) -> list[bytes]:
     for change in changes:
         commit, row = change.commit, change.log_row
         blobs += commit.note, commit.memory, commit.push[0].config if commit.push else None
+        blobs += (record.value for record in commit.records)
         if row:
             blobs += row.statuses, row.chunks
     return [*filter(None, blobs)]
@@ -167,6 +175,9 @@ class _Batch:
         self._memory: dict[str, bytes] = {}
         self._renewals: dict[int, list[str]] = {}
         self._push_due: list[str] = []
+        self._dropped: list[Row] = []
+        self._records: list[Row] = []
+        self._posts: list[Row] = []
         self.changed: list[str] = []
 
     def apply(self, change: _Change) -> Receipt:
@@ -182,6 +193,12 @@ class _Batch:
             head.last_event += len(commit.entries)
             if head.push_due_at is None and (head.push_configs or commit.push):
                 self._push_due.append(head.key)
+        self._dropped += ((head.key, *prefix_range(prefix)) for prefix in commit.drop_records)
+        self._records += ((head.key, record.key, record.value) for record in commit.records)
+        if head.posted > head.posts_seen and (commit.posted or head.phase != commit.phase):
+            seen = commit.posted or head.posts_seen
+            is_due = commit.phase is Phase.RESTING and seen < head.posted
+            self._posts.append((head.key, head.posted, seen, self._now if is_due else None))
         if commit.memory is not None:
             self._memory[head.context] = commit.memory
         if commit.send_key and change.send_key:
@@ -205,6 +222,8 @@ class _Batch:
             )
         ):
             return Verdict.CONFLICT
+        if commit.posted not in (None, head.posted):
+            return Verdict.CONFLICT
         if change.send_key in self._taken_keys:
             return Verdict.KEY_TAKEN
         if commit.push and self._puts:
@@ -217,7 +236,7 @@ class _Batch:
         commit, head = change.commit, change.head
         if not (
             head.phase == commit.phase == _RUNNING
-            and (change.log_row and not change.log_row.has_status)
+            and (not commit.entries or (change.log_row and not change.log_row.has_status))
             and (commit.note is None and commit.updated == head.updated)
             and (head.state is not None and commit.state is STATES[head.state])
             and (commit.due_in is not None and head.due_at is not None)
@@ -274,6 +293,9 @@ class _Batch:
             yield Write(_PUT_TASKS, self._tasks)
         if self._renewals:
             yield Write(_RENEW, [(due, each(keys), self._owner) for due, keys in self._renewals.items()])
+        yield Write(_DROP_RECORDS, self._dropped)
+        yield Write(_ADD_RECORDS, self._records)
+        yield Write(_PUT_POSTS, self._posts)
         if self._memory:
             yield Write(_PUT_MEMORY, [*self._memory.items()])
         if self._send_keys:
@@ -294,6 +316,24 @@ def commit(link: Link, owner: str, commits: Sequence[Commit]) -> list[Receipt]:
     receipts = [*map(batch.apply, changes)]
     link.commit(batch.writes(), batch.changed)
     return receipts
+
+
+def post(link: Link, task_id: str, record: Record) -> Verdict:
+    task = key_of(task_id)
+    queries = [
+        Query(f"t.phase, {POSTS}", TASKS, [each([task])]),
+        Query("1", "a2a_records WHERE task = ? AND key = ?", [task, record.key]),
+    ]
+    heads, is_taken = link.begin([task], queries, [record.value])
+    if not heads or heads[0][0] == _FINISHED or is_taken:
+        link.commit(())
+        return Verdict.KEY_TAKEN if heads and heads[0][0] != _FINISHED else Verdict.CONFLICT
+    [[phase, posted, seen]] = heads
+    posts = task, posted + 1, seen, link.now if phase == _RESTING else None
+    link.commit(
+        [Write(_ADD_RECORDS, [(task, record.key, record.value)]), Write(_PUT_POSTS, [posts])], [task_id]
+    )
+    return Verdict.STORED
 
 
 def renew(link: Link, owner: str, task_ids: Sequence[str], lease: float) -> None:

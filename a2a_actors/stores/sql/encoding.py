@@ -42,6 +42,11 @@ def key_within(parent: str, name: str) -> str:
     return f"{key_of(name)} {parent}"
 
 
+def prefix_range(prefix: str) -> tuple[str, str]:
+    """The bounds, lower inclusive, of the printable ASCII keys that start with `prefix`."""
+    return prefix, prefix + "\x7f"
+
+
 def each(keys: Iterable[str]) -> str:
     """The parameter of `json_each(?)` that yields these keys."""
     return each_with(dict.fromkeys(keys, 0))

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
-from ..contract import Mark, PushEntry, StoredContext, StoredTask, TaskPage, TaskQuery
+from ..contract import Mark, PushEntry, Record, StoredContext, StoredTask, TaskPage, TaskQuery
 from .connection import Link, Query, Row
 from .encoding import (
     each,
@@ -15,6 +15,7 @@ from .encoding import (
     in_range,
     key_of,
     key_within,
+    prefix_range,
     scope_key,
     text_from_hex,
     unpack_names,
@@ -35,19 +36,21 @@ def rows_by_key(table: str) -> str:
     return f"json_each(?) w CROSS JOIN {table} t WHERE t.key = w.key"
 
 
-TASKS = rows_by_key("a2a_tasks")
+_WITH_POSTS = "a2a_tasks t LEFT JOIN a2a_posts p ON p.task = t.key"
+TASKS = f"json_each(?) w CROSS JOIN {_WITH_POSTS} WHERE t.key = w.key"
+POSTS = "coalesce(p.posted, 0), coalesce(p.seen, 0)"
 
 
 def _task_columns(after: str, with_chunks: bool) -> str:
     return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.owner), t.due_at,
-        hex(t.note), t.push_revision, {log_columns(after, with_chunks)}"""
+        hex(t.note), t.push_revision, {POSTS}, {log_columns(after, with_chunks)}"""
 
 
 _LOADED = _task_columns("CAST(w.value AS BIGINT)", with_chunks=True)
 
 
 def _stored_task(row: Row, logs: Logs, after: int, now: int) -> StoredTask:
-    _, task_id, names, phase, state, updated, owner, due_at, note, push_revision, _, _ = row
+    _, task_id, names, phase, state, updated, owner, due_at, note, push_revision, posted, seen, _, _ = row
     return StoredTask(
         text_from_hex(task_id),
         *unpack_names(names),
@@ -59,6 +62,8 @@ def _stored_task(row: Row, logs: Logs, after: int, now: int) -> StoredTask:
         from_hex(note),
         push_revision,
         logs.entries(row, after),
+        posted,
+        seen,
     )
 
 
@@ -94,8 +99,8 @@ def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
         FROM ({newest}) n"""
     queries = [
         Query(
-            f"p.found, {_task_columns('0', query.with_chunks)}",
-            f"({sized}) p CROSS JOIN a2a_tasks t WHERE t.key = p.key AND coalesce(p.ahead, 0) <= ?",
+            f"s.found, {_task_columns('0', query.with_chunks)}",
+            f"({sized}) s CROSS JOIN {_WITH_POSTS} WHERE t.key = s.key AND coalesce(s.ahead, 0) <= ?",
             [*of_newest, query.max_size or 0],
         )
     ]
@@ -124,18 +129,29 @@ def find_key(link: Link, scope: Scope, key: str) -> tuple[str, bytes] | None:
     return (text_from_hex(rows[0][0]), from_hex(rows[0][1])) if rows else None
 
 
+def records(link: Link, task_id: str, prefix: str) -> list[Record]:
+    source = "a2a_records WHERE task = ? AND key >= ? AND key < ?"
+    rows = link.fetch(Query("position, key, value", source, [key_of(task_id), *prefix_range(prefix)]))
+    return [Record(key, value) for _, key, value in sorted(map(tuple, rows))]
+
+
 def marks(link: Link, task_ids: Sequence[str]) -> list[Mark | None]:
     keys = [*map(key_of, task_ids)]
-    [rows] = link.read([Query(f"t.key, {LAST_EVENT}, t.push_revision", TASKS, [each(keys)])])
-    found = {key: Mark(last_event, push_revision) for key, last_event, push_revision in rows}
+    [rows] = link.read(
+        [Query(f"t.key, {LAST_EVENT}, t.push_revision, coalesce(p.posted, 0)", TASKS, [each(keys)])]
+    )
+    found = {key: Mark(*mark) for key, *mark in rows}
     return [*map(found.get, keys)]
 
 
 def due(link: Link, limit: int) -> list[str]:
-    soonest = "(SELECT {0} AS due, id FROM a2a_tasks WHERE {0} <= clock() ORDER BY {0} LIMIT ?) d"
-    results = link.read(
-        [Query("due, hex(id)", soonest.format(c), [limit]) for c in ("due_at", "push_due_at")]
+    soonest = "(SELECT {0} AS due, t.id FROM {1} {0} <= clock() ORDER BY {0} LIMIT ?) d"
+    sources = (
+        soonest.format("t.due_at", "a2a_tasks t WHERE"),
+        soonest.format("t.push_due_at", "a2a_tasks t WHERE"),
+        soonest.format("p.due_at", "a2a_posts p CROSS JOIN a2a_tasks t WHERE t.key = p.task AND"),
     )
+    results = link.read([Query("due, hex(id)", source, [limit]) for source in sources])
     overdue = sorted(tuple(row) for rows in results for row in rows)
     return [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)][:limit]
 

@@ -50,6 +50,8 @@ def _sweep_tasks(link: Link, age: int) -> bool:
             Write(f"DELETE FROM a2a_log WHERE task {_IN_KEYS}", keys),
             Write(f"DELETE FROM a2a_send_keys WHERE task {_IN_KEYS}", keys),
             Write(f"DELETE FROM a2a_push_configs WHERE task {_IN_KEYS}", keys),
+            Write(f"DELETE FROM a2a_records WHERE task {_IN_KEYS}", keys),
+            Write(f"DELETE FROM a2a_posts WHERE task {_IN_KEYS}", keys),
             Write(_MARK_CONTEXTS, [(context, 1, link.now) for context in {row[2] for row in tasks}]),
             counts.write(),
             Write(_DROP_EMPTY_COUNTS, [[each(counts.changes)]]),

@@ -89,8 +89,26 @@ _FORMAT_1 = (
     "CREATE TABLE a2a_push_counts (key TEXT NOT NULL PRIMARY KEY, configs BIGINT NOT NULL) WITHOUT ROWID",
 )
 
+# Posts have a table of their own. New columns of a2a_tasks would lie behind its large note.
+_FORMAT_2 = (
+    """CREATE TABLE a2a_records (
+        position INTEGER PRIMARY KEY,
+        task TEXT NOT NULL,
+        key TEXT NOT NULL,
+        value BLOB NOT NULL,
+        UNIQUE (task, key)
+    )""",
+    """CREATE TABLE a2a_posts (
+        task TEXT NOT NULL PRIMARY KEY,
+        posted BIGINT NOT NULL,
+        seen BIGINT NOT NULL,
+        due_at BIGINT
+    ) WITHOUT ROWID""",
+    "CREATE INDEX a2a_posts_due ON a2a_posts (due_at) WHERE due_at IS NOT NULL",
+)
+
 # The statements that lead from each format to the next. An empty database has format 0.
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1,)
+MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1, _FORMAT_2)
 
 
 def upgrade(found: int, where: str, record: str) -> list[Write]:

@@ -18,6 +18,7 @@ from ..contract import (
     PushLease,
     PushQuota,
     Receipt,
+    Record,
     StoredContext,
     StoredTask,
     TaskPage,
@@ -36,7 +37,7 @@ _READERS = 4
 _LONGEST_SWEEP_INTERVAL = 60
 
 # A sync costs as much CPU as ten chunks do. So a few chunks wait until this long after the last commit
-# began, while more gather for the next. A burst, or a commit that ends in a status, does not wait.
+# began, while more gather for the next. A burst, a status or a record does not wait.
 _TRICKLE_INTERVAL = 0.005
 _TRICKLE_CHUNKS = 32
 
@@ -79,6 +80,12 @@ class SqlStore:
     async def find_key(self, scope: Scope, key: str) -> tuple[str, bytes] | None:
         return await self._readers.run(reads.find_key, scope, key)
 
+    async def records(self, task_id: str, prefix: str) -> Sequence[Record]:
+        return await self._readers.run(reads.records, task_id, prefix)
+
+    async def post(self, task_id: str, record: Record) -> Verdict:
+        return await self._writer.run(batches.post, task_id, record)
+
     async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]:
         return await self._readers.run(reads.marks, tuple(task_ids)) if task_ids else ()
 
@@ -109,7 +116,7 @@ class SqlStore:
 
 def _is_trickle(commits: Sequence[Commit]) -> bool:
     return sum(len(commit.entries) for commit in commits) < _TRICKLE_CHUNKS and all(
-        commit.entries and type(commit.entries[-1]) is ChunkEntry for commit in commits
+        commit.entries and type(commit.entries[-1]) is ChunkEntry and not commit.records for commit in commits
     )
 
 

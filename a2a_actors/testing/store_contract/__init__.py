@@ -5,9 +5,10 @@ from importlib import import_module
 from .commits import CommitRules
 from .push import PushRules
 from .reads import ReadRules
+from .records import RecordRules
 
 
-class StoreContract(CommitRules, ReadRules, PushRules):
+class StoreContract(CommitRules, ReadRules, RecordRules, PushRules):
     """Checks a `Store`, under pytest and pytest-trio, on the real clock.
 
     Subclass it as `TestSomething`, with a fixture `store` that gives each test an empty store.

@@ -51,6 +51,7 @@ _SPELLINGS = (
     (r"hex\(([\w.]+)\)", r"encode(\1, 'hex')"),
     (r"\bBLOB\b", "bytea"),
     (r"\bTEXT\b", 'text COLLATE "C"'),
+    (r"position INTEGER PRIMARY KEY", "position BIGINT GENERATED ALWAYS AS IDENTITY"),
     (r" WITHOUT ROWID", ""),
 )
 # Every query is written to walk an index. Statistics lag behind a table that grows fast, and must not

@@ -122,10 +122,11 @@ class SqliteLink:
 def _set_large_rows_apart(writes: Iterable[Write]) -> Iterator[Write]:
     """A cached statement holds on to its last values, so only the one for single rows gets large ones."""
     for sql, rows in writes:
-        small = []
+        small: list[Row] = []
         for row in rows:
             if "{rows}" in sql and any(type(value) is bytes and len(value) > _LARGE_VALUE for value in row):
-                yield Write(sql, [row])
+                yield from (Write(sql, small), Write(sql, [row]))  # records must keep their order
+                small = []
             else:
                 small.append(row)
         yield Write(sql, small)
