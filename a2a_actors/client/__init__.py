@@ -1,11 +1,13 @@
 """Calls agents in other processes."""
 
-from .config import AgentConfig, ClientLimits, Secret
+from ..net.errors import ConnectionFailed, TimedOut
+from ..net.headers import Secret
+from .config import AgentConfig
 from .config_file import load_agents
 from .dialogue import Dialogue
-from .errors import ConnectionFailed, TimedOut
 from .remote import RemoteAgent, connect
 from .tool import AgentTool
+from .transports.limits import ClientLimits
 
 __all__ = [
     "AgentConfig",

@@ -7,105 +7,34 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, final
+from typing import Any, final
 
 from msgspec import structs
 
-from ..limits import KiB, Limits, MiB
+from ..net.headers import Headers, Secret
+from ..net.http import USER_AGENT
 from ..net.url import Url, redacted
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import ConfigError
-from .transports.registry import TRANSPORTS, bindings_called
+from .transports.base import EXTENSIONS_HEADER, header_problem
+from .transports.limits import ClientLimits
+from .transports.registry import TRANSPORTS, bindings_named
 
 TOOL_PREFIX = "a2a__"
 
 # Model APIs take tool names of up to 64 of these characters.
 _LONGEST_NAME = 64 - len(TOOL_PREFIX)
 _NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{_LONGEST_NAME}}}")
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
-_HEADER_VALUE = re.compile(r"[\t -~]+")
-_OUR_HEADERS = frozenset(
-    {
-        *("a2a-version", "idempotency-key", "last-event-id"),
-        *("accept", "accept-encoding", "content-type", "content-length", "transfer-encoding"),
-        *("connection", "host", "upgrade"),
-        *("sec-websocket-key", "sec-websocket-version", "sec-websocket-protocol", "sec-websocket-extensions"),
-    }
-)
-
-
-@final
-class Secret:
-    """A string that does not show when it is printed."""
-
-    __slots__ = ("_value",)
-
-    def __init__(self, value: "str | Secret") -> None:
-        self._value: str = value._value if isinstance(value, Secret) else value
-
-    def reveal(self) -> str:
-        return self._value
-
-    def __repr__(self) -> str:
-        return "Secret(***)"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Secret) and self._value == other._value
-
-    def __hash__(self) -> int:
-        return hash(self._value)
-
-
-def is_header_value(value: object) -> bool:
-    return isinstance(value, str) and bool(_HEADER_VALUE.fullmatch(value.strip()))
-
-
-def complaint_about(headers: Mapping[str, str | Secret]) -> str:
-    """What is wrong with headers that a user gave, if anything. It quotes no value."""
-    seen = set()
-    for position, (name, value) in enumerate(headers.items(), 1):
-        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
-            # Not quoted: the usual mistake is a whole header, value included, given as the name.
-            return f"headers: the name of header {position} is not a legal header name"
-        if name.lower() in _OUR_HEADERS:
-            return f"headers.{name} is set by the client"
-        if name.lower() in seen:
-            return f"headers.{name} is given twice"
-        seen.add(name.lower())
-        if not is_header_value(Secret(value).reveal()):
-            return f"headers.{name} must be one line of printable ASCII, and not empty"
-    return ""
-
-
-@final
-class ClientLimits(Limits, frozen=True, kw_only=True):
-    """See docs/client.md for what each field means."""
-
-    may_be_zero: ClassVar[frozenset[str]] = frozenset({"max_retries", "reconnect_timeout"})
-
-    connect_timeout: float = 10
-    request_timeout: float = 30
-    max_wait: float = 300
-    poll_interval: float = 2
-    stream_idle_timeout: float = 60
-    reconnect_timeout: float = 30
-    max_retries: int = 3
-    max_response_bytes: int = 8 * MiB
-    max_event_bytes: int = 8 * MiB
-    max_task_bytes: int = 256 * MiB
-    max_unread_bytes: int = 32 * MiB
-    max_output_bytes: int = 256 * KiB
-
-
+_SHORTEST_SECRET = 6  # Redacting anything shorter would garble ordinary words.
 _DEFAULT_LIMITS = ClientLimits()
 
 
 @final
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class AgentConfig:
-    """Checked when it is built, but for the rule on plaintext, which a later call in a chain may lift.
+    """Its fields are checked when it is built.
 
-    `validate` and `connect` check that.
+    The rule on plaintext credentials waits for `validate` or `connect`, since a chained call may lift it.
     """
 
     name: str
@@ -156,7 +85,7 @@ class AgentConfig:
     def with_bearer_token(self, token: str | Secret) -> "AgentConfig":
         token = Secret(token)
         if not (isinstance(token.reveal(), str) and token.reveal().strip()):
-            raise self._mistake("the bearer token is missing or empty")
+            raise self._error("the bearer token is missing or empty")
         return self.with_header("Authorization", Secret(f"Bearer {token.reveal().strip()}"))
 
     def with_limits(self, limits: ClientLimits) -> "AgentConfig":
@@ -167,49 +96,65 @@ class AgentConfig:
 
     def card_url(self) -> str:
         """A URL with no path and no query is a base. Any other is the card's own."""
-        address = self.card_address()
-        return address.origin + address.target
+        url = self.parsed_card_url()
+        return url.origin + url.target
 
-    def card_address(self) -> Url:
+    def parsed_card_url(self) -> Url:
         if not isinstance(self.url, str):
-            raise self._mistake("url must be a string")
+            raise self._error("url must be a string")
         try:
-            address = Url.parse(self.url.strip())
+            url = Url.parse(self.url.strip())
         except ValueError as error:
-            complaint = f"url {redacted(self.url)!r} {error}"
+            problem = f"url {redacted(self.url)!r} {error}"
         else:
-            return structs.replace(address, target=CARD_PATH) if address.target == "/" else address
-        raise self._mistake(complaint)  # out here, so that no frame that held the URL is attached
+            return structs.replace(url, target=CARD_PATH) if url.target == "/" else url
+        raise self._error(problem)  # Raised out here, because the frames of the cause hold the URL.
 
     def validate(self) -> str:
         """Check everything without connecting, and return the card's URL. Raises ConfigError."""
-        self.check_route(self.card_address(), "url")
+        self.check_plaintext(self.parsed_card_url(), "url")
         return self.card_url()
 
     def _check_fields(self) -> None:
         if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
-            raise self._mistake(f"name must be 1 to {_LONGEST_NAME} ASCII letters, digits, - and _")
+            raise self._error(f"name must be 1 to {_LONGEST_NAME} ASCII letters, digits, - and _")
         if not isinstance(self.allow_plaintext_credentials, bool):
-            raise self._mistake("allow_plaintext_credentials must be true or false, without quotes")
+            raise self._error("allow_plaintext_credentials must be true or false, without quotes")
         if not isinstance(self.limits, ClientLimits):
-            raise self._mistake("limits must be a ClientLimits")
-        if not (isinstance(self.binding, str | None) and bindings_called(self.binding)):
-            raise self._mistake(f"binding must be one of {', '.join(TRANSPORTS)}")
+            raise self._error("limits must be a ClientLimits")
+        if not (isinstance(self.binding, str | None) and bindings_named(self.binding)):
+            raise self._error(f"binding must be one of {', '.join(TRANSPORTS)}")
         if not isinstance(self.headers, Mapping):
-            raise self._mistake("headers must be a table of names and values")
-        if complaint := complaint_about(self.headers):
-            raise self._mistake(complaint)
-        self.card_address()
+            raise self._error("headers must be a table of names and values")
+        if problem := header_problem(self.headers):
+            raise self._error(problem)
+        self.parsed_card_url()
 
-    def check_route(self, address: Url, subject: str) -> None:
-        """Raise ConfigError if the headers must not travel to this address."""
-        if self.headers and not (
-            address.is_encrypted or address.is_loopback or self.allow_plaintext_credentials
-        ):
-            raise self._mistake(
-                f"{subject} leads to {address.origin}, where headers would travel in plaintext; "
+    def check_plaintext(self, url: Url, subject: str) -> None:
+        """Raise ConfigError if the headers must not travel to this URL."""
+        if self.headers and not (url.is_encrypted or url.is_loopback or self.allow_plaintext_credentials):
+            raise self._error(
+                f"{subject} leads to {url.origin}, where headers would travel in plaintext; "
                 "use TLS, or set allow_plaintext_credentials"
             )
 
-    def _mistake(self, complaint: str) -> ConfigError:
-        return ConfigError(f"Agent {redacted(str(self.name))!r}: {complaint}.")
+    def _error(self, problem: str) -> ConfigError:
+        return ConfigError(f"Agent {redacted(str(self.name))!r}: {problem}.")
+
+
+def common_headers(config: AgentConfig, version: str) -> Headers:
+    """The headers of every request. Extensions are left out, because each call adds its own to them."""
+    has_user_agent = any(name.lower() == "user-agent" for name in config.headers)
+    return (
+        ("a2a-version", version),
+        *(() if has_user_agent else (("user-agent", USER_AGENT),)),
+        *(header for header in config.headers.items() if header[0].lower() != EXTENSIONS_HEADER),
+    )
+
+
+def secrets_of(config: AgentConfig) -> list[Secret]:
+    """What to redact from an agent's errors: the values in the URL's query, and each header's last word."""
+    query = config.parsed_card_url().target.partition("?")[2]
+    words = [pair.rpartition("=")[2] or pair for pair in query.split("&")]
+    words += [secret.reveal().split()[-1] for secret in config.headers.values()]
+    return [Secret(word) for word in words if len(word) >= _SHORTEST_SECRET]

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..config_files import read_json, read_toml
+from ..net.headers import Secret
 from ..protocol.errors import ConfigError
-from .config import AgentConfig, Secret
+from .config import AgentConfig
 
 _FIELDS = ("url", "headers", "allow_plaintext_credentials", "binding")
 _PLACEHOLDER = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
@@ -19,8 +20,8 @@ def load_agents(file: str | os.PathLike[str], *names: str) -> dict[str, AgentCon
     try:
         return _load(Path(file), names)
     except ConfigError as error:
-        complaint = f"{file}: {error}"
-    raise ConfigError(complaint)  # out here, so that no frame that held the file's text is attached
+        problem = f"{file}: {error}"
+    raise ConfigError(problem)  # Raised out here, because the frames of the cause hold the file's text.
 
 
 def expanded(value: str, subject: str) -> Secret:
@@ -64,7 +65,7 @@ def _agent(name: str, table: object) -> AgentConfig:
     if "url" not in fields:
         raise ConfigError(f"{subject} url is missing.")
     headers = fields.pop("headers", {})
-    # Once as written, so that a header's name is known to be fit to quote.
+    # Check the header names first, because an error from `expanded` quotes them.
     AgentConfig(name, headers=headers, **fields)
     secrets = {key: expanded(value, f"{subject} headers.{key}") for key, value in headers.items()}
     config = AgentConfig(name, headers=secrets, **fields)

@@ -33,68 +33,68 @@ class Dialogue:
     async def send(
         self, content: Content | Message, *, max_wait: float | None = None, **options: Unpack[MessageOptions]
     ) -> Task:
-        async with self._noting_failures():
+        async with self._tracking_failures():
             try:
-                task = await self.agent.send(content, max_wait=max_wait, **self._addressed(options))
+                task = await self.agent.send(content, max_wait=max_wait, **self._with_ids(options))
             except trio.Cancelled:
                 self.task_id = ""  # a cancelled send cancels its task
                 raise
-        return self._noted(task)
+        return self._tracked(task)
 
     async def wait(self, *, max_wait: float | None = None) -> Task:
         """Go on waiting after `StillWorking`."""
         if not self.task_id:
             raise TaskNotFound("This dialogue has no unfinished task to wait for.")
-        return self._noted(await self.agent.wait(self.task_id, max_wait=max_wait))
+        return self._tracked(await self.agent.wait(self.task_id, max_wait=max_wait))
 
     def stream(
         self, content: Content | Message, **options: Unpack[MessageOptions]
     ) -> AbstractAsyncContextManager[EventStream]:
-        return self.follow(self.agent.stream(content, **self._addressed(options)))
+        return self.follow(self.agent.stream(content, **self._with_ids(options)))
 
     @asynccontextmanager
     async def follow(self, opening: AbstractAsyncContextManager[EventStream]) -> AsyncIterator[EventStream]:
         """Take the ids from any stream of the agent's, such as a subscription, as it is read."""
-        async with self._noting_failures(), opening as events:
-            yield _NotingStream(self, events)
+        async with self._tracking_failures(), opening as events:
+            yield _TrackedStream(self, events)
 
     async def cancel(self) -> Task | None:
         """Cancel the unfinished task, if there is one. The context goes on."""
         try:
-            return self._noted(await self.agent.cancel(self.task_id)) if self.task_id else None
+            return self._tracked(await self.agent.cancel(self.task_id)) if self.task_id else None
         except TaskNotCancelable:
-            return self._noted(await self.agent.get(self.task_id))
+            return self._tracked(await self.agent.get(self.task_id))
 
-    def _addressed(self, options: MessageOptions) -> MessageOptions:
+    def _with_ids(self, options: MessageOptions) -> MessageOptions:
         return {"task_id": self.task_id, "context_id": self.context_id, **options}
 
-    def _note(self, task_id: str, context_id: str, state: TaskState) -> None:
+    def _track(self, task_id: str, context_id: str, state: TaskState) -> None:
         self.task_id = "" if state.is_finished else task_id
         self.context_id = context_id or self.context_id
 
-    def _noted(self, task: Task) -> Task:
-        self._note(task.id, task.context_id, task.state)
+    def _tracked(self, task: Task) -> Task:
+        self._track(task.id, task.context_id, task.state)
         return task
 
     @asynccontextmanager
-    async def _noting_failures(self) -> AsyncIterator[None]:
+    async def _tracking_failures(self) -> AsyncIterator[None]:
         try:
             yield
         except StillWorking as error:
-            self._note(error.task_id, error.context_id, TaskState.WORKING)
+            self._track(error.task_id, error.context_id, TaskState.WORKING)
             raise
         except (TaskNotFound, UnsupportedOperation, InvalidParams):
-            # The question may have run out. Then this answer fails, but the next message starts afresh.
+            # The task may have expired while it waited. Find out, so that the next message starts a new one.
             if self.task_id:
                 try:
-                    self._noted(await self.agent.get(self.task_id, history_length=0))
+                    self._tracked(await self.agent.get(self.task_id, history_length=0))
                 except TaskNotFound:
                     self.task_id = ""
             raise
 
 
 @final
-class _NotingStream(EventStream):
+class _TrackedStream(EventStream):
     def __init__(self, dialogue: Dialogue, events: EventStream) -> None:
         self._dialogue = dialogue
         self._events = events
@@ -103,9 +103,9 @@ class _NotingStream(EventStream):
         event = await anext(self._events)
         self.last_event_id = self._events.last_event_id
         if task := event.task:
-            self._dialogue._note(task.id, task.context_id, task.state)
+            self._dialogue._track(task.id, task.context_id, task.state)
         elif update := event.status_update:
-            self._dialogue._note(update.task_id, update.context_id, update.status.state)
+            self._dialogue._track(update.task_id, update.context_id, update.status.state)
         elif message := event.message:
-            self._dialogue._note("", message.context_id, TaskState.COMPLETED)
+            self._dialogue._track("", message.context_id, TaskState.COMPLETED)
         return event

@@ -8,7 +8,8 @@ from typing import Any, Unpack, final
 import trio
 from msgspec import structs
 
-from ..net.connect import Dialer
+from ..net.connect import Connector, proxy_for
+from ..net.errors import TimedOut
 from ..observability.tracing import TURN_TRACER, tracer_for
 from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
@@ -16,19 +17,17 @@ from ..protocol.content import Content
 from ..protocol.errors import ConfigError, PushNotificationNotSupported, StillWorking, UnsupportedOperation
 from ..protocol.ids import new_id
 from ..protocol.requests import Operation
-from ..protocol.signatures import verify_card
 from ..protocol.types import Message, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, Sighting, outgoing
-from .config import AgentConfig
-from .discovery import FetchedCard, choose_interface, fetch_card
-from .errors import TimedOut
-from .retry import Caller, HeaderHook, standing_headers
+from .config import AgentConfig, common_headers, secrets_of
+from .discovery import CardResolver, choose_interface
 from .stream.reconnect import RemoteStream
 from .tool import AgentTool
-from .transports.base import Endpoint
+from .transports.base import EXTENSIONS_HEADER, Endpoint
 from .transports.registry import version_of
+from .transports.retry import HeaderHook, RpcClient
 
-_PUSH = (Operation.CREATE_PUSH, Operation.GET_PUSH, Operation.LIST_PUSH, Operation.DELETE_PUSH)
+_PUSH_OPERATIONS = (Operation.CREATE_PUSH, Operation.GET_PUSH, Operation.LIST_PUSH, Operation.DELETE_PUSH)
 
 
 @asynccontextmanager
@@ -58,18 +57,24 @@ async def connect(
         raise ConfigError("connect takes an AgentConfig or a URL.")
     config = config if binding is None else config.replace(binding=binding)
     config.validate()
-    header_hook = _passing_trace_on(header_hook, config, tracing)
-    dialer = Dialer(config.limits.connect_timeout, ssl_context)
-    fetched = FetchedCard(card) if card else await fetch_card(config, dialer)
-    interface, address, kind = choose_interface(config, _trusted(fetched.card, card_keys))
+    header_hook = _with_trace_headers(header_hook, config, tracing)
+    connector = Connector(ssl_context, config.limits.connect_timeout)
+    resolver = CardResolver(config, connector, card_keys)
+    card = resolver.accept(card) if card else await resolver.fetch()
+    interface, url, transport_class = choose_interface(config, card)
     interface = structs.replace(interface, tenant=tenant or interface.tenant)
-    headers = standing_headers(config, version_of(interface))
-    async with kind.open(Endpoint(address, dialer, config.limits, headers)) as transport:
-        caller = Caller(config, interface, transport, extensions, header_hook)
-        yield RemoteAgent(config, dialer, fetched, card_keys, interface, caller)
+    proxy_for(url)  # A malformed proxy setting fails here, and not at the first call.
+    configured = [v.reveal() for name, v in config.headers.items() if name.lower() == EXTENSIONS_HEADER]
+    extensions = (*configured, *([extensions] if isinstance(extensions, str) else extensions))
+    endpoint = Endpoint(url, connector, config.limits, common_headers(config, version_of(interface)))
+    async with transport_class.open(endpoint) as transport:
+        rpc = RpcClient(
+            transport, config.limits, interface.tenant, extensions, header_hook, secrets_of(config)
+        )
+        yield RemoteAgent(config, resolver, interface, rpc)
 
 
-def _passing_trace_on(hook: HeaderHook | None, config: AgentConfig, tracing: bool) -> HeaderHook:
+def _with_trace_headers(hook: HeaderHook | None, config: AgentConfig, tracing: bool) -> HeaderHook:
     own_tracer = tracer_for(tracing)
 
     def add_trace(operation: Operation) -> Mapping[str, str]:
@@ -86,50 +91,33 @@ def no_task_named(max_wait: float) -> TimedOut:
     return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
 
 
-def _trusted(card: AgentCard, keys: Mapping[str, Any] | None) -> AgentCard:
-    if keys is not None:
-        verify_card(card, keys)
-    return card
-
-
 @final
 class RemoteAgent(AgentHandle):
     """Made by `connect`. Any number of trio tasks may call it at once."""
 
     def __init__(
-        self,
-        config: AgentConfig,
-        dialer: Dialer,
-        fetched: FetchedCard,
-        card_keys: Mapping[str, Any] | None,
-        interface: AgentInterface,
-        caller: Caller,
+        self, config: AgentConfig, resolver: CardResolver, interface: AgentInterface, rpc: RpcClient
     ) -> None:
         self.config = config
         self.interface = interface
-        self._dialer = dialer
-        self._fetched = fetched
-        self._card_keys = card_keys
-        self._caller = caller
+        self._resolver = resolver
+        self._rpc = rpc
 
     def __repr__(self) -> str:
         return f"<RemoteAgent {self.config.name!r}>"
 
     @property
     def card(self) -> AgentCard:
-        return self._fetched.card
+        return self._resolver.card
 
     async def refresh_card(self) -> AgentCard:
         """Fetch the card again, if it has changed. The interface in use stays."""
-        fetched = await fetch_card(self.config, self._dialer, self._fetched)
-        _trusted(fetched.card, self._card_keys)
-        self._fetched = fetched
-        return self.card
+        return await self._resolver.fetch()
 
     async def extended_card(self) -> AgentCard:
         if not self.card.capabilities.extended_agent_card:
             raise UnsupportedOperation("The agent's card announces no extended card.")
-        return _trusted(await super().extended_card(), self._card_keys)
+        return self._resolver.verified(await super().extended_card())
 
     def as_tool(self) -> AgentTool:
         """This agent as a tool for a language model."""
@@ -140,7 +128,7 @@ class RemoteAgent(AgentHandle):
         return self._stream(outgoing(content, options, return_immediately=False))
 
     def subscribe(self, task_id: str, *, last_event_id: str | None = None) -> RemoteStream:
-        return self._following(
+        return self._new_stream(
             Sighting(task_id), lambda stream: stream.begin_subscribing(last_event_id), until_settled=False
         )
 
@@ -160,49 +148,51 @@ class RemoteAgent(AgentHandle):
         raise no_task_named(limit)
 
     async def _call(self, operation: Operation, request: Any) -> Any:
-        if operation in _PUSH:
+        if operation in _PUSH_OPERATIONS:
             self._check_push()
-        return await self._caller.call(operation, request)
+        return await self._rpc.call(operation, request)
 
     async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
         configuration = sending.request.configuration
-        async with self._sending(sending, sighting, shows_events=False) as stream:
+        async with self._new_send_stream(sending, sighting, shows_events=False) as stream:
             task = stream.task if configuration.return_immediately else await stream.result()
         if (length := configuration.history_length) is not None:
             return structs.replace(task, history=task.history[-length:] if length else ())
         return task
 
     async def _wait(self, sighting: Sighting) -> Task:
-        async with self._following(sighting, RemoteStream.begin_waiting, until_settled=True) as stream:
+        async with self._new_stream(sighting, RemoteStream.begin_waiting, until_settled=True) as stream:
             return await stream.result()
 
     def _stream(self, sending: Outgoing) -> RemoteStream:
-        return self._sending(sending, Sighting(), shows_events=True)
+        return self._new_send_stream(sending, Sighting(), shows_events=True)
 
-    def _sending(self, sending: Outgoing, sighting: Sighting, *, shows_events: bool) -> RemoteStream:
+    def _new_send_stream(self, sending: Outgoing, sighting: Sighting, *, shows_events: bool) -> RemoteStream:
         if sending.request.configuration.task_push_notification_config is not None:
             self._check_push()
-        runs_once = self._honours_keys
+        runs_once = self._has_idempotency_keys
         if sending.idempotency_key and not runs_once:
             raise UnsupportedOperation(
                 "The agent's card does not announce idempotency keys, so a repeated send would run again."
             )
         if runs_once and not sending.idempotency_key:
             sending = structs.replace(sending, idempotency_key=new_id())
-        return self._following(
+        return self._new_stream(
             sighting,
             lambda stream: stream.begin_sending(sending, runs_once=runs_once, shows_events=shows_events),
             until_settled=True,
         )
 
-    def _following(
+    def _new_stream(
         self, sighting: Sighting, begin: Callable[[RemoteStream], Awaitable[None]], *, until_settled: bool
     ) -> RemoteStream:
         can_stream = bool(self.card.capabilities.streaming)
         # In 0.3 a subscription need not open with a snapshot. It does where a2a_actors serves it.
-        can_subscribe = can_stream and (version_of(self.interface) != v03.VERSION or self._honours_keys)
+        can_subscribe = can_stream and (
+            version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
+        )
         return RemoteStream(
-            self._caller,
+            self._rpc,
             sighting,
             begin,
             can_stream=can_stream,
@@ -211,7 +201,7 @@ class RemoteAgent(AgentHandle):
         )
 
     @property
-    def _honours_keys(self) -> bool:
+    def _has_idempotency_keys(self) -> bool:
         return any(each.uri == IDEMPOTENCY_EXTENSION for each in self.card.capabilities.extensions)
 
     def _check_push(self) -> None:

@@ -76,13 +76,13 @@ class AgentTool:
             text = f"{type(error).__name__}: {error} {error.remote_message}".strip()
             return self._result("error", text, error.metadata.get("taskId", task_id), context_id)
         advice = "Call again with this task_id, and the answer as message." if task.state.is_parked else ""
-        text = "\n".join(filter(None, _pieces(task)))
+        text = "\n".join(filter(None, _task_as_lines(task)))
         return self._result(str(task.state), text, task.id, task.context_id, advice)
 
     def _result(
         self, state: str, text: str, task_id: str = "", context_id: str = "", advice: str = ""
     ) -> str:
-        """The ids come first, where neither a cut nor the agent's text can get at them."""
+        """The ids come first, so that truncation cannot drop them and the agent's text cannot forge them."""
         facts = {"state": state, "task_id": task_id, "context_id": context_id, "next": advice}
         result = encode({key: value for key, value in facts.items() if value}) + b"\n" + text.encode()
         if len(result) <= self._max_output_bytes:
@@ -97,19 +97,18 @@ def _description(card: AgentCard) -> str:
     return text if len(text) <= _LONGEST_DESCRIPTION else text[: _LONGEST_DESCRIPTION - 3] + "..."
 
 
-def _pieces(task: Task) -> Iterator[str]:
-    said = "\n".join(map(_shown, task.status.message.parts)) if task.status.message else ""
+def _task_as_lines(task: Task) -> Iterator[str]:
+    status_text = "\n".join(map(_part_as_text, task.status.message.parts)) if task.status.message else ""
     if task.state is not TaskState.COMPLETED:
-        yield said  # the question or the reason, before output that may be cut
+        yield status_text  # the question or the reason, before output that may be cut
     for artifact in task.artifacts:
-        yield "".join(p.text if p.text is not None else f"\n{_shown(p)}\n" for p in artifact.parts).strip(
-            "\n"
-        )
-    if task.state is TaskState.COMPLETED and said != "\n".join(each.text for each in task.artifacts):
-        yield said
+        texts = (f"\n{_part_as_text(p)}\n" if p.text is None else p.text for p in artifact.parts)
+        yield "".join(texts).strip("\n")
+    if task.state is TaskState.COMPLETED and status_text != "\n".join(each.text for each in task.artifacts):
+        yield status_text
 
 
-def _shown(part: Part) -> str:
+def _part_as_text(part: Part) -> str:
     if part.text is not None:
         return part.text
     if part.is_data:

@@ -1,44 +1,44 @@
-"""HTTP/1.1 to one origin, on h11.
+"""The HTTP/1.1 client for agents, webhooks and JWKS, on h11, with a pool of connections.
 
 Taking and returning a connection costs the same however many are in use. Cancelling a read loses nothing.
-No time limit is set here, and nothing is logged.
+No redirect is followed, no time limit is set here, and nothing is logged.
 """
 
 import socket
 import zlib
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypeAlias, final
 
 import h11
 import trio
 
-from ..client.config import Secret
-from ..client.errors import invalid_response, reply_too_large, used_after_close
-from .connect import BREAKS, Dialer, broken, proxy_for
+from .connect import STREAM_ERRORS, Connector, Proxy, connection_broke
+from .errors import invalid_response, reply_too_large, used_after_close
+from .headers import Headers, revealed
 from .url import Url
 
-Headers: TypeAlias = Iterable[tuple[str, str | Secret]]
+_Origin: TypeAlias = tuple[str, str, int]
 
 READ_SIZE = 64 * 1024
+USER_AGENT = "a2a-actors"
 # Under the 5 s after which uvicorn and Node close an idle connection, so that no request races that.
 _KEEP_ALIVE = 4
-_MOST_IDLE = 256
-
-
-def revealed(headers: Headers) -> list[tuple[str, str]]:
-    """Keep the result out of local variables that a traceback could show."""
-    return [(name, (value if isinstance(value, str) else value.reveal()).strip()) for name, value in headers]
+_ENCODINGS = (b"identity", b"gzip")
+_END = h11.EndOfMessage()
 
 
 @final
 class _Connection:
-    """Plain TCP goes straight to the socket, which saves a failed read and two steps for each event."""
+    """Plain TCP bypasses trio's stream, which saves a failed read and two checkpoints for each event."""
 
-    __slots__ = ("_socket", "_tls", "idle_since", "parser")
+    __slots__ = ("_headers", "_socket", "_target_prefix", "_tls", "idle_since", "origin", "parser")
 
-    def __init__(self, stream: trio.abc.Stream) -> None:
+    def __init__(self, url: Url, stream: trio.abc.Stream, proxy: Proxy | None) -> None:
+        self.origin = url.scheme, url.host, url.port
+        self._headers: Headers = (("Host", url.authority), *(proxy.headers if proxy else ()))
+        self._target_prefix = url.origin if proxy else ""
         self._tls = stream if isinstance(stream, trio.SSLStream) else None
         while isinstance(stream, trio.SSLStream):
             stream = stream.transport_stream
@@ -47,8 +47,15 @@ class _Connection:
         if self._tls is None:
             self._socket = socket.socket(fileno=stream.socket.detach())
             self._socket.setblocking(False)
-        self.parser = h11.Connection(h11.CLIENT)
+        self.parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=READ_SIZE)
         self.idle_since = 0.0
+
+    def encode(self, method: str, target: str, headers: Headers, body: bytes) -> memoryview:
+        """Returns a view, so that a traceback with local variables shows no credentials."""
+        length = (("Content-Length", str(len(body))),) if body or method == "POST" else ()
+        fields = revealed((*self._headers, *length, *headers))
+        head = h11.Request(method=method, target=self._target_prefix + target, headers=fields)
+        return memoryview(self.parser.send(head) + self.parser.send(h11.Data(body)) + self.parser.send(_END))
 
     async def send(self, data: memoryview) -> None:
         if self._tls is not None:
@@ -61,18 +68,18 @@ class _Connection:
                 await trio.lowlevel.wait_writable(self._socket)
         return None
 
-    async def receive(self) -> bytes | bytearray:
+    async def receive(self, max_bytes: int) -> bytes | bytearray:
         if self._tls is not None:
-            return await self._tls.receive_some(READ_SIZE)
+            return await self._tls.receive_some(max_bytes)
         assert isinstance(self._socket, socket.socket)
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             try:
-                return self._socket.recv(READ_SIZE)
+                return self._socket.recv(max_bytes)
             except BlockingIOError:
                 continue
 
-    def is_quiet(self) -> bool:
+    def is_alive(self) -> bool:
         """An idle connection has something to read only if its peer has closed it."""
         if not isinstance(self._socket, socket.socket):
             return not self._socket.is_readable()
@@ -90,95 +97,98 @@ class _Connection:
 
 @final
 class HttpClient:
-    def __init__(self, address: Url, dialer: Dialer) -> None:
-        self.address = address
-        self._dialer = dialer
-        self._proxy = proxy_for(address)
-        self._headers: Headers = (("host", address.authority),)
-        self._target_prefix = ""
-        if self._proxy is not None and not address.is_encrypted:
-            self._headers = (*self._headers, *self._proxy.headers)
-            self._target_prefix = address.origin
-        self._idle: deque[_Connection] = deque()
+    """Idle connections are closed to stay within `max_connections`. A request never waits for one."""
+
+    def __init__(
+        self, connector: Connector, *, max_connections: int = 256, keep_alive: float = _KEEP_ALIVE
+    ) -> None:
+        self._connector = connector
+        self._max_connections = max_connections
+        self._keep_alive = keep_alive
+        # Origins, and the connections of each, are in order of last use.
+        self._idle: dict[_Origin, deque[_Connection]] = {}
         self._busy: set[_Connection] = set()
+        self._idle_count = self._opening_count = 0
         self._is_closed = False
 
-    async def start(self, method: str, address: Url, headers: Headers, body: bytes = b"") -> "Response":
-        """Write a request to a target of this origin. Close the response in the end."""
+    async def request(
+        self, method: str, url: Url, headers: Headers, body: bytes = b"", *, reuse: bool = True
+    ) -> "Response":
+        """Write a request, and return before the reply has come. Close the response in the end."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        connection = self._take_idle() or _Connection(
-            await self._dialer.open(self.address, self._proxy, tunnel=not self._target_prefix)
-        )
+        idle = self._take_idle((url.scheme, url.host, url.port)) if reuse else None
+        connection = idle or await self._connect(url)
         self._busy.add(connection)
         try:
             if self._is_closed:
                 raise used_after_close()
-            request = self._encoded(connection.parser, method, address, headers, body)
-            with suppress(*BREAKS):  # a server may refuse a request, and say why, before it has all of it
-                await connection.send(request)
+            with suppress(*STREAM_ERRORS):  # A server may refuse a request, and say why, before its end.
+                await connection.send(connection.encode(method, url.target, headers, body))
         except BaseException:
             self.release(connection)
             raise
-        return Response(self, connection)
+        return Response(self, connection, url, is_reused=idle is not None)
 
-    def _encoded(
-        self, parser: h11.Connection, method: str, address: Url, headers: Headers, body: bytes
-    ) -> memoryview:
-        """A view, so that a traceback with local variables shows no credentials."""
-        fields = revealed((*self._headers, *headers))
-        if body or method == "POST":
-            fields.append(("content-length", str(len(body))))
-        head = h11.Request(method=method, target=self._target_prefix + address.target, headers=fields)
-        return memoryview(parser.send(head) + parser.send(h11.Data(body)) + parser.send(h11.EndOfMessage()))
+    async def _connect(self, url: Url) -> _Connection:
+        self._opening_count += 1
+        try:
+            self.close_idle(keep=self._max_connections - len(self._busy) - self._opening_count)
+            return _Connection(url, *await self._connector.open_for_http(url))
+        finally:
+            self._opening_count -= 1
 
-    def _take_idle(self) -> _Connection | None:
-        idle, oldest = self._idle, trio.current_time() - _KEEP_ALIVE
-        while idle and idle[0].idle_since < oldest:
-            idle.popleft().close()
-        while idle:
-            if (connection := idle.pop()).is_quiet():
+    def _take_idle(self, origin: _Origin) -> _Connection | None:
+        expiry = trio.current_time() - self._keep_alive
+        while idle := self._idle.get(origin):
+            is_expired = idle[0].idle_since < expiry
+            connection = self._pop_idle(origin, oldest=is_expired)
+            if not is_expired and connection.is_alive():
                 return connection
             connection.close()
         return None
+
+    def _pop_idle(self, origin: _Origin, *, oldest: bool) -> _Connection:
+        idle = self._idle[origin]
+        if len(idle) == 1:
+            del self._idle[origin]
+        self._idle_count -= 1
+        return idle.popleft() if oldest else idle.pop()
 
     def release(self, connection: _Connection) -> None:
         self._busy.discard(connection)
         parser = connection.parser
         is_clean = parser.our_state is parser.their_state is h11.DONE and parser.trailing_data == (b"", False)
-        if is_clean and not self._is_closed and len(self._idle) < _MOST_IDLE:
+        if is_clean and not self._is_closed and self._idle_count < self._max_connections:
             parser.start_next_cycle()
             connection.idle_since = trio.current_time()
-            self._idle.append(connection)
+            idle = self._idle[connection.origin] = self._idle.pop(connection.origin, deque())
+            idle.append(connection)
+            self._idle_count += 1
         else:
             connection.close()
 
+    def close_idle(self, keep: int = 0) -> None:
+        while self._idle_count > max(keep, 0):
+            self._pop_idle(next(iter(self._idle)), oldest=True).close()
+
     def close(self) -> None:
         self._is_closed = True
-        for connection in (*self._idle, *self._busy):
+        self.close_idle()
+        for connection in self._busy:
             connection.close()
-        self._idle.clear()
 
 
 @final
 class Response:
-    __slots__ = (
-        "_client",
-        "_connection",
-        "_has_ended",
-        "_inflater",
-        "_unread",
-        "_whole",
-        "headers",
-        "status",
-    )
-
-    def __init__(self, client: HttpClient, connection: _Connection) -> None:
+    def __init__(self, client: HttpClient, connection: _Connection, url: Url, *, is_reused: bool) -> None:
         self._client = client
         self._connection: _Connection | None = connection
+        self._url = url
         self._inflater: zlib._Decompress | None = None
         self._unread = b""
         self._whole = bytearray()
-        self._has_ended = False
+        self.is_reused = is_reused  # whether its connection had carried an earlier request
+        self.is_complete = False
         self.status = 0
         self.headers: Mapping[bytes, bytes] = {}
 
@@ -187,14 +197,16 @@ class Response:
 
     async def read_head(self) -> None:
         while not self.status:
-            await self._receive()
+            await self.receive()
+        if (encoding := self.headers.get(b"content-encoding", b"identity").lower()) not in _ENCODINGS:
+            raise invalid_response("The reply has an encoding that was not asked for.", encoding)
 
     async def read_some(self) -> bytes | None:
-        """Perhaps some of the body, decompressed, or None at its end."""
+        """The next piece of the body, decompressed and possibly empty, or None at its end."""
         if not self._unread:
-            if self._has_ended:
+            if self.is_complete:
                 return None
-            await self._receive()
+            await self.receive()
         if self._inflater is None:
             data, self._unread = self._unread, b""
             return data
@@ -202,12 +214,12 @@ class Response:
         try:
             data = self._inflater.decompress(self._unread, READ_SIZE)
         except zlib.error:
-            raise invalid_response("The agent's reply is not the gzip that it claims to be.") from None
+            raise invalid_response("The reply is not the gzip that it claims to be.") from None
         self._unread = b"" if self._inflater.eof else self._inflater.unconsumed_tail
         if self._inflater.eof:
             self._inflater = None
         elif not self._unread:
-            data += self._inflater.decompress(b"")  # output held back at the bound
+            data += self._inflater.decompress(b"")  # what READ_SIZE held back
         return data
 
     async def read_all(self, max_response_bytes: int) -> bytes:
@@ -224,15 +236,15 @@ class Response:
         if connection is not None:
             self._client.release(connection)
 
-    async def _receive(self) -> None:
-        """One read, and all that it completes."""
+    async def receive(self, max_bytes: int = READ_SIZE) -> int:
+        """Read from the connection once, and return how many bytes came. Any unread body is dropped."""
         if self._connection is None:
-            raise broken(self._client.address)
+            raise connection_broke(self._url)
         parser = self._connection.parser
         try:
-            received = await self._connection.receive()
-        except BREAKS as error:
-            raise broken(self._client.address, error) from None
+            received = await self._connection.receive(max_bytes)
+        except STREAM_ERRORS as error:
+            raise connection_broke(self._url, error) from None
         parser.receive_data(received)  # type: ignore[arg-type]  # it takes a bytearray too
         pieces = []
         try:
@@ -240,22 +252,20 @@ class Response:
                 if type(event) is h11.Data:
                     pieces.append(event.data)
                 elif type(event) is h11.Response:
-                    self._begin(event)
+                    self._take_head(event)
                 elif type(event) is not h11.InformationalResponse:
-                    self._has_ended = True
+                    self.is_complete = True
                     self.close()
                     break
         except h11.RemoteProtocolError as error:
             if not received:
-                raise broken(self._client.address) from None
-            raise invalid_response("The agent's reply is not valid HTTP.", error) from None
+                raise connection_broke(self._url) from None
+            raise invalid_response("The reply is not valid HTTP.", error) from None
         self._unread = b"".join(pieces)
+        return len(received)
 
-    def _begin(self, head: h11.Response) -> None:
+    def _take_head(self, head: h11.Response) -> None:
         self.status = head.status_code
         self.headers = {name.lower(): value for name, value in head.headers.raw_items()}
-        encoding = self.headers.get(b"content-encoding", b"identity").lower()
-        if encoding == b"gzip":
+        if self.headers.get(b"content-encoding", b"").lower() == b"gzip":
             self._inflater = zlib.decompressobj(wbits=31)
-        elif encoding != b"identity":
-            raise invalid_response("The agent's reply has an encoding that was not asked for.", encoding)

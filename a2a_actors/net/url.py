@@ -6,7 +6,7 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from types import MappingProxyType
 from typing import Self, final
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 from msgspec import Struct
 
@@ -41,8 +41,14 @@ class Url(Struct, frozen=True):
             raise ValueError("must not hold a user or password; put credentials in a header")
         if not _HOST.fullmatch(host) or port == 0:
             raise ValueError("has a malformed host or port" if host else "has no host")
+        return cls.from_parts(parts, host)
+
+    @classmethod
+    def from_parts(cls, parts: SplitResult, host: str) -> Self:
+        """For a caller that has checked the parts and normalized the host by its own rules."""
+        port = parts.port or _DEFAULT_PORTS[parts.scheme]
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        return cls(parts.scheme, host, port or _DEFAULT_PORTS[parts.scheme], quote(target, _LEGAL_IN_TARGET))
+        return cls(parts.scheme, host, port, quote(target, _LEGAL_IN_TARGET))
 
     @property
     def is_encrypted(self) -> bool:
@@ -54,10 +60,9 @@ class Url(Struct, frozen=True):
 
     @property
     def may_be_this_machine(self) -> bool:
-        """Also the spellings of loopback that `is_loopback` does not vouch for, such as 127.1 and 0.0.0.0."""
+        """Wider than `is_loopback`: it also counts spellings such as 127.1 and 0.0.0.0."""
         host = self.host.removesuffix(".")
-        with suppress(OSError):
-            host = socket.inet_ntoa(socket.inet_aton(host))
+        host = str(literal_address(host) or host)
         return is_local_name(host) or ((ip := ip_of(host)) is not None and ip.is_unspecified)
 
     @property
@@ -95,6 +100,15 @@ def ip_of(host: str) -> IPv4Address | IPv6Address | None:
     return ip.ipv4_mapped or ip if isinstance(ip, IPv6Address) else ip
 
 
+def literal_address(host: str) -> IPv4Address | IPv6Address | None:
+    """The address that a host spells, in any of the ways that the system's resolver would read."""
+    with suppress(ValueError):
+        return ip_address(host)
+    with suppress(OSError, ValueError):
+        return IPv4Address(socket.inet_aton(host))  # 127.1, 0x7f000001, 2130706433
+    return None
+
+
 def is_loopback(host: str) -> bool:
     """Whether a connection to it is sure to stay on this machine."""
     if host in ("127.0.0.1", "localhost"):
@@ -104,5 +118,5 @@ def is_loopback(host: str) -> bool:
 
 
 def is_local_name(host: str) -> bool:
-    """Also the names under .localhost, which browsers keep on this machine and a resolver may not."""
+    """Loopback, or a name under .localhost. Browsers keep those local, but a resolver may not."""
     return is_loopback(host) or host.endswith(".localhost")

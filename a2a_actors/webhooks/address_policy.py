@@ -1,19 +1,19 @@
 """Which addresses a webhook may have. Pure: no name is resolved here."""
 
 import re
-import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from typing import NamedTuple, TypeAlias
-from urllib.parse import quote, urlsplit
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+from typing import TypeAlias
+from urllib.parse import urlsplit
 
+from ..net.url import HTTP_SCHEMES, Url, is_local_name, literal_address
 from ..protocol.errors import ConfigError, InvalidParams
 
 Address: TypeAlias = IPv4Address | IPv6Address
 
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9_])?")
-# The resolver and `ipaddress` would also take any text after a space or in a zone.
+# Stricter than the resolver and `ipaddress`, which accept any text after a space or in a zone.
 _IPV6 = re.compile(r"[0-9a-f:.]+(%[\w.-]+)?", re.ASCII)
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -22,16 +22,8 @@ _ALSO_PRIVATE = (IPv4Network("192.0.0.0/24"), IPv4Network("192.88.99.0/24"), IPv
 _LOOPBACK = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
 
 
-class Target(NamedTuple):
-    scheme: str
-    host: str  # lower-case ASCII, without brackets
-    port: int
-    authority: str
-    path: str  # with the query
-
-
-def parse_target(url: str) -> Target:
-    """Its errors do not repeat the URL, which may hold a secret."""
+def parse_target(url: str) -> Url:
+    """Laxer than `Url.parse` about spaces and IPv6 zones. No error quotes the URL, which may be secret."""
     try:
         parts = urlsplit(url.strip())
         host, port = _ascii_host(parts.hostname or ""), parts.port
@@ -40,26 +32,15 @@ def parse_target(url: str) -> Target:
     if port == 0:
         raise InvalidParams("The webhook's url must not have port 0.")
     is_host = _HOST_NAME.fullmatch(host) or (_IPV6.fullmatch(host) and literal_address(host))
-    if parts.scheme not in ("http", "https") or not is_host:
+    if parts.scheme not in HTTP_SCHEMES or not is_host:
         raise InvalidParams("The webhook's url must be http or https, with a host.")
     if parts.username is not None:
         raise InvalidParams("The webhook's url must not hold credentials. Put them in `authentication`.")
-    authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
-    path = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe="%/?:@!$&'()*+,;=[]")
-    return Target(parts.scheme, host, port or (443 if parts.scheme == "https" else 80), authority, path)
+    return Url.from_parts(parts, host)
 
 
 def _ascii_host(host: str) -> str:
     return host.encode("idna").decode().lower().removesuffix(".")
-
-
-def literal_address(host: str) -> Address | None:
-    """The address that a host spells, in any of the ways that the system's resolver would read."""
-    with suppress(ValueError):
-        return ip_address(host)
-    with suppress(OSError, ValueError):
-        return IPv4Address(socket.inet_aton(host))  # 127.1, 0x7f000001, 2130706433
-    return None
 
 
 def is_public(address: Address) -> bool:
@@ -94,7 +75,7 @@ class AddressPolicy:
         known: tuple[Address, ...] = ()
         if literal := literal_address(host):
             known = (literal,)
-        elif host == "localhost" or host.endswith(".localhost"):
+        elif is_local_name(host):
             known = _LOOPBACK
         if known and not any(self.admits(host, address) for address in known):
             raise InvalidParams(

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ..net.http import USER_AGENT
 from ..observability.tracing import TraceContext
 from ..protocol.card import PROTOCOL_VERSION
 from ..protocol.requests import TaskPushNotificationConfig
@@ -12,13 +13,13 @@ EVENT_HEADER = "X-A2A-Event-Id"
 
 class Registration(msgspec.Struct, frozen=True):
     config: TaskPushNotificationConfig  # without its task's id
-    version: str = PROTOCOL_VERSION  # of the call that made it, which its payloads keep to
+    version: str = PROTOCOL_VERSION  # Payloads use the protocol version of the registering call.
     trace: TraceContext | msgspec.UnsetType = msgspec.UNSET  # of that call, if it was traced
 
     def request(self, event: int, body: bytes) -> PushRequest:
         config = self.config
         content_type = "application/a2a+json" if self.version == PROTOCOL_VERSION else "application/json"
-        headers = [("Content-Type", content_type), ("User-Agent", "a2a-actors"), (EVENT_HEADER, str(event))]
+        headers = [("Content-Type", content_type), ("User-Agent", USER_AGENT), (EVENT_HEADER, str(event))]
         if config.token:
             headers.append(("X-A2A-Notification-Token", config.token))
         if config.authentication and config.authentication.credentials:

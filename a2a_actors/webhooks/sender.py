@@ -8,21 +8,26 @@ no proxy, and reads a bounded reply.
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from ipaddress import ip_address
 from typing import TypeAlias, final
 
 import trio
 
-from .address_policy import AddressPolicy, Target, literal_address, parse_target
-from .connection import Disconnected, WebhookConnection
+from ..net.connect import Connector, root_cause
+from ..net.errors import ConnectionFailed
+from ..net.http import HttpClient, Response
+from ..net.url import Url, literal_address
+from ..protocol.errors import A2AError
+from .address_policy import AddressPolicy, parse_target
 from .contract import PushRequest, WebhookRefused
 
 Resolver: TypeAlias = Callable[[str], Awaitable[Sequence[str]]]
-_Origin: TypeAlias = tuple[str, str, int]
 
 _KEEP_ALIVE = 30
+_LARGEST_REPLY = 64 * 1024
+_BODY_WAIT = 0.1
 _LOOKUP_THREADS = 32
 _NEXT_ADDRESS_AFTER = 1
 
@@ -40,79 +45,79 @@ class HttpPushSender:
         resolver: Resolver | None = None,
     ) -> None:
         self._policy = AddressPolicy(allow)
-        self._max_connections = max_connections
-        self._ssl_context = ssl_context
-        self._resolve = resolver or self._system_resolver
-        self._lookups = trio.CapacityLimiter(_LOOKUP_THREADS)
-        self._target = lru_cache(max_connections)(parse_target)
-        self._idle: dict[_Origin, list[WebhookConnection]] = {}  # the least recently used origin first
-        self._idle_count = self._busy_count = 0
+        connector = _CheckingConnector(self._policy, ssl_context, resolver)
+        self._http = HttpClient(connector, max_connections=max_connections, keep_alive=_KEEP_ALIVE)
+        self._parse = lru_cache(max_connections)(parse_target)
 
     def check_url(self, url: str) -> None:
         self._policy.check(parse_target(url).host)
 
     def close(self) -> None:
-        while self._idle:
-            self._take_idle(next(iter(self._idle))).close()
+        self._http.close_idle()
 
     async def send(self, request: PushRequest) -> int:
-        target = self._target(request.url)
-        origin = target[:3]
-        self._busy_count += 1
+        url = self._parse(request.url)
+        response = await self._http.request("POST", url, request.headers, request.body)
+        if response.is_reused:
+            # The peer may have just closed the connection. Delivery is at least once, so a repeat is safe.
+            with suppress(ConnectionFailed):
+                return await _read_status(response)
+            response = await self._http.request("POST", url, request.headers, request.body, reuse=False)
+        return await _read_status(response)
+
+
+async def _read_status(response: Response) -> int:
+    """The status is the answer. The body is read, briefly, only so that the connection can be reused."""
+    room = _LARGEST_REPLY
+    with closing(response):
         try:
-            if origin in self._idle:
-                connection = self._take_idle(origin)
-                if trio.current_time() - connection.idle_since < _KEEP_ALIVE:
-                    with suppress(Disconnected):  # the peer had closed it; a repeat is within "at least once"
-                        return await self._post(connection, target, request)
-                connection.close()
-            while self._idle and self._idle_count + self._busy_count > self._max_connections:
-                self._take_idle(next(iter(self._idle))).close()
-            return await self._post(await self._connect(target), target, request)
-        finally:
-            self._busy_count -= 1
+            while room and not response.status:
+                room -= await response.receive(room)
+            if not response.is_complete:
+                with trio.move_on_after(_BODY_WAIT):
+                    while room and not response.is_complete:
+                        room -= await response.receive(room)
+        except A2AError:
+            if not response.status:
+                raise
+    if not response.status:
+        raise ConnectionFailed(f"The webhook sent {_LARGEST_REPLY} bytes and no status.")
+    return response.status
 
-    def _take_idle(self, origin: _Origin) -> WebhookConnection:
-        connections = self._idle[origin]
-        if len(connections) == 1:
-            del self._idle[origin]
-        self._idle_count -= 1
-        return connections.pop()
 
-    async def _post(self, connection: WebhookConnection, target: Target, request: PushRequest) -> int:
+@final
+class _CheckingConnector(Connector):
+    """Connects straight to an address that the policy admits, and never through a proxy."""
+
+    def __init__(
+        self, policy: AddressPolicy, ssl_context: ssl.SSLContext | None, resolver: Resolver | None
+    ) -> None:
+        super().__init__(ssl_context)
+        self._policy = policy
+        self._resolve = resolver or self._system_resolver
+        self._lookups = trio.CapacityLimiter(_LOOKUP_THREADS)
+
+    async def open_for_http(self, url: Url) -> tuple[trio.abc.Stream, None]:
+        tcp = await self._open_tcp(url)
         try:
-            return await connection.post(target, request)
-        finally:
-            if connection.is_reusable:
-                origin = target[:3]
-                self._idle[origin] = [*self._idle.pop(origin, ()), connection]
-                self._idle_count += 1
-            else:
-                connection.close()
+            return await self.start_tls(tcp, url, self.ssl_context), None
+        except BaseException as error:
+            tcp.socket.close()
+            if isinstance(error, trio.BrokenResourceError):
+                # The log names only an error's class, so raise the one that says what TLS objected to.
+                raise root_cause(error) from None
+            raise
 
-    async def _connect(self, target: Target) -> WebhookConnection:
-        if target.scheme == "http":
-            plain = await self._open_tcp(target)
-            return WebhookConnection(plain, plain)
-        context = self._ssl_context = self._ssl_context or ssl.create_default_context()
-        plain = await self._open_tcp(target)
-        # The handshake happens with the first request.
-        secure = trio.SSLStream(plain, context, server_hostname=target.host, https_compatible=True)
-        return WebhookConnection(plain, secure)
-
-    async def _open_tcp(self, target: Target) -> trio.SocketStream:
-        literal = literal_address(target.host)
-        found = [literal] if literal else map(ip_address, await self._resolve(target.host))
-        admitted = [str(address) for address in found if self._policy.admits(target.host, address)]
+    async def _open_tcp(self, url: Url) -> trio.SocketStream:
+        literal = literal_address(url.host)
+        found = [literal] if literal else map(ip_address, await self._resolve(url.host))
+        admitted = [str(address) for address in found if self._policy.admits(url.host, address)]
         if not admitted:
             raise WebhookRefused
         for address in admitted[:-1]:
-            with trio.move_on_after(_NEXT_ADDRESS_AFTER):
-                try:
-                    return await trio.open_tcp_stream(address, target.port)
-                except OSError:
-                    continue
-        return await trio.open_tcp_stream(admitted[-1], target.port)
+            with trio.move_on_after(_NEXT_ADDRESS_AFTER), suppress(OSError):
+                return await trio.open_tcp_stream(address, url.port)
+        return await trio.open_tcp_stream(admitted[-1], url.port)
 
     async def _system_resolver(self, host: str) -> Sequence[str]:
         # Under its own limiter, so that a slow name server takes no thread from anything else.

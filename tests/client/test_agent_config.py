@@ -90,9 +90,7 @@ def test_which_interface_is_picked():
     def choose(*urls):
         interfaces = [card(url)["supportedInterfaces"][0] for url in urls]
         offered = codec.convert(card("") | {"supportedInterfaces": interfaces}, AgentCard)
-        return choose_interface(
-            AgentConfig("a", "https://a.test").with_bearer_token("t"), offered
-        ).address.origin
+        return choose_interface(AgentConfig("a", "https://a.test").with_bearer_token("t"), offered)[1].origin
 
     assert choose("http://a.test", "https://b.test", "https://c.test") == "https://b.test"
     with pytest.raises(InvalidAgentResponse, match="this machine"):
@@ -121,7 +119,7 @@ def test_which_binding_is_picked(binding, host):
     ]
     offered = codec.convert(card("") | {"supportedInterfaces": interfaces}, AgentCard)
     config = AgentConfig("a", "https://a.test", binding=binding).with_bearer_token("t")
-    assert choose_interface(config, offered).address.host == host
+    assert choose_interface(config, offered)[1].host == host
 
 
 def test_configs_are_values():

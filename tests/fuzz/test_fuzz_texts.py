@@ -67,11 +67,11 @@ _urls = st.builds(
 @fuzz(garbled(_urls.map(str.encode)).map(lambda url: url.decode(errors="replace")))
 def test_a_webhook_url_is_refused_or_makes_one_plain_request(url):
     with suppress(InvalidParams):
-        target = parse_target(url)
-        assert re.fullmatch(r"[!-~]+", target.authority + target.path)
-        h11.Request(method="POST", target=target.path, headers=[("Host", target.authority)])
-        assert parse_target(f"{target.scheme}://{target.authority}{target.path}") == target
-        AddressPolicy().check(target.host)
+        parsed = parse_target(url)
+        assert re.fullmatch(r"[!-~]+", parsed.authority + parsed.target)
+        h11.Request(method="POST", target=parsed.target, headers=[("Host", parsed.authority)])
+        assert parse_target(f"{parsed.scheme}://{parsed.authority}{parsed.target}") == parsed
+        AddressPolicy().check(parsed.host)
 
 
 def _toml_value(value):

@@ -62,6 +62,6 @@ def test_port_0_is_not_taken_for_the_default_port():
 
 
 def test_a_url_as_typed_becomes_a_legal_request():
-    assert parse_target(" HTTPS://Bücher.example/a b?q=ü#part ")[1:] == (
-        "xn--bcher-kva.example", 443, "xn--bcher-kva.example", "/a%20b?q=%C3%BC",
-    )  # fmt: skip
+    url = parse_target(" HTTPS://Bücher.example/a b?q=ü#part ")
+    assert (url.host, url.port, url.authority) == ("xn--bcher-kva.example", 443, "xn--bcher-kva.example")
+    assert url.target == "/a%20b?q=%C3%BC"

@@ -9,8 +9,15 @@ import pytest
 import trio
 import trustme
 
-from a2a_actors import HttpPushSender, InvalidParams, PushRequest, TaskPushNotificationConfig
+from a2a_actors import (
+    ConnectionFailed,
+    HttpPushSender,
+    InvalidParams,
+    PushRequest,
+    TaskPushNotificationConfig,
+)
 from a2a_actors.webhooks.contract import WebhookRefused
+from tests.client import mocks
 from tests.support import eventually, running
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -117,6 +124,7 @@ async def test_tls_checks_the_name_even_when_the_address_is_pooled():
         (Receiver(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nno chunk\r\n"), 200),
         (Receiver(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n"), 200),
         (Receiver(closes=True), 200),
+        (Receiver(b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\nContent-Length: 2\r\n\r\nok"), 200),
     ],
     ids=[
         "redirect",
@@ -125,6 +133,7 @@ async def test_tls_checks_the_name_even_when_the_address_is_pooled():
         "malformed body",
         "body that never comes",
         "closed while idle",
+        "unknown encoding",
     ],
 )
 async def test_awkward_replies(receiver, status):
@@ -141,3 +150,33 @@ async def test_idle_connections_count_against_the_cap():
             for n in range(10):
                 await hooks.send(post(f"http://host{n}.test:{port}/"))
             await eventually(lambda: receiver.open == 3)
+
+
+async def test_endless_interim_replies_are_given_up_on():
+    async with listening(Receiver(b"", endless=b"HTTP/1.1 100 Continue\r\n\r\n" * 100)) as port:
+        with sender() as hooks, trio.fail_after(20), pytest.raises(ConnectionFailed, match="no status"):
+            await hooks.send(post(f"http://hooks.test:{port}/"))
+
+
+async def test_a_request_that_a_kept_connection_drops_is_sent_again():
+    requests = []
+
+    async def answer_only_the_first(stream):
+        requests.append(await mocks.read_request(stream))
+        await stream.send_all(OK)
+        requests.append(await mocks.read_request(stream))
+
+    async with mocks.listening(answer_only_the_first) as url:
+        with sender() as hooks:
+            assert [await hooks.send(post(url)) for _ in range(2)] == [200, 200]
+    assert len(requests) == 3
+
+
+async def test_a_proxy_in_the_environment_is_not_used(monkeypatch):
+    receiver, proxy = Receiver(), Receiver()
+    async with listening(receiver) as port, listening(proxy) as proxy_port:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy_port}")
+        monkeypatch.setenv("no_proxy", "other.test")
+        with sender() as hooks:
+            assert await hooks.send(post(f"http://hooks.test:{port}/")) == 200
+    assert (receiver.accepted, proxy.accepted) == (1, 0)

@@ -28,7 +28,7 @@ _OVERHEAD = 64
 
 
 @final
-class _Growing:
+class _ArtifactBuilder:
     """One artifact. A `str` among its pieces is plain text that joins the plain text next to it."""
 
     __slots__ = ("first", "pieces", "size")
@@ -54,14 +54,14 @@ class _Growing:
 
 
 @final
-class Assembly:
+class TaskBuilder:
     def __init__(self, task: Task, max_task_bytes: int) -> None:
         self.status = task.status
         self._base = task
         self._history = list(task.history)
         self._metadata = dict(task.metadata or {})
         self._max_task_bytes = max_task_bytes
-        self._artifacts: dict[str, _Growing] = {}
+        self._artifacts: dict[str, _ArtifactBuilder] = {}
         self._size = 0
         for artifact in task.artifacts:
             # Some agents list each chunk as an artifact of its own, under the same id.
@@ -77,26 +77,26 @@ class Assembly:
         )
 
     def add_chunk(self, chunk: Artifact, *, append: bool, is_last: bool = False) -> None:
-        growing = self._artifacts.get(chunk.artifact_id)
+        builder = self._artifacts.get(chunk.artifact_id)
         size, parts = _OVERHEAD, chunk.parts
-        if growing is None or not append:
-            self._size -= growing.size if growing else 0
-            growing = self._artifacts[chunk.artifact_id] = _Growing(chunk)
+        if builder is None or not append:
+            self._size -= builder.size if builder else 0
+            builder = self._artifacts[chunk.artifact_id] = _ArtifactBuilder(chunk)
             size += len(chunk.artifact_id) + len(chunk.name) + len(chunk.description)
         elif chunk.metadata:
-            merged = {**(growing.first.metadata or {}), **chunk.metadata}
-            growing.first = structs.replace(growing.first, metadata=merged)
+            merged = {**(builder.first.metadata or {}), **chunk.metadata}
+            builder.first = structs.replace(builder.first, metadata=merged)
         if chunk.metadata:
             size += len(encode(chunk.metadata))
         only = parts[0] if len(parts) == 1 else None
         if only and only.text is not None and not (only.metadata or only.media_type or only.filename):
-            if only.text or not (append and is_last):  # not just the mark of the end
-                growing.pieces.append(only.text)
+            if only.text or not (append and is_last):  # An empty last chunk only marks the end.
+                builder.pieces.append(only.text)
             size += len(only.text)
         else:
-            growing.pieces += parts
+            builder.pieces += parts
             size += len(encode(parts)) + _OVERHEAD * len(parts)
-        growing.size += size
+        builder.size += size
         self._count(size)
 
     def set_status(self, status: TaskStatus, metadata: JsonObject | None) -> None:
@@ -113,11 +113,11 @@ class Assembly:
             self._count(len(encode(message)))
 
     def catch_up(self, snapshot: Task) -> list[Event]:
-        """Take in a snapshot but for its status, and return the chunks that it has and we had not."""
+        """Merge a snapshot, except for its status, and return the chunks that were missing."""
         self._base, self._metadata = snapshot, dict(snapshot.metadata or self._metadata)
         self._history = list(snapshot.history or self._history)
         events = []
-        for artifact, append in list(self._news(snapshot)):
+        for artifact, append in list(self._missing_chunks(snapshot)):
             self.add_chunk(artifact, append=append)
             update = TaskArtifactUpdateEvent(
                 task_id=snapshot.id, context_id=snapshot.context_id, artifact=artifact, append=append
@@ -125,15 +125,15 @@ class Assembly:
             events.append(Event(artifact_update=update))
         return events
 
-    def _news(self, snapshot: Task) -> Iterator[tuple[Artifact, bool]]:
-        for artifact in Assembly(snapshot, self._max_task_bytes).task().artifacts:
-            growing = self._artifacts.get(artifact.artifact_id)
-            had = growing.parts() if growing else ()
-            if growing and (rest := _beyond(had, artifact.parts)) is not None:
+    def _missing_chunks(self, snapshot: Task) -> Iterator[tuple[Artifact, bool]]:
+        for artifact in TaskBuilder(snapshot, self._max_task_bytes).task().artifacts:
+            builder = self._artifacts.get(artifact.artifact_id)
+            had = builder.parts() if builder else ()
+            if builder and (rest := _suffix_after(had, artifact.parts)) is not None:
                 if rest:
                     yield structs.replace(artifact, parts=rest), True
             # A store may lag behind its stream. Once the task has settled, though, the snapshot is right.
-            elif not growing or snapshot.state in SETTLED or _beyond(artifact.parts, had) is None:
+            elif not builder or snapshot.state in SETTLED or _suffix_after(artifact.parts, had) is None:
                 yield artifact, False
 
     def _count(self, size: int) -> None:
@@ -142,7 +142,7 @@ class Assembly:
             raise LimitExceeded.of("The task's content", "max_task_bytes", self._max_task_bytes)
 
 
-def _beyond(start: Sequence[Part], whole: Sequence[Part]) -> tuple[Part, ...] | None:
+def _suffix_after(start: Sequence[Part], whole: Sequence[Part]) -> tuple[Part, ...] | None:
     """What follows `start` in `whole`, however each has cut its text into parts. None if it is no prefix."""
     rest = deque(whole)
     used = 0  # of the text of rest[0]

@@ -1,1 +1,1 @@
-"""One transport for each binding."""
+"""One transport for each binding, and the limits and retries that apply to them all."""

@@ -1,45 +1,57 @@
-"""The seam under which each binding stands: a typed request goes in, typed responses come out.
+"""What each binding implements: a typed request goes in, and typed responses come out.
 
-A transport only translates. Time limits, retries, resuming, and the rules on credentials are all above it.
-A new binding is a module with a `Transport` subclass, and a row in `bindings.TRANSPORTS`.
+A transport only translates. Time limits, retries, resuming and the rules on credentials are its caller's.
+A new binding is a module with a `Transport` subclass, and a row in `registry.TRANSPORTS`.
 """
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ...net.connect import Dialer
-from ...net.http import Headers
+from ...net.connect import Connector
+from ...net.errors import invalid_response
+from ...net.headers import Headers, Secret, is_header_value
 from ...net.url import Url
 from ...protocol import codec
 from ...protocol.errors import InvalidParams, LimitExceeded, ParseError
 from ...protocol.requests import Operation
-from ..config import ClientLimits
-from ..errors import invalid_response, not_a2a
+from .errors import not_a2a
+from .limits import ClientLimits
 
 T = TypeVar("T")
 
 # An event's id, if it has one, and a value of the operation's `response_type`.
-Item: TypeAlias = tuple[str | None, Any]
+Result: TypeAlias = tuple[str | None, Any]
 
-# Past what an agent of ours can be set to take, and well inside what the parser can recurse to.
+# Deeper than any server of ours can be set to accept, and well within the recursion limit of the parser.
 MAX_JSON_DEPTH = 450
 EXTENSIONS_HEADER = "a2a-extensions"
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_OUR_HEADERS = frozenset(
+    {
+        *("a2a-version", "idempotency-key", "last-event-id"),
+        *("accept", "accept-encoding", "content-type", "content-length", "transfer-encoding"),
+        *("connection", "host", "upgrade"),
+        *("sec-websocket-key", "sec-websocket-version", "sec-websocket-protocol", "sec-websocket-extensions"),
+    }
+)
 
 
 class Endpoint(NamedTuple):
-    address: Url
-    dialer: Dialer
+    url: Url
+    connector: Connector
     limits: ClientLimits
-    headers: Headers  # for every request, or once for a connection; the credentials are among them
+    headers: Headers  # Sent with every request or handshake. They include the credentials.
 
 
 class Reply(ABC):
     """What comes back for one request."""
 
     @abstractmethod
-    async def receive(self) -> list[Item] | None:
-        """The responses that have come, none if only a sign of life has, or None at a clean end.
+    async def receive(self) -> list[Result] | None:
+        """The results that have come, an empty list for a keep-alive, or None at a clean end.
 
         Raises the agent's error, or ConnectionFailed. Cancelling it must lose nothing.
         """
@@ -51,8 +63,8 @@ class Reply(ABC):
 
 class Transport(ABC):
     @staticmethod
-    def address_of(url: str, card: Url) -> Url:
-        """Where an interface's URL leads, in a card from the address `card`. Raises ValueError."""
+    def parse_url(url: str, card: Url) -> Url:
+        """Parse the URL of an interface, in a card that was fetched from `card`. Raises ValueError."""
         return Url.parse(url)
 
     @classmethod
@@ -67,6 +79,23 @@ class Transport(ABC):
         """
 
 
+def header_problem(headers: Mapping[str, str | Secret]) -> str:
+    """What is wrong with headers that a user gave, if anything. It quotes no value."""
+    seen = set()
+    for position, (name, value) in enumerate(headers.items(), 1):
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            # Not quoted: the usual mistake is a whole header, value included, given as the name.
+            return f"headers: the name of header {position} is not a legal header name"
+        if name.lower() in _OUR_HEADERS:
+            return f"headers.{name} is set by the client"
+        if name.lower() in seen:
+            return f"headers.{name} is given twice"
+        seen.add(name.lower())
+        if not is_header_value(Secret(value).reveal()):
+            return f"headers.{name} must be one line of printable ASCII, and not empty"
+    return ""
+
+
 def encoded(request: object) -> bytes:
     try:
         return codec.encode_checked(request, MAX_JSON_DEPTH)
@@ -75,7 +104,7 @@ def encoded(request: object) -> bytes:
 
 
 def decoded(payload: bytes, kind: type[T], subject: str = "The agent's reply") -> T:
-    """Read what a peer wrote. Its mistakes are its own, and not those of our request."""
+    """Raises InvalidAgentResponse, so that a malformed reply is not mistaken for a malformed request."""
     try:
         if len(payload) > MAX_JSON_DEPTH:
             codec.check_depth(payload, MAX_JSON_DEPTH)

@@ -1,19 +1,21 @@
 """What the bindings on HTTP share: their connections, and a response as one JSON body or a stream of them."""
 
-from abc import abstractmethod
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, final
 
-from ...net.http import Headers, HttpClient, Response
+from ...net.headers import Headers
+from ...net.http import HttpClient, Response
 from ...net.url import Url
 from ...protocol.errors import A2AError
 from ...protocol.requests import Operation
-from ..config import ClientLimits
-from ..errors import remote_error
-from .base import Endpoint, Item, Reply, Transport
+from .base import Endpoint, Reply, Result, Transport
+from .limits import ClientLimits
 from .sse import EventParser
+
+# Returns the result in a body or in an event's data, or raises the error that it holds instead.
+Reader: TypeAlias = Callable[[Operation, Response, bytes], Any]
 
 CALL_HEADERS = (("accept", "application/json"), ("accept-encoding", "gzip"))
 # A server that compresses a stream tends to hold its events back.
@@ -29,60 +31,51 @@ class HttpTransport(Transport):
     @classmethod
     @asynccontextmanager
     async def open(cls, endpoint: Endpoint) -> AsyncIterator[Self]:
-        with closing(HttpClient(endpoint.address, endpoint.dialer)) as http:
+        with closing(HttpClient(endpoint.connector)) as http:
             yield cls(endpoint, http)
 
     async def request(
-        self, operation: Operation, method: str, address: Url, headers: Headers, body: bytes
-    ) -> Response:
+        self, operation: Operation, method: str, url: Url, headers: Headers, body: bytes, read: Reader
+    ) -> Reply:
         headers = [*(STREAM_HEADERS if operation.streams else CALL_HEADERS), *self.endpoint.headers, *headers]
-        return await self._http.start(method, address, [_JSON, *headers] if body else headers, body)
+        response = await self._http.request(method, url, [_JSON, *headers] if body else headers, body)
+        return _HttpReply(operation, response, read, self.endpoint.limits)
 
 
-class HttpReply(Reply):
-    def __init__(self, operation: Operation, response: Response, limits: ClientLimits) -> None:
-        self.operation = operation
-        self.response = response
+@final
+class _HttpReply(Reply):
+    def __init__(self, operation: Operation, response: Response, read: Reader, limits: ClientLimits) -> None:
+        self._operation = operation
+        self._response = response
+        self._read = read
         self._limits = limits
         self._parser: EventParser | None = None
         self._error: A2AError | None = None
         self._has_ended = False
 
-    @abstractmethod
-    def read(self, payload: bytes) -> Any:
-        """The response in a body or in an event's data. Raises the error that it holds instead."""
-
-    async def receive(self) -> list[Item] | None:
+    async def receive(self) -> list[Result] | None:
         if self._error is not None:
             raise self._error
+        operation, response = self._operation, self._response
         if self._parser is None:
             if self._has_ended:
                 return None
-            response = self.response
             await response.read_head()
             is_stream = response.header(b"content-type").lower().startswith("text/event-stream")
             if response.status != 200 or not is_stream:
                 body = await response.read_all(self._limits.max_response_bytes)
                 self._has_ended = True
-                return [(None, self.read(body.removeprefix(BOM_UTF8)))]
+                return [(None, self._read(operation, response, body.removeprefix(BOM_UTF8)))]
             self._parser = EventParser(self._limits.max_event_bytes)
-        if (received := await self.response.read_some()) is None:
+        if (received := await response.read_some()) is None:
             return None
-        items: list[Item] = []
+        items: list[Result] = []
         try:
             for event_id, data in self._parser.feed(received):
-                items.append((event_id, self.read(data)))
+                items.append((event_id, self._read(operation, response, data)))
         except A2AError as error:
-            self._error = error  # the events before it come first
+            self._error = error  # Raised by the next call, so that the events before it are not lost.
         return items
 
     def close(self) -> None:
-        self.response.close()
-
-
-def refusal(
-    status: int, headers: Mapping[bytes, bytes], message: object, details: object = None, code: object = None
-) -> A2AError:
-    retry_after = headers.get(b"retry-after", b"").decode("latin-1")
-    message = headers.get(b"location", b"").decode("latin-1") if 300 <= status < 400 else message
-    return remote_error(message, details, code=code, status=status, retry_after=retry_after)
+        self._response.close()

@@ -32,12 +32,12 @@ TRANSPORTS = MappingProxyType(
         "rest": Binding(rest.BINDING, PROTOCOL_VERSION, "rest", "RestTransport"),
         "websocket": Binding(websocket.BINDING, PROTOCOL_VERSION, "websocket", "WebSocketTransport"),
         "grpc": Binding(grpc.BINDING, PROTOCOL_VERSION, "grpc", "GrpcTransport", extra="grpc"),
-        "jsonrpc-0.3": Binding("JSONRPC", v03.VERSION, "jsonrpc", "OldJsonRpcTransport"),
+        "jsonrpc-0.3": Binding("JSONRPC", v03.VERSION, "jsonrpc", "JsonRpcV03Transport"),
     }
 )
 
 
-def bindings_called(name: str | None) -> dict[str, Binding]:
+def bindings_named(name: str | None) -> dict[str, Binding]:
     """By our name or the card's, in any case. The card's name stands for every version, and None for all."""
     return {
         ours: binding

@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from typing import final
 
-from ..errors import event_too_large
+from .limits import event_too_large
 
 _DATA = (b"data", BOM_UTF8 + b"data")
 _FIELD_NAME_ROOM = len(BOM_UTF8 + b"data: ")

@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import closing, suppress
 from math import inf
 from typing import TYPE_CHECKING, Any, final
-from urllib.parse import urlsplit
 
 import msgspec
 import trio
 
 from ...actors.supervisor import logger
 from ...extras import require_extra
-from ...net.url import is_loopback
+from ...net.connect import Connector
+from ...net.http import USER_AGENT, HttpClient
+from ...net.url import Url
 from ...protocol.card import HTTPAuthSecurityScheme, SecurityScheme
-from ...protocol.errors import ConfigError, Unauthenticated, Unavailable
+from ...protocol.errors import A2AError, ConfigError, LimitExceeded, Unauthenticated, Unavailable
 from ...protocol.signatures import ALGORITHMS
 from .identity import Credentials, Identity
 
@@ -45,7 +46,7 @@ class JwtAuthenticator:
         require_extra("jwt", "JwtAuthenticator")
         if not (issuer and audience):
             raise ConfigError("JWT needs an issuer and an audience, or tokens for other services would pass.")
-        self._keys = _Keys(_checked_url(jwks_url))
+        self._keys = _KeyCache(_checked_url(jwks_url))
         self._issuer, self._audience = issuer, audience
         self._caller_claim, self._tenant_claim = caller_claim, tenant_claim
 
@@ -88,24 +89,20 @@ def _claim(claims: Mapping[str, Any], name: str) -> str:
     return value
 
 
-def _checked_url(url: str) -> str:
+def _checked_url(text: str) -> Url:
     with suppress(ValueError):
-        parts = urlsplit(url)
-        host = parts.hostname
-        if (
-            host
-            and url.isascii()
-            and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(host)))
-        ):
+        url = Url.parse(text)
+        if url.is_encrypted or url.is_loopback:
             return url
     raise ConfigError("The JWKS URL must be https, or http on loopback.")
 
 
-class _Keys:
+class _KeyCache:
     """The issuer's signing keys. One fetch serves all the requests that need it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: Url) -> None:
         self._url = url
+        self._connector = Connector()
         self._by_id: Mapping[str | None, PyJWK] = {}
         self._fetched = self._tried = -inf
         self._fetching: trio.Event | None = None
@@ -127,46 +124,31 @@ class _Keys:
         return self._by_id[key_id]
 
     async def _refresh(self) -> None:
-        import httpcore2
-
         done = self._fetching = trio.Event()
         try:
             # Shielded, since other requests wait for it too.
             with trio.fail_after(_FETCH_TIMEOUT, shield=True):
                 self._by_id = _signing_keys(await self._download())
             self._fetched = trio.current_time()
-        except (
-            httpcore2.NetworkError,
-            httpcore2.ProtocolError,
-            OSError,
-            ValueError,
-            trio.TooSlowError,
-        ) as error:
+        except LimitExceeded:
+            logger.warning("Cannot fetch the JWKS: it is larger than %d bytes.", _LARGEST_JWKS)
+        except (A2AError, ValueError, trio.TooSlowError) as error:
             logger.warning("Cannot fetch the JWKS: %r.", error)
         finally:
             self._tried, self._fetching = trio.current_time(), None
             done.set()
 
-    async def _download(self) -> bytearray:
-        import httpcore2
-
-        body = bytearray()
-        headers = {"Accept": "application/json", "User-Agent": "a2a-actors"}
-        async with (
-            httpcore2.AsyncConnectionPool() as pool,
-            pool.stream("GET", self._url, headers=list(headers.items())) as response,
-            aclosing(response.aiter_stream()) as pieces,
-        ):
-            async for piece in pieces:
-                body += piece
-                if len(body) > _LARGEST_JWKS:
-                    raise ValueError(f"it is larger than {_LARGEST_JWKS} bytes")
+    async def _download(self) -> bytes:
+        headers = ("Accept", "application/json"), ("User-Agent", USER_AGENT)
+        with closing(HttpClient(self._connector)) as http:
+            response = await http.request("GET", self._url, headers)
+            body = await response.read_all(_LARGEST_JWKS)
         if response.status != 200:
             raise ValueError(f"HTTP status {response.status}")
         return body
 
 
-def _signing_keys(document: bytearray) -> "dict[str | None, PyJWK]":
+def _signing_keys(document: bytes) -> "dict[str | None, PyJWK]":
     import jwt
 
     found: dict[str | None, PyJWK] = {}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from a2a_actors import Artifact, Part, Task, TaskState, TaskStatus
-from a2a_actors.client.stream.fold import Assembly
+from a2a_actors.client.stream.fold import TaskBuilder
 from a2a_actors.client.transports.sse import EventParser
 
 STREAM = (
@@ -43,19 +43,19 @@ def test_a_snapshot_gives_what_was_missed_however_it_is_cut(content, data):
         return "".join("|" if part.is_data else part.text for part in parts)
 
     seen = data.draw(st.integers(0, len(content)))
-    assembly = Assembly(working(*cut(content[:seen])), 10**6)
-    missed = assembly.catch_up(working(*cut(content)))
+    builder = TaskBuilder(working(*cut(content[:seen])), 10**6)
+    missed = builder.catch_up(working(*cut(content)))
     assert "".join(spelled(event.artifact_update.artifact.parts) for event in missed) == content[seen:]
-    assert spelled(assembly.task().parts) == content
+    assert spelled(builder.task().parts) == content
 
 
 def test_a_chunk_does_not_copy_the_answer():
-    assembly, chunk = Assembly(working(), 10**9), Artifact(artifact_id="a", parts=(Part(text="x" * 100),))
+    builder, chunk = TaskBuilder(working(), 10**9), Artifact(artifact_id="a", parts=(Part(text="x" * 100),))
     for _ in range(100_000):
-        assembly.add_chunk(chunk, append=True)
+        builder.add_chunk(chunk, append=True)
     tracemalloc.start()
-    assembly.add_chunk(chunk, append=True)
+    builder.add_chunk(chunk, append=True)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 10_000
-    assert assembly.task().parts == (Part(text="x" * 100 * 100_001),)
+    assert builder.task().parts == (Part(text="x" * 100 * 100_001),)

@@ -11,8 +11,7 @@ import a2a_actors as a2a
 from a2a_actors import AgentConfig, ClientLimits, Part, TaskState, connect, connect_asyncio
 from a2a_actors.client import ConnectionFailed, Dialogue
 from a2a_actors.client.transports.base import Endpoint
-from a2a_actors.client.transports.grpc import GrpcTransport
-from a2a_actors.client.transports.grpc_channel import _options
+from a2a_actors.client.transports.grpc import GrpcTransport, _options
 from a2a_actors.net.url import Url
 from tests.client.mocks import chunk_numbers, hang_up, listening, text_of
 from tests.peers.live import live_peer
@@ -45,13 +44,13 @@ def with_address(remote, address):
     ],
 )
 def test_where_an_address_leads(card, named, origin):
-    assert GrpcTransport.address_of(named, Url.parse(card)).origin == origin
+    assert GrpcTransport.parse_url(named, Url.parse(card)).origin == origin
 
 
 @pytest.mark.parametrize("named", ["unix:///run/a.sock", "unix:/run/a.sock", "xds:///a", "u:p@b.test:5", ""])
 def test_only_a_host_is_an_address(named):
     with pytest.raises(ValueError):
-        GrpcTransport.address_of(named, Url.parse("http://a.test"))
+        GrpcTransport.parse_url(named, Url.parse("http://a.test"))
 
 
 def test_the_proxy_is_the_one_that_http_would_use(monkeypatch):

@@ -75,7 +75,7 @@ def peers(*script):
 
 
 async def test_many_calls_share_a_connection_until_it_is_full(monkeypatch):
-    monkeypatch.setattr(websocket, "_CALLS_PER_LINE", 25)
+    monkeypatch.setattr(websocket, "_CALLS_PER_CONNECTION", 25)
 
     async def ask(count):
         assert chunk_numbers(await text_of(remote.stream(f"stream {count}"))) == list(range(count))

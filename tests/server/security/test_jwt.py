@@ -28,6 +28,7 @@ from a2a_actors import (
 )
 from a2a_actors.protocol import codec
 from a2a_actors.protocol.errors import InvalidSignature
+from tests.client import mocks
 from tests.server.helpers import CARD, TOKENS, bearer, refused, send, text, whoami
 from tests.server.raw import get
 from tests.support import served, server_process
@@ -129,6 +130,33 @@ async def test_keys_rotate_and_outlast_an_outage_for_a_while(mock_clock):
         issuer.status = 200
         mock_clock.jump(11)
         assert (await authenticate(shown(token("new")))).caller == "alice"
+
+
+@pytest.mark.parametrize(
+    ("respond", "words"),
+    [(mocks.reply(b" " * 2**21), "larger than"), (mocks.hang_up, "broke"), (mocks.reply(b"?"), "JSON")],
+)
+async def test_a_failed_fetch_is_logged_with_its_cause(respond, words, caplog):
+    async with mocks.mock_agent(serve_card=respond) as (url, _):
+        with pytest.raises(Unavailable):
+            await JwtAuthenticator(url, **PARTIES).authenticate(shown(token()))
+    assert words in caplog.text
+
+
+async def test_keys_are_fetched_through_the_proxy_of_the_environment(monkeypatch):
+    targets = []
+
+    async def refuse(stream):
+        request = await mocks.read_request(stream)
+        targets.append(request.target)
+        await request.reply(b"", 403)
+
+    async with mocks.listening(refuse) as proxy:
+        monkeypatch.setenv("https_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "other.invalid")
+        with pytest.raises(Unavailable):
+            await JwtAuthenticator("https://issuer.invalid/jwks", **PARTIES).authenticate(shown(token()))
+    assert targets == ["issuer.invalid:443"]
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,17 @@
-"""Failures on the way to an agent, and the agent's own errors read back through the one table.
+"""Reads the errors that an agent reports back into our own classes.
 
 Nothing that a peer wrote gets into an error's `str`: it goes to `remote_message` and `metadata`.
 """
 
 import time
+from collections.abc import Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from types import MappingProxyType
 
-import trio
-
-from ..protocol import errors
-from ..protocol.errors import (
-    CODES,
-    ERROR_INFO,
-    A2AError,
-    InternalError,
-    InvalidAgentResponse,
-    LimitExceeded,
-    Unavailable,
-)
-from .config import ClientLimits
+from ...net.errors import LONGEST_REMOTE_MESSAGE, ConnectionFailed, invalid_response
+from ...net.headers import Secret
+from ...protocol import errors
+from ...protocol.errors import CODES, ERROR_INFO, A2AError, InternalError, InvalidAgentResponse, Unavailable
 
 _BY_REASON = MappingProxyType({codes.reason: kind for kind, codes in CODES.items()})
 _BY_JSON_RPC = MappingProxyType({codes.json_rpc: kind for kind, codes in reversed(list(CODES.items()))})
@@ -33,56 +25,14 @@ _BY_STATUS = MappingProxyType(
         **dict.fromkeys((408, 502, 503, 504), Unavailable),
     }
 )
-_LONGEST_REMOTE_MESSAGE = 4096
-
-
-class ConnectionFailed(A2AError):
-    """The agent could not be reached, or the connection broke."""
-
-    may_have_run = True  # False if the request is known not to have left
-    is_lasting = False  # trying again would not help, as with a bad certificate
-
-
-class TimedOut(ConnectionFailed):
-    """The agent was silent for longer than a limit, which the message names."""
-
-    @classmethod
-    def of(cls, what_happened: str, limit: str, value: float) -> "TimedOut":
-        return cls(f"{what_happened} within {limit}={value:g} s.", limit=limit, value=str(value))
 
 
 class FellBehind(ConnectionFailed):
     """A transport dropped a stream whose reader lagged. It is resumed, so no caller sees this."""
 
 
-def used_after_close() -> Exception:
-    return trio.ClosedResourceError("The agent was called after its `connect` block had ended.")
-
-
-def no_answer(limits: ClientLimits) -> TimedOut:
-    return TimedOut.of("The agent did not answer", "request_timeout", limits.request_timeout)
-
-
-def silent_stream(limits: ClientLimits) -> TimedOut:
-    return TimedOut.of("The agent sent nothing", "stream_idle_timeout", limits.stream_idle_timeout)
-
-
-def reply_too_large(max_response_bytes: int) -> LimitExceeded:
-    return LimitExceeded.of("The agent's reply", "max_response_bytes", max_response_bytes)
-
-
-def event_too_large(max_event_bytes: int) -> LimitExceeded:
-    return LimitExceeded.of("An event from the agent", "max_event_bytes", max_event_bytes)
-
-
-def not_a2a(subject: str, complaint: object) -> InvalidAgentResponse:
-    return invalid_response(f"{subject} does not follow A2A. See remote_message.", complaint)
-
-
-def invalid_response(complaint: str, remote_text: object = "") -> InvalidAgentResponse:
-    error = InvalidAgentResponse(complaint)
-    error.remote_message = str(remote_text)[:_LONGEST_REMOTE_MESSAGE]
-    return error
+def not_a2a(subject: str, problem: object) -> InvalidAgentResponse:
+    return invalid_response(f"{subject} does not follow A2A. See remote_message.", problem)
 
 
 def remote_error(
@@ -101,12 +51,29 @@ def remote_error(
         kind = kind or InternalError
         source = f"HTTP status {status}" if status != 200 else f"error {code}" if code else "an error"
         error = kind(f"The agent answered with {source} ({CODES[kind].reason}). See remote_message.")
-    error.remote_message = str(message or "")[:_LONGEST_REMOTE_MESSAGE]
+    error.remote_message = str(message or "")[:LONGEST_REMOTE_MESSAGE]
     if isinstance(metadata := info.get("metadata"), dict):
         error.metadata = {key: value for key, value in metadata.items() if isinstance(value, str)}
     if isinstance(error, Unavailable):
         error.retry_after = _seconds(retry_after or error.metadata.get("retryAfter", ""))
     return error
+
+
+def http_error(
+    status: int, headers: Mapping[bytes, bytes], message: object, details: object = None, code: object = None
+) -> A2AError:
+    retry_after = headers.get(b"retry-after", b"").decode("latin-1")
+    message = headers.get(b"location", b"").decode("latin-1") if 300 <= status < 400 else message
+    return remote_error(message, details, code=code, status=status, retry_after=retry_after)
+
+
+def redact(error: A2AError, secrets: Iterable[Secret]) -> None:
+    """Some agents quote the credentials that they refuse."""
+    for secret in secrets:
+        error.remote_message = error.remote_message.replace(secret.reveal(), "***")
+        # A task's id must stay usable, even if it contains a header's value, such as a tenant's name.
+        for key in error.metadata.keys() - {"taskId"}:
+            error.metadata[key] = error.metadata[key].replace(secret.reveal(), "***")
 
 
 def _seconds(retry_after: str) -> float:

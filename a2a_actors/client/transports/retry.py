@@ -1,0 +1,150 @@
+"""One request on any transport: its headers, its time limit, and when it may be repeated."""
+
+import random
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, final
+
+import trio
+from msgspec import structs
+
+from ...net.errors import ConnectionFailed, TimedOut, invalid_response
+from ...net.headers import Secret, is_header_value
+from ...protocol.errors import A2AError, InvalidParams, RateLimited, Unavailable
+from ...protocol.requests import Operation
+from .base import EXTENSIONS_HEADER, Reply, Result, Transport, header_problem
+from .errors import redact
+from .limits import ClientLimits, request_timed_out, stream_timed_out
+
+T = TypeVar("T")
+
+HeaderHook: TypeAlias = Callable[[Operation], Mapping[str, str]]
+
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 10
+
+
+@final
+class TimedReply:
+    """A reply under its time limit: one for the whole of a call, or one for each silence of a stream."""
+
+    __slots__ = ("_deadline", "_reply", "_rpc", "operation")
+
+    def __init__(self, rpc: "RpcClient", operation: Operation, reply: Reply, deadline: float) -> None:
+        self.operation = operation
+        self._rpc = rpc
+        self._reply = reply
+        self._deadline = None if operation.streams else deadline
+
+    async def receive(self) -> list[Result] | None:
+        limits, streams = self._rpc.limits, self.operation.streams
+        if self._deadline is None:
+            self._deadline = trio.current_time() + limits.stream_idle_timeout
+        try:
+            with trio.CancelScope(deadline=self._deadline):
+                items = await self._reply.receive()
+                if streams:
+                    self._deadline = None
+                return items
+        except A2AError as error:
+            redact(error, self._rpc.secrets)
+            raise
+        raise stream_timed_out(limits) if streams else request_timed_out(limits)
+
+    def close(self) -> None:
+        self._reply.close()
+
+
+@final
+@dataclass(eq=False, repr=False)
+class RpcClient:
+    """Makes requests on a transport, adding what every call to this agent carries."""
+
+    transport: Transport
+    limits: ClientLimits
+    tenant: str
+    extensions: tuple[str, ...]
+    header_hook: HeaderHook
+    secrets: list[Secret]
+
+    async def start(
+        self,
+        operation: Operation,
+        request: Any,
+        headers: Iterable[tuple[str, str]] = (),
+        extensions: tuple[str, ...] = (),
+    ) -> TimedReply:
+        if self.tenant:
+            request = structs.replace(request, tenant=self.tenant)
+        headers = self._call_headers(operation, list(headers), self.extensions + extensions)
+        with trio.move_on_after(self.limits.request_timeout) as scope:
+            try:
+                reply = await self.transport.start(operation, request, headers)
+            except A2AError as error:
+                redact(error, self.secrets)
+                raise
+            return TimedReply(self, operation, reply, scope.deadline)
+        raise request_timed_out(self.limits)
+
+    def _call_headers(
+        self, operation: Operation, headers: list[tuple[str, str]], extensions: tuple[str, ...]
+    ) -> list[tuple[str, str]]:
+        if extensions:
+            headers.append((EXTENSIONS_HEADER, ",".join(dict.fromkeys(extensions))))
+        for name, value in headers:
+            if not is_header_value(value):
+                raise InvalidParams(f"The header {name} can carry only one line of printable ASCII.")
+        added = self.header_hook(operation)
+        if problem := header_problem(added):
+            raise InvalidParams(f"From header_hook, {problem}.")
+        return [*headers, *added.items()]
+
+    async def call(self, operation: Operation, request: Any) -> Any:
+        """Run an operation that has one response, with retries. Sends go through `RemoteStream` instead."""
+
+        async def attempt() -> Any:
+            with closing(await self.start(operation, request)) as reply:
+                while (items := await reply.receive()) is not None:
+                    if items:
+                        return items[0][1]
+            raise invalid_response("The agent's reply is empty.")
+
+        # A push config without an id would be created twice.
+        is_repeatable = operation is not Operation.CREATE_PUSH or bool(request.id)
+        return await with_retries(attempt, self.limits, is_repeatable=is_repeatable)
+
+
+async def with_retries(
+    attempt: Callable[[], Awaitable[T]], limits: ClientLimits, *, is_repeatable: bool
+) -> T:
+    retries = 0
+    while True:
+        try:
+            return await attempt()
+        except (ConnectionFailed, Unavailable) as error:
+            asked = pause_asked_for(error)
+            is_worth_it = retries < limits.max_retries and asked <= limits.request_timeout
+            if not (is_worth_it and _may_retry(error, is_repeatable)):
+                raise
+        await trio.sleep(asked + jittered(min(_FIRST_PAUSE * 2 ** min(retries, 10), _LONGEST_PAUSE)))
+        retries += 1
+
+
+def _may_retry(error: ConnectionFailed | Unavailable, is_repeatable: bool) -> bool:
+    if isinstance(error, Unavailable):
+        # A proxy also says 503 when the agent dropped a request that it had begun. Only 429 is a refusal.
+        return is_repeatable or isinstance(error, RateLimited)
+    # A timeout is not retried, because the call would then last several times its limit.
+    return not (isinstance(error, TimedOut) or error.is_permanent) and (
+        is_repeatable or not error.may_have_run
+    )
+
+
+def pause_asked_for(error: A2AError) -> float:
+    return error.retry_after if isinstance(error, Unavailable) else 0
+
+
+def jittered(seconds: float) -> float:
+    """So that the clients of a restarted agent do not all come back at once."""
+    return seconds * random.uniform(0.75, 1)

@@ -1,0 +1,1 @@
+from tests.client.conftest import virtual_network  # noqa: F401
