@@ -17,15 +17,20 @@ HOST = "127.0.0.1"
 _LONGEST_IDLE = 60
 # What a client and a gateway add to every request. Two values differ each time, so no head ever repeats.
 _GATEWAY_HEADERS = (
-    b"Accept: */*\r\nAccept-Encoding: identity\r\nAccept-Language: en\r\nConnection: keep-alive\r\n"
+    b"Accept: */*\r\nAccept-Encoding: identity\r\nAccept-Language: en\r\nConnection: %b\r\n"
     b"User-Agent: a2a-bench/1.0\r\nVia: 1.1 gateway\r\n"
     b"traceparent: 00-%b-%b-00\r\nX-Request-Id: %b\r\n"
 )
 
 
-def _gateway_headers() -> bytes:
+def _gateway_headers(keep_alive: bool) -> bytes:
     digits = os.urandom(40).hex().encode()
-    return _GATEWAY_HEADERS % (digits[:32], digits[32:48], digits[48:])
+    return _GATEWAY_HEADERS % (
+        b"keep-alive" if keep_alive else b"close",
+        digits[:32],
+        digits[32:48],
+        digits[48:],
+    )
 
 
 class Response:
@@ -89,10 +94,11 @@ class _Connection(asyncio.Protocol):
 
 
 class Pool:
-    """Keep-alive connections to one port: as many as there are requests in flight."""
+    """Connections to one port: as many as there are requests in flight, or a new one for each request."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, *, keep_alive: bool = True) -> None:
         self._port = port
+        self._keep_alive = keep_alive
         self._idle: list[_Connection] = []
         self._opened: list[_Connection] = []
 
@@ -102,12 +108,21 @@ class Pool:
         connection.response = Response()
         connection.transport.write(
             b"%b %b HTTP/1.1\r\nHost: %b:%d\r\n%b%bContent-Length: %d\r\n\r\n%b"
-            % (method, path, HOST.encode(), self._port, _gateway_headers(), headers, len(body), body)
+            % (
+                method,
+                path,
+                HOST.encode(),
+                self._port,
+                _gateway_headers(self._keep_alive),
+                headers,
+                len(body),
+                body,
+            )
         )
         return connection.response
 
     async def _connection(self) -> _Connection:
-        while self._idle:
+        while self._idle and self._keep_alive:
             connection = self._idle.pop()
             if time.monotonic() - connection.idle_since > _LONGEST_IDLE:
                 connection.transport.close()

@@ -24,6 +24,7 @@ class _Wire(Struct, rename="camel", gc=False):
 
 class Part(_Wire):
     text: str = ""
+    raw: str = ""  # left in base64, which is quicker to compare than to decode
 
 
 class Artifact(_Wire):

@@ -71,7 +71,7 @@ def _results_table(results: Sequence[Result]) -> Table:
 
 
 def _wanted(verdict: Verdict) -> str:
-    return f"{'≤' if verdict.at_most else '≥'} {verdict.bound:g}"
+    return f"{'≤' if verdict.at_most else '≥'} {verdict.bound:.4g}"
 
 
 def _verdicts_table(verdicts: Sequence[Verdict]) -> Table:

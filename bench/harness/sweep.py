@@ -24,6 +24,8 @@ SUBSCRIBERS = (1, 10, 100, 1_000, 10_000)
 BURST_DELIVERIES = 200_000
 PACED_DELIVERIES_PER_SECOND = 20_000
 PACED_MS = 2_000
+LEAST_SHARE_OF_PEAK = 0.5
+"""Our target for the rate over sockets at the most subscribers."""
 
 
 class Point(msgspec.Struct):
@@ -104,6 +106,13 @@ def main(series: tuple[str, ...], most: int, quick: bool, output: Path) -> None:
         else:
             rate, lag = report.number(point.burst.value), report.number(point.paced.p99_ms)
             options.tell(f"{rate} deliveries/CPU-s, p99 lag {lag} ms")
+    ours = {point.subscribers: point.burst.value for point in points if point.series == OURS.name}
+    if SUBSCRIBERS[-1] in ours:
+        share = ours[SUBSCRIBERS[-1]] / max(ours.values())
+        verdict = "met" if share >= LEAST_SHARE_OF_PEAK else "MISSED"
+        options.tell(
+            f"At {SUBSCRIBERS[-1]:,}: {share:.2f} of our peak rate (≥ {LEAST_SHARE_OF_PEAK}), {verdict}"
+        )
     if points:
         report.write_json(output / "fanout.json", quick=quick, points=points, failures=failures)
         draw(points, output / "fanout.png")

@@ -7,6 +7,9 @@ from typing import Literal
 from bench.harness.measure import Sample, Workload
 from bench.harness.servers import Server
 
+HOLD = 0.85
+"""The share of a ratio already reached that a run must keep."""
+
 Cell = tuple[str, str]
 """A workload's name and a server's."""
 

@@ -96,5 +96,7 @@ const requestHandler = new DefaultRequestHandler(card, new InMemoryTaskStore(), 
 
 const app = express().disable("etag").disable("x-powered-by");
 app.use("/.well-known/agent-card.json", agentCardHandler({ agentCardProvider: requestHandler }));
+// The SDK's own body parser stops at express's default of 100 kB, and leaves a parsed body alone.
+app.use(express.json({ limit: "16mb" }));
 app.use(jsonRpcHandler({ requestHandler, userBuilder: UserBuilder.noAuthentication }));
 app.listen({ host: "127.0.0.1", port: Number(options.port), backlog: 4096 }).keepAliveTimeout = 75_000;

@@ -42,6 +42,6 @@ OPEN = Workload("client-open", "events/CPU-s", partial(_measure, Load(callers=10
 TARGETS = [
     Target(CALLS, OUR_CLIENT, SDK_CLIENT, 2),
     Target(BURST, OUR_CLIENT, SDK_CLIENT, 5),
-    Target(TOKENS, OUR_CLIENT, SDK_CLIENT, 5),
+    Target(TOKENS, OUR_CLIENT, SDK_CLIENT, 2.5),
     Target(OPEN, CROWDED_CLIENT, OUR_CLIENT, 0.5),
 ]

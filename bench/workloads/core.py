@@ -1,20 +1,24 @@
 """What is asked of the probe agent. Work counts only once its answer has been checked."""
 
 import asyncio
+import base64
+import contextlib
 import itertools
 import os
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
-from bench.clients.jsonrpc import Client, Params, Stream
+from bench.clients.jsonrpc import Client, JsonRpc, Params, Stream
 from bench.harness import servers
 from bench.harness.answers import (
     COMPLETED,
     INPUT_REQUIRED,
     BenchError,
     Event,
+    Part,
     Task,
     check_stream,
     chunk_times,
@@ -28,9 +32,9 @@ ENOUGH_GROWTH = 100_000_000
 """Bytes of resident memory, against which an allocator's slack no longer matters."""
 
 
-def message(text: str, **fields: str) -> Params:
+def message(text: str, *more_parts: Params, **fields: str) -> Params:
     identity = {"messageId": os.urandom(16).hex(), "role": "ROLE_USER"}
-    return {"message": {**identity, "parts": [{"text": text}], **fields}}
+    return {"message": {**identity, "parts": [{"text": text}, *more_parts], **fields}}
 
 
 async def send(client: Client, params: Params, state: str | None) -> Task:
@@ -52,8 +56,10 @@ async def answer(client: Client, task_id: str, command: str) -> None:
     expect("the answered task", (await send(client, params, None)).id, task_id)
 
 
-async def concurrently(times: int, call: Callable[[], Awaitable[object]]) -> list[float]:
-    """Make the call `times` times, with CONNECTIONS in flight. Returns the latencies."""
+async def concurrently(
+    times: int, call: Callable[[], Awaitable[object]], in_flight: int = CONNECTIONS
+) -> list[float]:
+    """Make the call `times` times, `in_flight` at once. Returns the latencies."""
     latencies = []
 
     async def work(turns: Iterator[int]) -> None:
@@ -62,7 +68,7 @@ async def concurrently(times: int, call: Callable[[], Awaitable[object]]) -> lis
             await call()
             latencies.append(time.perf_counter() - began)
 
-    await asyncio.gather(*map(work, itertools.repeat(iter(range(times)), CONNECTIONS)))
+    await asyncio.gather(*map(work, itertools.repeat(iter(range(times)), in_flight)))
     return latencies
 
 
@@ -89,6 +95,27 @@ async def echo_round(trial: Trial, meter: Meter, *, calls: int) -> None:
 
     with meter.timing():
         meter.record(await concurrently(trial.effort.scaled(calls), echo))
+
+
+async def connecting_round(trial: Trial, meter: Meter, *, calls: int) -> None:
+    if trial.server.client is not JsonRpc:
+        raise BenchError("this workload speaks plain JSON-RPC only")
+    with contextlib.closing(JsonRpc(trial.process.port, keep_alive=False)) as client:
+        await echo_round(replace(trial, client=client), meter, calls=calls)
+
+
+async def document_round(trial: Trial, meter: Meter, *, calls: int) -> None:
+    """20 kB of text and a 200 kB file go to the agent and come back."""
+    text, raw = os.urandom(10_000).hex(), base64.b64encode(os.urandom(200_000)).decode()
+    file = {"raw": raw, "filename": "scan.pdf", "mediaType": "application/pdf"}
+    wanted = [Part(text="mirror"), Part(text=text), Part(raw=raw)]
+
+    async def mirror() -> None:
+        task = await send(trial.client, message("mirror", {"text": text}, file), COMPLETED)
+        expect("the mirrored parts", [part for each in task.artifacts for part in each.parts], wanted)
+
+    with meter.timing():
+        meter.record(await concurrently(trial.effort.scaled(calls), mirror, in_flight=4))
 
 
 async def get_round(trial: Trial, meter: Meter) -> None:
@@ -208,6 +235,8 @@ def push(webhooks: int, chunks: int) -> Workload:
 
 
 SEND = rated("send", "calls", echo_round, calls=1_000)
+SEND_CONNECTING = rated("send-connecting", "calls", connecting_round, calls=1_000)
+SEND_DOCUMENT = rated("send-document", "calls", document_round, calls=100)
 GET = rated("get", "calls", get_round)
 BURST = rated("burst", "events", streams_round, streams=1, chunks=1_000)
 TOKENS = rated("tokens", "events", streams_round, streams=100, chunks=100, gap_ms=20)
