@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from a2a_actors import Agent, Turn, open_runtime, serve
-from a2a_actors.cli.process import tune_process
+from a2a_actors.cli.serve.process import tune_process
 from bench.probe import agent as probe
 
 PREFIX = "/statistics"

@@ -10,8 +10,7 @@ import h11
 import pytest
 from hypothesis import strategies as st
 
-from a2a_actors.cli.serve.limit_options import read_limits
-from a2a_actors.cli.serve.tokens_file import read_tokens
+from a2a_actors.cli.serve.files import read_limits, read_tokens
 from a2a_actors.client.config_file import load_agents
 from a2a_actors.client.transports.sse import EventParser
 from a2a_actors.protocol.errors import ConfigError, InvalidParams, LimitExceeded

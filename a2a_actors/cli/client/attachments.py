@@ -12,7 +12,7 @@ _LONGEST_NAME = 200  # bytes; file systems take 255
 _WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)\s*(\.|$)")
 
 
-def attached(path: Path) -> Part:
+def file_part(path: Path) -> Part:
     media_type, compression = mimetypes.guess_type(path.name)
     try:
         content = path.read_bytes()
@@ -23,7 +23,7 @@ def attached(path: Path) -> Part:
 
 
 def prepare_folder(folder: Path | None) -> None:
-    """Before anything is sent, so that no answer is lost to a bad path."""
+    """Call it before anything is sent, so that no answer is lost to a bad path."""
     try:
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
@@ -32,7 +32,7 @@ def prepare_folder(folder: Path | None) -> None:
 
 
 def save(part: Part, folder: Path) -> Path:
-    """As a new file directly in the folder. Nothing is overwritten, and no link is followed."""
+    """Write a new file directly in the folder. Nothing is overwritten, and no link is followed."""
     name = Path(safe_name(part))
     for copy in itertools.count():
         path = folder / (f"{name.stem}-{copy}{name.suffix}" if copy else name)
@@ -48,7 +48,7 @@ def save(part: Part, folder: Path) -> Path:
 
 
 def safe_name(part: Part) -> str:
-    """Not a path, a hidden file, an option or a device, on any system."""
+    """The part's name, changed so that no system takes it for a path, hidden file, option or device."""
     name = re.split(r"[/\\]", part.filename)[-1]
     name = "".join(each if each.isprintable() and each not in '<>:"|?*' else "_" for each in name)
     name = name.encode()[-_LONGEST_NAME:].decode(errors="ignore").lstrip(". -").rstrip(". ")

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import wraps
 from typing import Any, NamedTuple
 
 import click
@@ -13,9 +14,11 @@ import trio
 from ...client import ConnectionFailed, RemoteAgent
 from ...protocol.errors import A2AError, ConfigError, InvalidAgentResponse, Unauthenticated, Unavailable
 from ...protocol.types import Task, TaskState
-from ..help import SectionedCommand, parameters_of
-from .options import reach, reaching_options
-from .terminal import Screen
+from ..help import SectionedCommand
+from .options import CONNECTION_OPTIONS, open_connection
+from .terminal import Terminal
+
+_EPILOG = "AGENT is a URL, or a name from the config file. A URL gets A2A_TOKEN as its bearer token."
 
 
 class Exit(IntEnum):
@@ -35,53 +38,60 @@ class Exit(IntEnum):
         return cls.NEEDS_ANSWER if task.state.is_parked else cls.STILL_WORKING
 
 
-class Contact(NamedTuple):
+class Session(NamedTuple):
+    """What a command works with."""
+
     remote: RemoteAgent
-    screen: Screen
+    terminal: Terminal
     agent: str  # as it may be printed in a suggested command
 
 
 def agent_command(name: str) -> Callable[[Callable[..., Awaitable[Exit]]], click.Command]:
-    """Make a command of `async def (contact, **its own parameters)`. Its first argument is the agent."""
+    """Make a command of `async def (session, **its own parameters)`. Its first argument is the agent."""
 
     def decorate(function: Callable[..., Awaitable[Exit]]) -> click.Command:
         own = list(inspect.signature(function).parameters)[1:]
 
-        @click.option("--json", "as_json", is_flag=True, help="Print the protocol's JSON.")
-        @reaching_options
-        def callback(as_json: bool, **values: Any) -> None:
+        async def run(terminal: Terminal, agent: str, values: dict[str, Any]) -> Exit:
             arguments = {key: values.pop(key) for key in own}
-            screen = Screen(as_json=as_json)
-            try:
-                code = trio.run(
-                    lambda: _run(lambda contact: function(contact, **arguments), screen, **values)
+            terminal.spin("Connecting")
+            async with open_connection(agent, **values) as remote:
+                terminal.spin("Waiting")
+                # A URL's query may hold a secret, so such a URL is not repeated in hints.
+                return await function(
+                    Session(remote, terminal, "AGENT" if "?" in agent else agent), **arguments
                 )
+
+        @click.command(name, SectionedCommand, params=[click.Argument(["agent"])], epilog=_EPILOG)
+        @wraps(function)  # which carries its help and its click parameters over
+        def command(agent: str, as_json: bool, **values: Any) -> None:
+            terminal = Terminal(as_json=as_json)
+            try:
+                code = trio.run(run, terminal, agent, values)
             except KeyboardInterrupt:
                 code = Exit.INTERRUPTED
             except (ConfigError, A2AError) as error:
-                code = report(screen, error)
+                code = report_error(terminal, error)
             finally:
-                screen.close()
+                terminal.close()
             raise SystemExit(int(code))
 
-        parameters = [click.Argument(["agent"]), *reversed(parameters_of(function))]
-        epilog = "AGENT is a URL, or a name from the config file. A URL gets A2A_TOKEN as its bearer token."
-        return click.command(name, SectionedCommand, params=parameters, help=function.__doc__, epilog=epilog)(
-            callback
-        )
+        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the protocol's JSON.")
+        command.params += [as_json, *CONNECTION_OPTIONS]
+        return command
 
     return decorate
 
 
-def report(screen: Screen, error: ConfigError | A2AError) -> Exit:
+def report_error(terminal: Terminal, error: ConfigError | A2AError) -> Exit:
     said = error.remote_message if isinstance(error, A2AError) else ""
-    screen.complain(f"Error: {str(error).replace(' See remote_message.', '')}")
+    terminal.error(f"Error: {str(error).replace(' See remote_message.', '')}")
     if said:
-        screen.note(said[:500])
+        terminal.note(said[:500])
     if isinstance(error, ConfigError):
         return Exit.USAGE
     if isinstance(error, Unauthenticated):
-        screen.note("Set A2A_TOKEN for a URL, or headers in the config file for a name.")
+        terminal.note("Set A2A_TOKEN for a URL, or headers in the config file for a name.")
     is_unreachable = isinstance(error, ConnectionFailed | Unavailable | InvalidAgentResponse)
     return Exit.UNREACHABLE if is_unreachable else Exit.REFUSED
 
@@ -100,12 +110,3 @@ def until_interrupted() -> Iterator[trio.CancelScope]:
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-
-
-async def _run(
-    work: Callable[[Contact], Awaitable[Exit]], screen: Screen, agent: str, **options: Any
-) -> Exit:
-    screen.spin("Connecting")
-    async with reach(agent, **options) as remote:
-        screen.spin("Waiting")
-        return await work(Contact(remote, screen, "AGENT" if "?" in agent else agent))

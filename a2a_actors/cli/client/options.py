@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click import option
+from click import Option
 from msgspec import structs
 
 from ...client import AgentConfig, ClientLimits, RemoteAgent, connect, load_agents
@@ -18,43 +18,39 @@ from ...net.url import Url
 from ...protocol.errors import ConfigError
 from ..help import EXISTING_FILE, section
 
-# They reach the command as keyword arguments, for `reach`.
-reaching_options = section(
-    "Reaching the agent",
-    option(
-        "--config",
-        "config_file",
+# Their values are the keyword arguments of `open_connection`.
+CONNECTION_OPTIONS = section(
+    "Connecting to the agent",
+    Option(
+        ["--config", "config_file"],
         type=click.Path(path_type=Path),
         envvar="A2A_AGENTS",
         show_envvar=True,
         help="The TOML or JSON file of named agents.",
     ),
-    option(
-        "--header",
-        "-H",
-        "headers",
+    Option(
+        ["--header", "-H", "headers"],
         multiple=True,
         metavar="'NAME: ${VAR}'",
         help="A header for every request.",
     ),
-    option("--allow-plaintext-credentials", is_flag=True, help="Send headers over http to any host."),
-    option("--ca-file", type=EXISTING_FILE, help="Trust these certificates in place of the system's."),
-    option("--cert-file", type=EXISTING_FILE, help="A client certificate with its key, as PEM."),
-    option(
-        "--card-key",
-        "card_keys",
+    Option(["--allow-plaintext-credentials"], is_flag=True, help="Send headers over http to any host."),
+    Option(["--ca-file"], type=EXISTING_FILE, help="Trust these certificates in place of the system's."),
+    Option(["--cert-file"], type=EXISTING_FILE, help="A client certificate with its key, as PEM."),
+    Option(
+        ["--card-key", "card_keys"],
         multiple=True,
         metavar="ID=FILE",
         help="A public key, as PEM. One of these must have signed the card.",
     ),
-    option("--binding", metavar="|".join(TRANSPORTS), help="In place of the card's first."),
-    option("--tenant", default="", help="In place of the one that the card names."),
-    option("--extension", "extensions", multiple=True, metavar="URI", help="Ask for an extension."),
-    option("--limit", "limits", multiple=True, metavar="NAME=VALUE", help="Set a field of ClientLimits."),
+    Option(["--binding"], metavar="|".join(TRANSPORTS), help="In place of the card's first."),
+    Option(["--tenant"], default="", help="In place of the one that the card names."),
+    Option(["--extension", "extensions"], multiple=True, metavar="URI", help="Ask for an extension."),
+    Option(["--limit", "limits"], multiple=True, metavar="NAME=VALUE", help="Set a field of ClientLimits."),
 )
 
 
-def reach(
+def open_connection(
     agent: str,
     *,
     config_file: Path | None,
@@ -80,7 +76,7 @@ def reach(
 
 def _config_of(agent: str, file: Path | None) -> AgentConfig:
     if not any(mark in agent for mark in ":./"):
-        # Never the working directory's: a file that came with a download must not pick variables to send.
+        # The working directory is never searched, since the file chooses which secrets are sent where.
         file = file or Path(click.get_app_dir("a2a-actors")) / "agents.toml"
         if not file.exists():
             raise ConfigError(
@@ -124,7 +120,7 @@ def _keys_of(settings: tuple[str, ...]) -> dict[str, bytes] | None:
 def _ssl_context(ca_file: Path | None, cert_file: Path | None) -> ssl.SSLContext | None:
     if not (ca_file or cert_file):
         return None
-    context = PemContext(ssl.PROTOCOL_TLS_CLIENT)  # from which gRPC can take the key too
+    context = PemContext(ssl.PROTOCOL_TLS_CLIENT)  # keeps the PEM, which gRPC needs
     context.verify_flags = ssl.create_default_context().verify_flags
     try:
         if ca_file:

@@ -15,8 +15,8 @@ from ...client.remote import no_task_named
 from ...protocol.errors import A2AError, ConfigError, UnsupportedOperation
 from ...protocol.types import Event, Part
 from ...runtime.handle import EventStream
-from .attachments import attached, prepare_folder
-from .command import Contact, Exit, agent_command, report, until_interrupted
+from .attachments import file_part, prepare_folder
+from .command import Exit, Session, agent_command, report_error, until_interrupted
 from .render import Transcript
 
 _CANCEL_TIMEOUT = 5
@@ -49,7 +49,7 @@ _max_wait_option = click.option(
 @_max_wait_option
 @save_option
 async def send(
-    contact: Contact,
+    session: Session,
     words: tuple[str, ...],
     files: tuple[Path, ...],
     data: str | None,
@@ -64,22 +64,19 @@ async def send(
 
     With - as TEXT, or with nothing else to send, it reads standard input. Ctrl-C cancels the task.
     """
-    remote, screen = contact.remote, contact.screen
-    screen.close()  # no spinner over a terminal that is being read
+    remote, terminal = session.remote, session.terminal
+    terminal.close()  # stops the spinner, since the text may now be typed
     parts = _parts(words, files, data)
-    screen.spin("Waiting")
+    terminal.spin("Waiting")
     prepare_folder(folder)
     if no_wait:
         task = await remote.send(
             parts, wait=False, task_id=task_id, context_id=context_id, idempotency_key=key
         )
-        if screen.as_json:
-            screen.json(task)
-        else:
-            screen.line(task.id or task.text)
+        terminal.result(task, task.id or task.text)
         return Exit.after(task) if task.state.is_finished else Exit.OK
     stream = remote.stream(parts, task_id=task_id, context_id=context_id, idempotency_key=key)
-    transcript = Transcript(contact, folder)
+    transcript = Transcript(session, folder)
     with until_interrupted():
         with trio.move_on_after(max_wait):
             try:
@@ -90,11 +87,11 @@ async def send(
                 raise
         if not stream.has_task:
             raise no_task_named(max_wait)
-        if screen.as_json:
-            screen.json(stream.task)
+        if terminal.as_json:
+            terminal.json(stream.task)
         transcript.suggest_next(stream.task)
         return Exit.after(stream.task)
-    await _cancel(contact, stream.task_id)
+    await _cancel(session, stream.task_id)
     return Exit.INTERRUPTED
 
 
@@ -102,39 +99,39 @@ async def send(
 @_task_option
 @_context_option
 @save_option
-async def chat(contact: Contact, task_id: str, context_id: str, folder: Path | None) -> Exit:
+async def chat(session: Session, task_id: str, context_id: str, folder: Path | None) -> Exit:
     """Talk with an agent, a line at a time."""
-    remote, screen = contact.remote, contact.screen
+    remote, terminal = session.remote, session.terminal
     prepare_folder(folder)
     dialogue = Dialogue(remote, context_id=context_id, task_id=task_id)
-    is_live = sys.stdin.isatty()
-    if is_live:
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  # gives `input` editing and history
-        screen.note(f"{remote.card.name}: {remote.card.description}")
-        screen.note(_CHAT_HELP)
+        terminal.note(f"{remote.card.name}: {remote.card.description}")
+        terminal.note(_CHAT_HELP)
     code = Exit.OK
     files: list[Part] = []
-    while (line := _next_line(contact, is_live)) not in (None, "/quit", "/exit"):
+    while (line := _next_line(session, is_interactive)) not in (None, "/quit", "/exit"):
         try:
             if line == "/new":
                 dialogue, files = Dialogue(remote), []
             elif line == "/help":
-                screen.note(_CHAT_HELP)
+                terminal.note(_CHAT_HELP)
             elif line and line.partition(" ")[0] == "/file":
-                files.append(attached(Path(line.removeprefix("/file").strip().strip("'\"")).expanduser()))
-                screen.note(f"{files[-1].filename} goes with your next message.")
+                files.append(file_part(Path(line.removeprefix("/file").strip().strip("'\"")).expanduser()))
+                terminal.note(f"{files[-1].filename} goes with your next message.")
             elif line:
-                code = await _chat_turn(contact, dialogue, [Part(text=line), *files], folder)
+                code = await _chat_turn(session, dialogue, [Part(text=line), *files], folder)
                 files = []
         except (A2AError, ConfigError) as error:
-            code = report(screen, error)
-        if not is_live and code not in (Exit.OK, Exit.NEEDS_ANSWER):
-            break  # the rest of a script was written for an answer that did not come
+            code = report_error(terminal, error)
+        if not is_interactive and code not in (Exit.OK, Exit.NEEDS_ANSWER):
+            break  # piped lines assume that the earlier ones were answered
     if dialogue.context_id:
         ids = ["--context", dialogue.context_id, *(["--task", dialogue.task_id] if dialogue.task_id else [])]
-        screen.note(f"To go on: {shlex.join(['a2a-actors', 'chat', contact.agent, *ids])}")
-    return Exit.OK if is_live else code
+        terminal.note(f"To go on: {shlex.join(['a2a-actors', 'chat', session.agent, *ids])}")
+    return Exit.OK if is_interactive else code
 
 
 @agent_command("watch")
@@ -143,17 +140,17 @@ async def chat(contact: Contact, task_id: str, context_id: str, folder: Path | N
 @_max_wait_option
 @save_option
 async def watch(
-    contact: Contact, task_id: str, after: str | None, max_wait: float, folder: Path | None
+    session: Session, task_id: str, after: str | None, max_wait: float, folder: Path | None
 ) -> Exit:
     """Follow a task, across its turns, until it finishes. Ctrl-C leaves it running."""
-    remote, screen = contact.remote, contact.screen
+    remote, terminal = session.remote, session.terminal
     prepare_folder(folder)
-    transcript = Transcript(contact, folder)
+    transcript = Transcript(session, folder)
 
     def show(event: Event) -> None:
         transcript.show_event(event)
-        if screen.as_json:
-            screen.json(event)
+        if terminal.as_json:
+            terminal.json(event)
 
     stream = remote.subscribe(task_id, last_event_id=after)
     with trio.move_on_after(max_wait):
@@ -163,7 +160,7 @@ async def watch(
                     show(event)
                     if event.status and event.status.state.is_parked:
                         transcript.suggest_next(stream.task)
-                        screen.spin("Waiting for an answer")
+                        terminal.spin("Waiting for an answer")
         except UnsupportedOperation:
             if not (task := await remote.get(task_id)).state.is_finished:
                 raise
@@ -181,7 +178,7 @@ def _parts(words: tuple[str, ...], files: tuple[Path, ...], data: str | None) ->
             text = sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
         except UnicodeDecodeError:
             raise ConfigError("Standard input is not text in UTF-8. Attach a file with --file.") from None
-    parts = [*([Part(text=text)] if text else []), *map(attached, files)]
+    parts = [*([Part(text=text)] if text else []), *map(file_part, files)]
     if data is not None:
         try:
             parts.append(Part(data=msgspec.json.decode(data)))
@@ -203,38 +200,38 @@ async def _show_turn(
                 transcript.show_event(event)
 
 
-async def _chat_turn(contact: Contact, dialogue: Dialogue, parts: list[Part], folder: Path | None) -> Exit:
-    contact.screen.spin("Waiting")
-    stream = contact.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
+async def _chat_turn(session: Session, dialogue: Dialogue, parts: list[Part], folder: Path | None) -> Exit:
+    session.terminal.spin("Waiting")
+    stream = session.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
     with until_interrupted() as scope:
         await _show_turn(
-            dialogue.follow(stream), Transcript(contact, folder), is_answer=bool(dialogue.task_id)
+            dialogue.follow(stream), Transcript(session, folder), is_answer=bool(dialogue.task_id)
         )
     if scope.cancelled_caught:
-        await _cancel(contact, stream.task_id)
+        await _cancel(session, stream.task_id)
         dialogue.task_id = ""
         return Exit.INTERRUPTED
-    if contact.screen.as_json:
-        contact.screen.json(stream.task)
+    if session.terminal.as_json:
+        session.terminal.json(stream.task)
     return Exit.after(stream.task)
 
 
-async def _cancel(contact: Contact, task_id: str) -> None:
+async def _cancel(session: Session, task_id: str) -> None:
     if not task_id:
-        return contact.screen.note("Interrupted before the agent named a task.")
-    contact.screen.spin("Canceling")
+        return session.terminal.note("Interrupted before the agent named a task.")
+    session.terminal.spin("Canceling")
     with trio.move_on_after(_CANCEL_TIMEOUT), suppress(A2AError):
-        task = await contact.remote.cancel(task_id)
-        return contact.screen.note(f"Task {task.id} is {task.state}.")
-    return contact.screen.complain(f"Task {task_id} could not be canceled.")
+        task = await session.remote.cancel(task_id)
+        return session.terminal.note(f"Task {task.id} is {task.state}.")
+    return session.terminal.error(f"Task {task_id} could not be canceled.")
 
 
-def _next_line(contact: Contact, is_live: bool) -> str | None:
-    contact.screen.close()
+def _next_line(session: Session, is_interactive: bool) -> str | None:
+    session.terminal.close()
     try:
         # This blocks trio, which has nothing else to do; only the main thread gets line editing and Ctrl-C.
-        return input("> " if is_live else "").strip()
+        return input("> " if is_interactive else "").strip()
     except (EOFError, KeyboardInterrupt):
-        if is_live:
+        if is_interactive:
             click.echo(err=True)
         return None

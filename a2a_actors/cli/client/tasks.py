@@ -10,7 +10,7 @@ from ...protocol import codec
 from ...protocol.card import AgentCard
 from ...protocol.types import Message, Part, Task, TaskState
 from .attachments import prepare_folder, safe_name
-from .command import Contact, Exit, agent_command
+from .command import Exit, Session, agent_command
 from .render import Transcript
 from .send import save_option
 from .terminal import one_line
@@ -22,17 +22,17 @@ _PREVIEW = 40
 
 @agent_command("card")
 @click.option("--extended", is_flag=True, help="The card that only known callers get.")
-async def card(contact: Contact, extended: bool) -> Exit:
+async def card(session: Session, extended: bool) -> Exit:
     """Show what an agent says of itself."""
-    shown = await contact.remote.extended_card() if extended else contact.remote.card
-    if contact.screen.as_json:
-        contact.screen.json(shown)
+    shown = await session.remote.extended_card() if extended else session.remote.card
+    if session.terminal.as_json:
+        session.terminal.json(shown)
         return Exit.OK
-    contact.screen.line(one_line(f"{shown.name} {shown.version}"))
-    contact.screen.line(one_line(shown.description) + "\n\n")
-    for heading, values in _facts(shown).items():
+    session.terminal.line(one_line(f"{shown.name} {shown.version}"))
+    session.terminal.line(one_line(shown.description) + "\n\n")
+    for heading, values in _card_rows(shown).items():
         for position, value in enumerate(filter(None, values)):
-            contact.screen.line(f"{'' if position else heading:<12}{one_line(value)}")
+            session.terminal.line(f"{'' if position else heading:<12}{one_line(value)}")
     return Exit.OK
 
 
@@ -40,18 +40,18 @@ async def card(contact: Contact, extended: bool) -> Exit:
 @click.argument("task_id")
 @click.option("--history", is_flag=True, help="Print its messages too.")
 @save_option
-async def get(contact: Contact, task_id: str, history: bool, folder: Path | None) -> Exit:
+async def get(session: Session, task_id: str, history: bool, folder: Path | None) -> Exit:
     """Show a task as it stands. The exit code tells its state."""
-    screen = contact.screen
+    terminal = session.terminal
     prepare_folder(folder)
-    task = await contact.remote.get(task_id)
-    if screen.as_json:
-        screen.json(task)
+    task = await session.remote.get(task_id)
+    if terminal.as_json:
+        terminal.json(task)
     else:
-        screen.note(f"Task {task.id} of context {task.context_id} is {task.state}.")
+        terminal.note(f"Task {task.id} of context {task.context_id} is {task.state}.")
         for message in task.history if history else ():
-            screen.line(f"{message.role.name.lower()}: {_summary(message)}")
-    transcript = Transcript(contact, folder)
+            terminal.line(f"{message.role.name.lower()}: {_summary(message)}")
+    transcript = Transcript(session, folder)
     transcript.show_task(task)
     if task.state.is_parked:
         transcript.suggest_next(task)
@@ -66,44 +66,38 @@ async def get(contact: Contact, task_id: str, history: bool, folder: Path | None
 @click.option(
     "--count", "-n", default=50, show_default=True, type=click.IntRange(1), help="At most this many."
 )
-async def list_tasks(contact: Contact, context_id: str, state: str | None, count: int) -> Exit:
+async def list_tasks(session: Session, context_id: str, state: str | None, count: int) -> Exit:
     """List tasks, the most recently updated first."""
-    screen = contact.screen
+    terminal = session.terminal
     wanted = next((each for each in _STATES if str(each) == state), None)
     token, shown = "", 0
     while True:
-        page = await contact.remote.list(
+        page = await session.remote.list(
             context_id=context_id, state=wanted, page_size=min(count, _LARGEST_PAGE), page_token=token
         )
         tasks = page.tasks[: count - shown]
         for task in tasks:
-            if screen.as_json:
-                screen.json(task)
-            else:
-                screen.line(_row(task))
+            terminal.result(task, _row(task))
         token, shown = page.next_page_token, shown + len(tasks)
         if not (token and tasks and shown < count):
             break
     if page.total_size > shown:
-        screen.note(f"{shown} of {page.total_size} tasks. --count shows more.")
+        terminal.note(f"{shown} of {page.total_size} tasks. --count shows more.")
     elif not shown:
-        screen.note("No tasks.")
+        terminal.note("No tasks.")
     return Exit.OK
 
 
 @agent_command("cancel")
 @click.argument("task_id")
-async def cancel(contact: Contact, task_id: str) -> Exit:
+async def cancel(session: Session, task_id: str) -> Exit:
     """Cancel a task."""
-    task = await contact.remote.cancel(task_id)
-    if contact.screen.as_json:
-        contact.screen.json(task)
-    else:
-        contact.screen.line(one_line(f"Task {task.id} is {task.state}."))
+    task = await session.remote.cancel(task_id)
+    session.terminal.result(task, one_line(f"Task {task.id} is {task.state}."))
     return Exit.OK
 
 
-def _facts(card: AgentCard) -> dict[str, list[str]]:
+def _card_rows(card: AgentCard) -> dict[str, list[str]]:
     abilities = [name for name, value in structs.asdict(card.capabilities).items() if value is True]
     return {
         "Provider": [card.provider.organization if card.provider else ""],
@@ -122,10 +116,10 @@ def _facts(card: AgentCard) -> dict[str, list[str]]:
 
 
 def _summary(message: Message) -> str:
-    return one_line(" ".join(map(_in_words, message.parts)))
+    return one_line(" ".join(map(_describe_part, message.parts)))
 
 
-def _in_words(part: Part) -> str:
+def _describe_part(part: Part) -> str:
     if part.text is not None:
         return part.text
     return f"[{part.url or safe_name(part)}]" if part.is_file else codec.encode(part.data).decode()

@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 
 def one_line(text: str) -> str:
-    return harmless(" ".join(text.split()))
+    return escape_controls(" ".join(text.split()))
 
 
 @final
-class Screen:
+class Terminal:
     def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
         self._is_mid_line = False
@@ -36,7 +36,7 @@ class Screen:
 
     def write(self, text: str) -> None:
         """Part of an answer, shown at once."""
-        if text := harmless(text):
+        if text := escape_controls(text):
             self._stop_spinner()
             click.echo(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace"), nl=False)
             self._is_mid_line = not text.endswith("\n")
@@ -54,14 +54,21 @@ class Screen:
         self._stop_spinner()
         click.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", encode(value).decode()).encode())
 
-    def note(self, text: str) -> None:
-        self._aside(click.style(one_line(text), dim=True))
+    def result(self, value: object, text: str) -> None:
+        """The value with `--json`, and otherwise the text."""
+        if self.as_json:
+            self.json(value)
+        else:
+            self.line(text)
 
-    def complain(self, text: str) -> None:
-        self._aside(click.style(one_line(text), fg="red"))
+    def note(self, text: str) -> None:
+        self._to_stderr(click.style(one_line(text), dim=True))
+
+    def error(self, text: str) -> None:
+        self._to_stderr(click.style(one_line(text), fg="red"))
 
     def spin(self, label: str) -> None:
-        """Until the next output. There is no spinner in a pipe, or on a line that holds text."""
+        """Show a spinner until the next output. There is none in a pipe, or on a line that holds text."""
         if not sys.stderr.isatty() or self._is_mid_line:
             return
         from rich.console import Console
@@ -86,7 +93,7 @@ class Screen:
         self._stop_spinner()
         self.end_line()
 
-    def _aside(self, text: str) -> None:
+    def _to_stderr(self, text: str) -> None:
         self._stop_spinner()
         if sys.stdout.isatty():
             self.end_line()

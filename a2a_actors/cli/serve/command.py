@@ -1,6 +1,8 @@
-"""`a2a-actors serve`: its options, and which way they make it run."""
+"""`a2a-actors serve`: its options, what it does with them, and what it prints once it listens."""
 
-from contextlib import suppress
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,20 +12,29 @@ import trio
 from click import option
 
 from ...exception_groups import without_lone_groups
+from ...observability.prometheus import PrometheusMetrics
+from ...protocol.card import CARD_PATH, PROTOCOL_VERSION
 from ...protocol.errors import ConfigError
 from ...runtime.lifespan import open_runtime
-from ..help import SectionedCommand, section
-from ..process import tune_process
-from .banner import announce
-from .limit_options import limit_options, read_limits
-from .loader import load_targets
-from .observability_options import Seeing, seeing_options
+from ...server.console.inspector import INSPECTOR_PATH
+from ...server.console.metrics import METRICS_PATH
+from ...server.security.identity import ClientCertificates
+from ..help import SectionedCommand
+from .files import read_limits
+from .loader import Served, load_targets
+from .options import GROUPED_OPTIONS, take_site_options
+from .process import tune_process
 from .runner import serve_agents, supervise
-from .site_options import site_options, take_site_options
-from .workers import take_assignment
+from .telemetry import export_spans, publish_metrics, share_metrics
+from .workers import this_worker
+
+_HELLO = (
+    '{"jsonrpc":"2.0","id":1,"method":"SendMessage",'
+    '"params":{"message":{"messageId":"1","role":"ROLE_USER","parts":[{"text":"hello"}]}}}'
+)
 
 
-@click.command(cls=SectionedCommand, short_help="Serve an Agent, or several.")
+@click.command(cls=SectionedCommand, params=GROUPED_OPTIONS, short_help="Serve an Agent, or several.")
 @click.argument("targets", metavar="[/PREFIX=]FILE_OR_MODULE:NAME...", nargs=-1, required=True)
 @option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @option(
@@ -57,25 +68,6 @@ from .workers import take_assignment
     help="Processes on this port. Needs a SQL store.",
 )
 @option("--reload", is_flag=True, help="Restart when a Python file is saved. For development.")
-@site_options
-@section(
-    "Seeing inside",
-    option(
-        "--log-level",
-        default="warning",
-        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-        metavar="LEVEL",
-        help="debug, info, warning or error. Default: warning.",
-    ),
-    seeing_options,
-)
-@section(
-    "Limits (see docs/limits.md)",
-    option(
-        "--limits", "limits_file", type=click.Path(path_type=Path), help="A TOML file of the limits below."
-    ),
-    limit_options,
-)
 def serve(
     targets: tuple[str, ...],
     host: str,
@@ -86,30 +78,63 @@ def serve(
     workers: int,
     reload: bool,
     log_level: str,
-    limits_file: Path | None,
+    metrics: bool,
+    metrics_port: int | None,
+    trace: bool,
+    limits: Path | None,
     **values: Any,
 ) -> None:
     """Serve an Agent, or several under path prefixes, until Ctrl-C or SIGTERM."""
     try:
-        options = take_site_options(values) | {"host": host, "port": port}
-        seeing = Seeing.take(values)
-        limits = read_limits(limits_file, values)
-        assignment = take_assignment()
-        if assignment is None and (reload or workers > 1):
-            with seeing.over_workers(workers), without_lone_groups():
-                supervise(targets, store, options, workers, reload=reload)
-            return
-        options["grpc_shares_port"] = workers > 1
-        agents = load_targets(targets, store or "sqlite:///{agent}.a2a.db")
-        tune_process(log_level)
-        opener = partial(open_runtime, limits=limits, retention=retention, allow_webhooks=allow_webhooks)
-        on_ready = partial(announce, agents, options, seeing)
-        with (
-            seeing.opened(agents[0].agent.card.name, assignment.number if assignment else 0) as extra,
-            suppress(KeyboardInterrupt),
-            without_lone_groups(),
-        ):
-            opener = partial(opener, **extra.of_runtime)
-            trio.run(serve_agents, agents, opener, options | extra.of_site, on_ready, assignment)
+        site = take_site_options(values) | {"host": host, "port": port, "grpc_shares_port": workers > 1}
+        opener = partial(
+            open_runtime,
+            limits=read_limits(limits, values),
+            retention=retention,
+            allow_webhooks=allow_webhooks,
+        )
+        worker = this_worker()
+        with ExitStack() as stack:
+            if worker is None and (reload or workers > 1):
+                if workers > 1 and (metrics or metrics_port):
+                    share_metrics(stack)
+                with without_lone_groups():
+                    supervise(targets, store, site, workers, reload=reload)
+                return
+            agents = load_targets(targets, store or "sqlite:///{agent}.a2a.db")
+            tune_process(log_level)
+            if metrics or metrics_port:
+                meter = PrometheusMetrics()
+                site["metrics_page"] = publish_metrics(
+                    stack, meter, metrics_port, worker.number if worker else 0
+                )
+                opener = partial(opener, metrics=meter)
+            if trace:
+                export_spans(stack, agents[0].agent.card.name)
+            on_ready = partial(_print_banner, agents, site, metrics_port)
+            with suppress(KeyboardInterrupt), without_lone_groups():
+                trio.run(serve_agents, agents, partial(opener, tracing=trace), site, on_ready, worker)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _print_banner(
+    agents: Sequence[Served], site: Mapping[str, Any], metrics_port: int | None, url: str
+) -> None:
+    credentials = ""
+    if isinstance(site["authenticator"], ClientCertificates):
+        credentials = ' --cert "$CERT" --key "$KEY"'
+    elif site["authenticator"] is not None:
+        credentials = ' -H "Authorization: Bearer $TOKEN"'
+    headers = ("-H", "Content-Type: application/json", "-H", f"A2A-Version: {PROTOCOL_VERSION}")
+    for prefix, agent, store in agents:
+        is_postgres = store.lower().startswith("postgres")  # its URL may hold a password
+        click.echo(f"{agent.card.name} is serving at {url}{prefix}")
+        click.echo(f"Card:   {url}{prefix}{CARD_PATH}")
+        click.echo(f"Store:  {'PostgreSQL' if is_postgres else store}")
+        click.echo(f"Try:    {shlex.join(('curl', url + prefix, *headers, '-d', _HELLO))}{credentials}")
+    if site["inspect"]:
+        click.echo(f"Inspect: {url}{INSPECTOR_PATH}")
+    if "metrics_page" in site:
+        origin = f"http://127.0.0.1:{metrics_port}" if metrics_port else url
+        click.echo(f"Metrics: {origin}{METRICS_PATH}")

@@ -15,9 +15,9 @@ from ...runtime.embedded import Runtime
 from ...server import listener as serving
 from ...server.options import SiteOptions
 from ...server.security.origins import Exposure
-from ..process import exit_at_the_latest
 from .loader import Served, split_target
-from .workers import Assignment, run_reloading, run_workers
+from .process import exit_at_the_latest
+from .workers import Worker, run_reloading, run_workers
 
 _CLEAN_UP_TIME = 10
 
@@ -27,6 +27,8 @@ def supervise(
 ) -> None:
     if reload and workers > 1:
         raise ConfigError("Give --reload or --workers, not both.")
+    if workers > 1 and options["inspect"]:
+        raise ConfigError("--inspect shows the actors of one process. Leave out --workers.")
     if workers > 1 and (store or "").strip().lower() == "memory":
         raise ConfigError(
             "Workers cannot share the memory store, so each would lose the others' tasks. "
@@ -60,8 +62,8 @@ async def serve_agents(
     agents: Sequence[Served],
     opener: Callable[..., AbstractAsyncContextManager[Runtime]],
     options: Mapping[str, Any],
-    announce: Callable[[str], None],
-    assignment: Assignment | None,
+    on_ready: Callable[[str], None],
+    worker: Worker | None,
 ) -> None:
     async with AsyncExitStack() as stack:
         runtimes = {
@@ -70,15 +72,15 @@ async def serve_agents(
         }
         limits = runtimes[agents[0].prefix].limits
         try:
-            listener = assignment.listener if assignment else None
+            listener = worker.listener if worker else None
             async with trio.open_nursery() as nursery:
                 with _naming_listen_errors(options):
                     url = await nursery.start(partial(serving.serve, runtimes, listener=listener, **options))
-                if assignment is None or assignment.announces:
-                    announce(url)
-                if assignment is not None:
-                    assignment.report_ready()
-                    await assignment.wait_dismissed()
+                if worker is None or worker.prints_banner:
+                    on_ready(url)
+                if worker is not None:
+                    worker.report_ready()
+                    await worker.wait_for_stop()
                     nursery.cancel_scope.cancel()
         finally:
             stages = limits.store_timeout + limits.executor_drain_timeout + limits.push_delivery_timeout

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from a2a_actors import ConfigError
 from a2a_actors.cli import main
-from a2a_actors.cli.serve.limit_options import read_limits
+from a2a_actors.cli.serve.files import read_limits
 from tests.support import HEADERS, PROBE, ROOT, server_process
 
 SHOUT = ROOT / "docs" / "examples" / "shout.py"

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from a2a_actors import ConfigError, Credentials
-from a2a_actors.cli.serve.tokens_file import read_tokens
+from a2a_actors.cli.serve.files import read_tokens
 from tests.server.helpers import CARD, bearer
 from tests.server.raw import echo, fetch, get, request
 from tests.support import PROBE, server_process

@@ -5,16 +5,17 @@ import logging
 import os
 import signal
 import sys
-import threading
+import time
 from contextlib import suppress
 from types import FrameType
 
-from ..actors.logs import add_task_ids
+from ...actors.logs import add_task_ids
+from ...portal.threads import start_thread
 
 STOPPED_EARLY = "Stopped without waiting for work that is still running."
 
 
-class _NamingTasks(logging.Formatter):
+class _TaskFormatter(logging.Formatter):
     """Ends the line of each record about a task with its ids."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -26,7 +27,7 @@ class _NamingTasks(logging.Formatter):
 
 def tune_process(log_level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_NamingTasks("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    handler.setFormatter(_TaskFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(level=log_level.upper(), handlers=[handler])
     # A request makes many short-lived objects and almost no cycles, so the collector can look far less often.
     gc.collect()
@@ -48,6 +49,4 @@ def exit_at_the_latest(seconds: float) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, leave)
-    timer = threading.Timer(seconds, leave)
-    timer.daemon = True
-    timer.start()
+    start_thread(time.sleep, seconds).done.add_callback(leave)

@@ -1,0 +1,154 @@
+"""The options of `a2a-actors serve` that stand in groups, and the settings of a site that they make."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from click import Option
+from msgspec import structs
+
+from ...limits import HandlerLimits
+from ...protocol.errors import ConfigError
+from ...protocol.signatures import CardSigner
+from ...server.http.tls import tls_context
+from ...server.options import MAX_WEBSOCKET_CALLS, SiteOptions
+from ...server.security.identity import Authenticator, ClientCertificates
+from ...server.security.jwt import JwtAuthenticator
+from ..help import EXISTING_FILE, section
+from .files import read_tokens
+
+# An option that means nothing without another one.
+_NEEDS = (
+    ("jwks_url", "jwt_issuer"),
+    ("jwks_url", "jwt_audience"),
+    *((f"jwt_{name}", "jwks_url") for name in ("issuer", "audience", "caller_claim", "tenant_claim")),
+    ("tls_key", "tls_cert"),
+    ("tls_client_ca", "tls_cert"),
+    ("card_key", "card_key_id"),
+    ("card_key_id", "card_key"),
+    ("card_jwks_url", "card_key"),
+)
+
+
+def _file(flag: str, text: str) -> Option:
+    return Option([flag], type=EXISTING_FILE, help=text)
+
+
+def _repeatable(flag: str, name: str, metavar: str, text: str) -> Option:
+    return Option([flag, name], multiple=True, metavar=metavar, help=f"{text} Repeatable.")
+
+
+def _limit(field: structs.FieldInfo) -> Option:
+    flag, metavar = f"--{field.name.replace('_', '-')}", "SECONDS" if field.type is float else "N"
+    return Option([flag], type=field.type, metavar=metavar, help=f"Default: {field.default}.")
+
+
+GROUPED_OPTIONS = [
+    *section(
+        "Bindings",
+        Option(
+            ["--grpc-port"],
+            type=click.IntRange(0, 65535),
+            metavar="PORT",
+            help="Serve gRPC too. 0 picks one.",
+        ),
+        Option(["--grpc-public-address"], metavar="HOST:PORT", help="What the card names for gRPC."),
+        Option(
+            ["--max-websocket-calls"],
+            default=MAX_WEBSOCKET_CALLS,
+            show_default=True,
+            metavar="N",
+            help="Calls in flight on one WebSocket.",
+        ),
+        Option(
+            ["--protocol-0.3/--no-protocol-0.3", "protocol_0_3"],
+            default=True,
+            help="Also speak JSON-RPC of A2A 0.3. Default: on.",
+        ),
+    ),
+    *section(
+        "Who may call",
+        _file("--tokens", 'Authenticate by a TOML table of caller = "token".'),
+        Option(["--jwks-url"], metavar="URL", help="Authenticate by JWT, with the keys published here."),
+        Option(["--jwt-issuer"], help="The `iss` that a JWT must have."),
+        Option(["--jwt-audience"], help="The `aud` that a JWT must have."),
+        Option(["--jwt-caller-claim"], metavar="CLAIM", help="Names the caller. Default: sub."),
+        Option(["--jwt-tenant-claim"], metavar="CLAIM", help="Names the tenant that the caller is held to."),
+        Option(["--public"], is_flag=True, help="Serve anonymous callers beyond loopback."),
+        Option(["--rate-limit"], type=float, metavar="N", help="Calls a second for each caller."),
+        Option(["--rate-burst"], type=int, metavar="N", help="Calls at once. Default: a second's worth."),
+    ),
+    *section(
+        "Proxies and browsers",
+        Option(["--public-url"], metavar="URL", help="The address that the card names, behind a proxy."),
+        _repeatable("--trusted-proxy", "trusted_proxies", "CIDR", "Believe X-Forwarded-* from here."),
+        _repeatable("--allow-host", "allowed_hosts", "NAME", "Answer to this Host too."),
+        _repeatable("--cors-origin", "cors_origins", "ORIGIN", "Let pages of this origin, or *, call."),
+    ),
+    *section(
+        "TLS and signed cards",
+        _file("--tls-cert", "Serve https with this certificate chain, in PEM."),
+        _file("--tls-key", "Its key, if that is in another file."),
+        _file("--tls-client-ca", "Require client certificates signed by this authority."),
+        _file("--card-key", "Sign the card with this private key, in PEM."),
+        Option(["--card-key-id"], metavar="ID", help="The `kid` by which readers know that key."),
+        Option(["--card-jwks-url"], metavar="URL", help="Where its public half is published."),
+    ),
+    *section(
+        "Observability",
+        Option(
+            ["--log-level"],
+            default="warning",
+            type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+            metavar="LEVEL",
+            help="debug, info, warning or error. Default: warning.",
+        ),
+        Option(["--metrics"], is_flag=True, help="Serve /metrics for Prometheus."),
+        Option(
+            ["--metrics-port"],
+            type=click.IntRange(1, 65535),
+            metavar="PORT",
+            help="Serve them on this loopback port instead, without authentication.",
+        ),
+        Option(["--trace"], is_flag=True, help="Send spans to $OTEL_EXPORTER_OTLP_ENDPOINT."),
+        Option(["--inspect"], is_flag=True, help="Serve /inspect, on loopback only."),
+    ),
+    *section(
+        "Limits (see docs/limits.md)",
+        Option(["--limits"], type=click.Path(path_type=Path), help="A TOML file of the limits below."),
+        *map(_limit, structs.fields(HandlerLimits)),
+    ),
+]
+
+
+def take_site_options(values: dict[str, Any]) -> dict[str, Any]:
+    """Remove the site's options from `values`, and return them as keyword arguments of `serve`."""
+    own = {name: values.pop(name) for name in {"tokens", *(name for pair in _NEEDS for name in pair)}}
+    for name, needed in _NEEDS:
+        if own[name] is not None and not own[needed]:
+            raise ConfigError(f"--{name} needs --{needed}.".replace("_", "-"))
+    options = {name: values.pop(name) for name in values.keys() & SiteOptions.__optional_keys__}
+    options |= {name: values.pop(name) for name in ("grpc_port", "grpc_public_address")}
+    options["authenticator"] = _authenticator(own)
+    if own["tls_cert"]:
+        options["tls"] = tls_context(own["tls_cert"], own["tls_key"], client_ca=own["tls_client_ca"])
+    if own["card_key"]:
+        key, jwks_url = own["card_key"].read_bytes(), own["card_jwks_url"] or ""
+        options["card_signer"] = CardSigner(key, key_id=own["card_key_id"], jwks_url=jwks_url)
+    return options
+
+
+def _authenticator(own: dict[str, Any]) -> Authenticator | None:
+    if own["jwks_url"] is not None:
+        if own["tokens"]:
+            raise ConfigError("Give --tokens or --jwks-url, not both: their callers' names could collide.")
+        return JwtAuthenticator(
+            own["jwks_url"],
+            issuer=own["jwt_issuer"],
+            audience=own["jwt_audience"],
+            caller_claim=own["jwt_caller_claim"] or "sub",
+            tenant_claim=own["jwt_tenant_claim"] or "",
+        )
+    if own["tokens"]:
+        return read_tokens(own["tokens"])
+    return ClientCertificates() if own["tls_client_ca"] else None
