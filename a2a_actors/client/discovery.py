@@ -14,8 +14,8 @@ from ..net.http import HttpClient, Response
 from ..net.url import Url, redacted
 from ..protocol.card import CARD_PATH, PROTOCOL_VERSION, AgentCard, AgentInterface
 from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedOperation, VersionNotSupported
-from ..protocol.signatures import verify_card
 from ..protocol.v03.card import card_up
+from ..signatures import verify_card
 from .config import AgentConfig, common_headers, secrets_of
 from .transports.base import Transport, decoded
 from .transports.errors import http_error, not_a2a, redact

@@ -11,8 +11,11 @@ from .handles import (
     BlockingHandle,
     BlockingRemote,
     BlockingRuntime,
+    connect_asyncio,
+    connect_blocking,
+    open_asyncio_runtime,
+    open_blocking_runtime,
 )
-from .openers import connect_asyncio, connect_blocking, open_asyncio_runtime, open_blocking_runtime
 
 __all__ = [
     "AsgiApp",

@@ -16,8 +16,7 @@ from ..protocol.errors import ConfigError
 from ..runtime.lifespan import open_runtime
 from ..server.asgi.scope import MountedExposure
 from ..server.options import SiteOptions, check_options
-from .handles import AsyncioRuntime
-from .openers import open_asyncio_runtime
+from .handles import AsyncioRuntime, open_asyncio_runtime
 
 if TYPE_CHECKING:
     from ..server.asgi.app import AsgiSite
@@ -43,8 +42,10 @@ class AsgiApp:
     def __init__(self, agent: Agent, *, websocket: bool = True, **options: Any) -> None:
         if not isinstance(agent, Agent):
             raise ConfigError("AsgiApp takes an Agent: Agent(behaviour, name=..., description=...).")
-        of_runtime = {name: options.pop(name) for name in options.keys() & signature(open_runtime).parameters}
-        self._open_runtime = partial(open_asyncio_runtime, agent, **of_runtime)
+        runtime_options = {
+            name: options.pop(name) for name in options.keys() & signature(open_runtime).parameters
+        }
+        self._open_runtime = partial(open_asyncio_runtime, agent, **runtime_options)
         self._options = cast(SiteOptions, options)
         check_options(self._options)
         MountedExposure(self._options)  # so that a wrong setting is raised on the line that made it
@@ -79,22 +80,20 @@ class AsgiApp:
                 self._running = runtime, site
                 grace = runtime.limits.shutdown_grace
                 # A server waits for open responses before it ends the lifespan, and a stream may never end.
-                with _hearing_stop_signals(
-                    lambda: loop.call_soon_threadsafe(loop.call_later, grace, site.cut_all)
-                ):
+                with _on_stop_signal(lambda: loop.call_soon_threadsafe(loop.call_later, grace, site.cut_all)):
                     yield
         finally:
             self._is_entered, self._running = False, None
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] == "lifespan":
-            await self._run_alone(receive, send)
+            await self._handle_lifespan(receive, send)
         elif self._running is None:
             raise RuntimeError(_NOT_RUNNING)
         else:
             await self._running[1](scope, receive, send)
 
-    async def _run_alone(self, receive: _Receive, send: _Send) -> None:
+    async def _handle_lifespan(self, receive: _Receive, send: _Send) -> None:
         stage = "startup"
         await receive()
         try:
@@ -109,23 +108,23 @@ class AsgiApp:
 
 
 @contextmanager
-def _hearing_stop_signals(listener: Callable[[], object]) -> Iterator[None]:
-    """ASGI does not say when a server begins to stop. Its own handlers still get each signal."""
+def _on_stop_signal(listener: Callable[[], object]) -> Iterator[None]:
+    """Call `listener` before the server's own handlers, since ASGI has no event for when a stop begins."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
     is_listening = True
 
-    def hear(number: int, frame: FrameType | None) -> None:
+    def handle(number: int, frame: FrameType | None) -> None:
         if is_listening:
             listener()
         handlers[number](number, frame)
 
     for number in handlers:
-        signal.signal(number, hear)
+        signal.signal(number, handle)
     try:
         yield
     finally:
         is_listening = False
         for number, handler in handlers.items():
-            if signal.getsignal(number) is hear:
+            if signal.getsignal(number) is handle:
                 signal.signal(number, handler)

@@ -1,23 +1,39 @@
-"""`AgentHandle` and its kin for asyncio and for blocking code. The logic is all in the trio classes."""
+"""Runtimes and connections for asyncio and for blocking code, as proxies of the trio classes.
 
-from typing import Self, final
+The work happens on trio, in a thread that lasts as long as the block that opened it. Inside a behaviour or a
+lifespan, the trio loop that started that is used instead.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
+from functools import partial
+from typing import ParamSpec, Self, final
 
 from typing_extensions import TypeVar
 
-from ..client import AgentTool, Dialogue, RemoteAgent
+from ..client import AgentTool, Dialogue, RemoteAgent, connect
 from ..limits import HandlerLimits
 from ..observability.metrics import Statistics
-from ..portal import TrioPortal
+from ..portal import TrioPortal, use_trio_portal
 from ..protocol.card import AgentCard
 from ..runtime.embedded import Runtime
 from ..runtime.handle import AgentHandle
+from ..runtime.lifespan import open_runtime
 from ..server.listener import serve
-from .wrappers import Crossed, awaited, awaited_stream, blocking, blocking_stream, served
+from .wrappers import Proxy, awaited, awaited_stream, blocking, blocking_stream, served
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Wrapped = TypeVar("Wrapped")
 Handle = TypeVar("Handle", bound=AgentHandle, default=AgentHandle, covariant=True)
 
 
-class _CrossedDialogue(Crossed[Dialogue]):
+class _DialogueProxy(Proxy[Dialogue]):
     @property
     def context_id(self) -> str:
         return self.handle.context_id
@@ -28,7 +44,7 @@ class _CrossedDialogue(Crossed[Dialogue]):
 
 
 @final
-class AsyncioDialogue(_CrossedDialogue):
+class AsyncioDialogue(_DialogueProxy):
     send = awaited(Dialogue.send)
     wait = awaited(Dialogue.wait)
     stream = awaited_stream(Dialogue.stream)
@@ -36,14 +52,14 @@ class AsyncioDialogue(_CrossedDialogue):
 
 
 @final
-class BlockingDialogue(_CrossedDialogue):
+class BlockingDialogue(_DialogueProxy):
     send = blocking(Dialogue.send)
     wait = blocking(Dialogue.wait)
     stream = blocking_stream(Dialogue.stream)
     cancel = blocking(Dialogue.cancel)
 
 
-class _CrossedTool(Crossed[AgentTool]):
+class _ToolProxy(Proxy[AgentTool]):
     def __init__(self, tool: AgentTool, portal: TrioPortal) -> None:
         super().__init__(tool, portal)
         self.name = tool.name
@@ -52,22 +68,22 @@ class _CrossedTool(Crossed[AgentTool]):
 
 
 @final
-class AsyncioTool(_CrossedTool):
+class AsyncioTool(_ToolProxy):
     call = awaited(AgentTool.call)
 
 
 @final
-class BlockingTool(_CrossedTool):
+class BlockingTool(_ToolProxy):
     call = blocking(AgentTool.call)
 
 
-class _CrossedHandle(Crossed[Handle]):
+class _HandleProxy(Proxy[Handle]):
     @property
     def card(self) -> AgentCard:
         return self.handle.card
 
 
-class AsyncioHandle(_CrossedHandle[Handle]):
+class AsyncioHandle(_HandleProxy[Handle]):
     """An agent, embedded or remote, for asyncio code to call."""
 
     send = awaited(AgentHandle.send)
@@ -88,7 +104,7 @@ class AsyncioHandle(_CrossedHandle[Handle]):
         return AsyncioDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.portal)
 
 
-class BlockingHandle(_CrossedHandle[Handle]):
+class BlockingHandle(_HandleProxy[Handle]):
     """An agent, embedded or remote, for blocking code to call from any number of threads."""
 
     send = blocking(AgentHandle.send)
@@ -109,7 +125,7 @@ class BlockingHandle(_CrossedHandle[Handle]):
         return BlockingDialogue(Dialogue(self.handle, context_id=context_id, task_id=task_id), self.portal)
 
 
-class _CrossedRuntime(_CrossedHandle[Runtime]):
+class _RuntimeProxy(_HandleProxy[Runtime]):
     serving = served(serve)
 
     @property
@@ -125,7 +141,7 @@ class _CrossedRuntime(_CrossedHandle[Runtime]):
 
 
 @final
-class AsyncioRuntime(_CrossedRuntime, AsyncioHandle[Runtime]):
+class AsyncioRuntime(_RuntimeProxy, AsyncioHandle[Runtime]):
     """A running agent. Made by `open_asyncio_runtime`."""
 
     resume = awaited(Runtime.resume)
@@ -135,7 +151,7 @@ class AsyncioRuntime(_CrossedRuntime, AsyncioHandle[Runtime]):
 
 
 @final
-class BlockingRuntime(_CrossedRuntime, BlockingHandle[Runtime]):
+class BlockingRuntime(_RuntimeProxy, BlockingHandle[Runtime]):
     """A running agent. Made by `open_blocking_runtime`."""
 
     resume = blocking(Runtime.resume)
@@ -164,3 +180,46 @@ class BlockingRemote(BlockingHandle[RemoteAgent]):
     def as_tool(self) -> BlockingTool:
         """This agent as a tool for a language model."""
         return BlockingTool(self.handle.as_tool(), self.portal)
+
+
+def _on_asyncio(
+    opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioPortal], Wrapped]
+) -> Callable[P, AbstractAsyncContextManager[Wrapped]]:
+    @asynccontextmanager
+    async def open_on_asyncio(*args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Wrapped]:
+        import asyncio
+
+        from ..portal.asyncio_loop import AsyncioPortal
+
+        host = AsyncioPortal(asyncio.get_running_loop())
+        async with (
+            use_trio_portal(host=host) as portal,
+            portal.enter(partial(opener, *args, **kwargs)) as value,
+        ):
+            yield wrap(value, portal)
+
+    return open_on_asyncio
+
+
+def _in_blocking_code(
+    opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioPortal], Wrapped]
+) -> Callable[P, AbstractContextManager[Wrapped]]:
+    @contextmanager
+    def open_blocking(*args: P.args, **kwargs: P.kwargs) -> Iterator[Wrapped]:
+        with use_trio_portal() as portal, portal.enter(partial(opener, *args, **kwargs)) as value:
+            yield wrap(value, portal)
+
+    return open_blocking
+
+
+open_asyncio_runtime = _on_asyncio(open_runtime, AsyncioRuntime)
+"""`open_runtime` for an asyncio program. Behaviours under `loop="asyncio"` run on the program's own loop."""
+
+open_blocking_runtime = _in_blocking_code(open_runtime, BlockingRuntime)
+"""`open_runtime` for blocking code."""
+
+connect_asyncio = _on_asyncio(connect, AsyncioRemote)
+"""`connect` for asyncio code."""
+
+connect_blocking = _in_blocking_code(connect, BlockingRemote)
+"""`connect` for blocking code."""

@@ -30,14 +30,14 @@ _Numbered: TypeAlias = tuple[Event, str | None]
 _Method: TypeAlias = Callable[Concatenate[Any, P], T]
 
 
-class Crossed(Generic[Handle]):
+class Proxy(Generic[Handle]):
     def __init__(self, handle: Handle, portal: TrioPortal | None = None) -> None:
         """Wrap a trio handle, on its trio loop or in a behaviour or lifespan that this loop has started."""
-        self.handle = handle  # may be used only on `portal`
+        self.handle = handle  # not thread-safe, so every call goes through `portal`
         self.portal = portal or trio_portal()
 
     def _bind(self, method: Callable[..., T], args: Any, kwargs: Any) -> Callable[[], T]:
-        # By name, so that a subclass's version is the one that runs.
+        # Look the method up by name, so that a subclass's override runs.
         bound: Callable[..., T] = getattr(self.handle, method.__name__)
         return partial(bound, *args, **kwargs)
 
@@ -46,22 +46,22 @@ class Crossed(Generic[Handle]):
 class Events:
     """The events of one task. Read them with `async for`, or with `for` in blocking code."""
 
-    def __init__(self, feed: ThreadChannel[_Numbered], last_event_id: str | None) -> None:
-        self._feed = feed
+    def __init__(self, channel: ThreadChannel[_Numbered], last_event_id: str | None) -> None:
+        self._channel = channel
         self.last_event_id = last_event_id  # pass it to `subscribe` to go on after the last event read
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        event, self.last_event_id = await anext(self._feed)
+        event, self.last_event_id = await anext(self._channel)
         return event
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
-        event, self.last_event_id = next(self._feed)
+        event, self.last_event_id = next(self._channel)
         return event
 
 
@@ -88,7 +88,7 @@ def _follow(
 
 def awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, T]]:
     @wraps(method)
-    async def call(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def call(self: Proxy, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.portal.run(self._bind(method, args, kwargs))
 
     return call
@@ -96,7 +96,7 @@ def awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, 
 
 def blocking(method: _Method[P, Awaitable[T]]) -> _Method[P, T]:
     @wraps(method)
-    def call(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self: Proxy, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.portal.run_blocking(self._bind(method, args, kwargs))
 
     return call
@@ -105,10 +105,10 @@ def blocking(method: _Method[P, Awaitable[T]]) -> _Method[P, T]:
 def awaited_stream(
     method: _Method[P, AbstractAsyncContextManager[EventStream]],
 ) -> _Method[P, AbstractAsyncContextManager[Events]]:
-    @wraps(method, updated=())  # without the mark of an abstract method
-    async def call(self: Crossed, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
-        async with _follow(self.portal, self._bind(method, args, kwargs)) as feed:
-            yield Events(feed, kwargs.get("last_event_id"))
+    @wraps(method, updated=())  # or `__isabstractmethod__` would be copied too
+    async def call(self: Proxy, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
+        async with _follow(self.portal, self._bind(method, args, kwargs)) as channel:
+            yield Events(channel, kwargs.get("last_event_id"))
 
     return asynccontextmanager(call)
 
@@ -117,9 +117,9 @@ def blocking_stream(
     method: _Method[P, AbstractAsyncContextManager[EventStream]],
 ) -> _Method[P, AbstractContextManager[Events]]:
     @wraps(method, updated=())
-    def call(self: Crossed, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
-        with _follow(self.portal, self._bind(method, args, kwargs)) as feed:
-            yield Events(feed, kwargs.get("last_event_id"))
+    def call(self: Proxy, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
+        with _follow(self.portal, self._bind(method, args, kwargs)) as channel:
+            yield Events(channel, kwargs.get("last_event_id"))
 
     return contextmanager(call)
 
@@ -132,7 +132,7 @@ def served(serve: _Method[P, Awaitable[None]]) -> _Method[P, ContextProxy[str]]:
                 yield str(await nursery.start(start))
                 nursery.cancel_scope.cancel()
 
-    def serving(self: Crossed, /, *args: P.args, **kwargs: P.kwargs) -> ContextProxy[str]:
+    def serving(self: Proxy, /, *args: P.args, **kwargs: P.kwargs) -> ContextProxy[str]:
         """Serve for the length of a block, which gets the URL. It takes the options of `serve`."""
         return self.portal.enter(partial(running, partial(serve, self.handle, *args, **kwargs)))
 

@@ -4,8 +4,9 @@ A span holds names, ids and states. It never holds a message, a header or an exc
 library's own recording of exceptions is not used. Nothing here runs for each token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import final
 
 from opentelemetry import context, trace
@@ -13,7 +14,6 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from ..protocol.errors import A2AError
-from .tracing import TURN_TRACER, TraceContext
 
 _W3C = TraceContextTextMapPropagator()
 _REQUEST = context.create_key("a2a-request")
@@ -23,20 +23,24 @@ _LONGEST_ID = 128
 
 @final
 class Tracer:
-    def __init__(self, provider: trace.TracerProvider | None, agent: str) -> None:
+    def __init__(
+        self, provider: trace.TracerProvider | None, agent: str, turn_tracer: "ContextVar[Tracer | None]"
+    ) -> None:
+        """`turn_tracer` is set to this tracer inside each turn that it traces."""
+        self._turn_tracer = turn_tracer
         self._tracer = trace.get_tracer("a2a_actors", tracer_provider=provider)
         self._agent = {"gen_ai.agent.name": agent}
 
-    def current(self) -> TraceContext:
-        """Of the span that is current, for whatever follows from it."""
+    def current(self) -> tuple[tuple[str, str], ...]:
+        """The headers that make other work a child of the current span."""
         headers: dict[str, str] = {}
         _W3C.inject(headers)
         return tuple(headers.items())
 
     @contextmanager
-    def request(self, method: str, given: TraceContext) -> Iterator["RequestSpan"]:
+    def request(self, method: str, headers: Sequence[tuple[str, str]]) -> Iterator["RequestSpan"]:
         attributes = {"rpc.system.name": "a2a", "rpc.method": method, **self._agent}
-        span = self._tracer.start_span(method, _parent(given), SpanKind.SERVER, attributes)
+        span = self._tracer.start_span(method, _parent(headers), SpanKind.SERVER, attributes)
         request = RequestSpan(span)
         token = context.attach(context.set_value(_REQUEST, span, trace.set_span_in_context(span)))
         try:
@@ -55,17 +59,19 @@ class Tracer:
             context.detach(token)
 
     def request_is_about(self, task_id: str) -> None:
-        """Only the span of a request is marked, never a caller's own that happens to be current."""
+        """Put the task's id on the request's span, and never on a caller's span that is current."""
         if isinstance(span := context.get_value(_REQUEST), Span):
             _set_ids(span, task_id, "")
 
-    def begin_turn(self, given: TraceContext, task_id: str, context_id: str, waited: float) -> "TurnSpan":
+    def begin_turn(
+        self, headers: Sequence[tuple[str, str]], task_id: str, context_id: str, waited: float
+    ) -> "TurnSpan":
         """The span stays current for the rest of the calling task, and in whatever that starts."""
-        span = self._tracer.start_span("turn", _parent(given), attributes=self._agent)
+        span = self._tracer.start_span("turn", _parent(headers), attributes=self._agent)
         _set_ids(span, task_id, context_id)
         span.set_attribute("a2a.turn.waited", waited)
         context.attach(trace.set_span_in_context(span))
-        TURN_TRACER.set(self)
+        self._turn_tracer.set(self)
         return TurnSpan(span)
 
 
@@ -75,7 +81,7 @@ class RequestSpan:
 
     def __init__(self, span: Span) -> None:
         self._span = span
-        self.goes_on = False  # as a stream, whose end is to end it
+        self.goes_on = False  # set for a stream, which ends the span itself
 
     def end(self, error: Exception | None) -> None:
         if error is not None:
@@ -111,12 +117,12 @@ def _set_ids(span: Span, task_id: str, context_id: str) -> None:
         span.set_attribute("gen_ai.conversation.id", context_id[:_LONGEST_ID])
 
 
-def _parent(given: TraceContext) -> context.Context | None:
-    """None stands for the current span: that of an embedded call's caller, or of an ASGI host."""
-    if not given:
+def _parent(headers: Sequence[tuple[str, str]]) -> context.Context | None:
+    """None means the current span, which is that of an embedded call's caller, or of an ASGI host."""
+    if not headers:
         return None
     # The library quotes what it cannot read in the log, where a line break would forge a record.
-    readable = {name: text for name, text in given if len(text) <= _LONGEST_HEADER and text.isprintable()}
+    readable = {name: text for name, text in headers if len(text) <= _LONGEST_HEADER and text.isprintable()}
     remote = _W3C.extract(readable)
     theirs, ours = (trace.get_current_span(each).get_span_context() for each in (remote, None))
     return remote if theirs.is_valid and theirs.trace_id != ours.trace_id else None

@@ -1,7 +1,7 @@
 """Metrics for Prometheus, as a collector of prometheus-client.
 
 A runtime's loop only adds to plain numbers, with no lock, and a scrape copies them from any thread. Gauges
-are read on that loop, since only there are the actors at rest.
+are read on that loop, since another thread could see an actor half changed.
 """
 
 from bisect import bisect_left
@@ -22,11 +22,11 @@ from .metrics import Metrics, Statistics
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
 
-# From an echo to `turn_timeout`.
+# Seconds, from the quickest turn up to the default `turn_timeout`.
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 900.0, 3600.0)
 _BOUNDS = (*map(str, _BUCKETS), "+Inf")
 # A scrape does without the gauges of a loop that is blocked for longer.
-_GAUGE_PATIENCE = 1
+_GAUGE_TIMEOUT = 1
 _GAUGES = (
     ("turns", "Turns that run or wait for their context."),
     ("mailbox_depth", "Messages that wait in mailboxes."),
@@ -119,7 +119,7 @@ class PrometheusMetrics:
                 about = TIMED.get(name) or Family(name, "label", ())
                 histogram = family(f"{name}_seconds", about.help, "histogram")
                 _add_timing(histogram, {**own, about.label: value}, timing.copy())
-            if readings := _read(meter.runtimes.copy()):
+            if readings := _read_statistics(meter.runtimes.copy()):
                 live: Counter[str] = Counter()
                 for reading in readings:
                     live.update(reading.actors)
@@ -139,7 +139,9 @@ def _add_timing(histogram: "Metric", labels: dict[str, str], timing: list[float]
     histogram.add_sample(f"{histogram.name}_sum", labels, seconds)
 
 
-def _read(runtimes: Mapping[Callable[[], Statistics], trio.lowlevel.TrioToken]) -> list[Statistics]:
+def _read_statistics(
+    runtimes: Mapping[Callable[[], Statistics], trio.lowlevel.TrioToken],
+) -> list[Statistics]:
     here = trio.lowlevel.current_trio_token() if trio.lowlevel.in_trio_run() else None
     readings = []
     for statistics, loop in runtimes.items():
@@ -148,12 +150,12 @@ def _read(runtimes: Mapping[Callable[[], Statistics], trio.lowlevel.TrioToken]) 
             continue
         reading: Future[Statistics] = Future()
         with suppress(TimeoutError, trio.RunFinishedError):
-            loop.run_sync_soon(_answer, reading, statistics)
-            readings.append(reading.result(_GAUGE_PATIENCE))
+            loop.run_sync_soon(_read_into, reading, statistics)
+            readings.append(reading.result(_GAUGE_TIMEOUT))
     return readings
 
 
-def _answer(reading: Future[Statistics], statistics: Callable[[], Statistics]) -> None:
+def _read_into(reading: Future[Statistics], statistics: Callable[[], Statistics]) -> None:
     try:
         reading.set_result(statistics())
     except Exception as error:  # which would otherwise end the loop

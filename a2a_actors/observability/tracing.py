@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # W3C trace context, as headers. It is stored in this form with queued turns and push configs.
 TraceContext: TypeAlias = tuple[tuple[str, str], ...]
-# True for the global TracerProvider, or a provider. Not named, as its library may be absent.
+# True for the global TracerProvider, or a provider. Its type is Any, as the library may be absent.
 Tracing: TypeAlias = bool | Any
 
 # Set in a traced turn, so that the clients which it uses pass its trace on.
@@ -26,4 +26,4 @@ def tracer_for(tracing: Tracing, agent: str = "") -> "Tracer | None":
         raise ConfigError(f"tracing must be True or a TracerProvider, not {type(tracing).__name__}.")
     from .otel import Tracer
 
-    return Tracer(None if tracing is True else tracing, agent)
+    return Tracer(None if tracing is True else tracing, agent, TURN_TRACER)

@@ -14,8 +14,11 @@ from typing import final
 from prometheus_client import CollectorRegistry, Metric, generate_latest, write_to_textfile
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..portal import Future, wait_blocking
+from ..portal.threads import start_thread
+
 _INTERVAL = 1
-_STALE_AFTER = 30  # its worker is gone, and has no successor
+_STALE_AFTER = 30  # seconds; an older file is that of a worker that died and was not replaced
 
 
 @final
@@ -30,19 +33,18 @@ class WorkerPages:
 
     @contextmanager
     def kept_fresh(self) -> Iterator[None]:
-        stop = threading.Event()
-
-        def keep() -> None:
-            while not stop.wait(_INTERVAL):
-                with suppress(OSError):  # a scrape reports that
+        def refresh() -> None:
+            while True:
+                wait_blocking(Future[None](), _INTERVAL)  # a sleep that `cancel` interrupts
+                with suppress(OSError):  # the next scrape raises it
                     self._write()
 
         self._write()
-        threading.Thread(target=keep, name="a2a-actors metrics", daemon=True).start()
+        refresher = start_thread(refresh)
         try:
             yield
         finally:
-            stop.set()
+            refresher.cancel()
 
     def _write(self) -> None:
         with self._writing:

@@ -10,16 +10,16 @@ A `Portal` is an event loop as other threads see it. Get one with:
 and use it from trio, asyncio or a thread alike:
 
     await portal.run(function, *args)               # or portal.run_blocking(...)
-    async with portal.enter(make_manager) as value  # or a plain `with`; one far task enters and leaves it
+    async with portal.enter(make_manager) as value  # or a plain `with`; one task there enters and leaves it
     async with portal.follow(make_manager) as channel  # likewise, for a manager that yields an async iterable
-    portal.post(function, *args)                    # a plain call with no answer: the cheapest crossing
+    portal.post(function, *args)                    # a plain call with no answer: the cheapest kind
 
 What holds for all of them:
 
 - Calls from one thread start in the order in which they were made.
-- What the far function posts back is handled before its caller gets the result.
-- The far function runs in a copy of the caller's context variables. A posted one gets none.
-- A cancelled caller cancels the far function, and waits for its clean-up before it goes on.
+- What the called function posts back is handled before its caller gets the result.
+- The called function runs in a copy of the caller's context variables. A posted one gets none.
+- A cancelled caller cancels the called function, and waits for its clean-up before it goes on.
 - However many calls come before a loop gets to them, it is woken once.
 - A call to a loop that has stopped raises `PortalClosed`.
 
@@ -29,7 +29,7 @@ Nothing here takes a lock: what two threads share is a flag or a collection with
 from .channel import ThreadChannel
 from .future import Future, PortalClosed
 from .job import ContextProxy, Job
-from .loop import Portal, TrioPortal, calling_trio_portal, open_trio_portal, trio_portal
+from .loop import Portal, TrioPortal, open_trio_portal, trio_portal, use_trio_portal
 from .threads import Threads, enter_in_thread
 from .waits import ThreadCancelled, check_cancelled, wait, wait_blocking
 
@@ -43,11 +43,11 @@ __all__ = [
     "ThreadChannel",
     "Threads",
     "TrioPortal",
-    "calling_trio_portal",
     "check_cancelled",
     "enter_in_thread",
     "open_trio_portal",
     "trio_portal",
+    "use_trio_portal",
     "wait",
     "wait_blocking",
 ]

@@ -23,14 +23,14 @@ T = TypeVar("T")
 _NewLoop: TypeAlias = Callable[[], asyncio.AbstractEventLoop]
 
 # How long tasks that are still there get to clean up when their loop closes.
-_LAST_CHANCE = 2
+_CLOSING_GRACE = 2
 _EXECUTOR_THREADS = 256
 _SHARED = trio.lowlevel.RunVar["Future[Portal | Exception] | None"]("shared", default=None)
 
 
 @final
 class AsyncioPortal(Portal):
-    """Made in the loop's own thread."""
+    """It must be constructed in the loop's own thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(asyncio_call_queue(loop))
@@ -50,7 +50,7 @@ class AsyncioPortal(Portal):
             self._finish(job, error=error)
 
     def _on_done(self, job: Job[Any], task: asyncio.Task[None]) -> None:
-        """Here and not in the task, which may be cancelled before its first line."""
+        """Cancellation is handled here, because the task may be cancelled before its first line."""
         try:
             task.result()
         except asyncio.CancelledError as cancellation:
@@ -66,7 +66,7 @@ def open_asyncio_portal(new_loop: _NewLoop = asyncio.new_event_loop) -> Abstract
     """
     if host := HOST.get():
         return nullcontext(host)
-    return ContextProxy(lambda *signals: start_thread(_run_loop, new_loop, *signals), 2 * _LAST_CHANCE + 1)
+    return ContextProxy(lambda *signals: start_thread(_run_loop, new_loop, *signals), 2 * _CLOSING_GRACE + 1)
 
 
 async def shared_asyncio_portal() -> Portal:
@@ -92,13 +92,13 @@ async def _keep_open(opened: Future[Portal | Exception]) -> None:
         async with open_asyncio_portal(new_event_loop) as portal:
             opened.set(portal)
             await trio.sleep_forever()
-    except Exception as error:  # out of a system task, it would crash trio
+    except Exception as error:  # an error that left a system task would crash trio
         _SHARED.set(None)
         opened.set(error)
 
 
 def _run_loop(new_loop: _NewLoop, opened: Future[Portal], leave: Future[None]) -> None:
-    this_thread.interruption = None  # only `leave` stops a loop
+    this_thread.cancel_token = None  # only `leave` stops a loop
     loop = new_loop()
     queue = asyncio_call_queue(loop)
     with closing(queue), closing(loop):
@@ -118,9 +118,9 @@ async def _clear_loop() -> None:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks, timeout=_LAST_CHANCE)
+        await asyncio.wait(tasks, timeout=_CLOSING_GRACE)
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.get_running_loop().shutdown_asyncgens(), _LAST_CHANCE)
+        await asyncio.wait_for(asyncio.get_running_loop().shutdown_asyncgens(), _CLOSING_GRACE)
 
 
 @final
@@ -147,12 +147,14 @@ class _DaemonExecutor(futures.ThreadPoolExecutor):
         while self._free and self._waiting:
             future, call = self._waiting.popleft()
             if future.set_running_or_notify_cancel():
-                trio.lowlevel.start_thread_soon(call, partial(self._deliver, future), "a2a_actors")
+                # An empty context, or the call would inherit that of whichever call freed its thread.
+                job = contextvars.Context().run(start_thread, call)
+                job.done.add_callback(partial(self._deliver, future, job))
                 self._free -= 1
 
-    def _deliver(self, future: futures.Future[Any], result: Any) -> None:
+    def _deliver(self, future: futures.Future[Any], job: Job[Any]) -> None:
         self._queue.post(self._start_more, 1)
         try:
-            future.set_result(result.unwrap())
+            future.set_result(job.result())
         except BaseException as error:
             future.set_exception(error)

@@ -1,6 +1,6 @@
 """A bounded queue from one writer to one reader in another thread.
 
-Neither crosses to the other unless it has to wait, and a cancelled read loses nothing.
+Neither wakes the other's thread unless that one is waiting, and a cancelled read loses nothing.
 """
 
 from collections import deque
@@ -41,7 +41,7 @@ class ThreadChannel(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        while filled := self._reason_to_wait():
+        while filled := self._future_if_empty():
             await wait(filled)
         return self._take(StopAsyncIteration)
 
@@ -58,7 +58,7 @@ class ThreadChannel(Generic[T]):
 
     def __next__(self) -> T:
         check_cancelled()
-        while filled := self._reason_to_wait():
+        while filled := self._future_if_empty():
             wait_blocking(filled)
         return self._take(StopIteration)
 
@@ -67,7 +67,7 @@ class ThreadChannel(Generic[T]):
         if filled is not None and not filled.is_set:
             filled.set(None)
 
-    def _reason_to_wait(self) -> Future[None] | None:
+    def _future_if_empty(self) -> Future[None] | None:
         if self._items:
             return None
         filled = self._filled = Future()

@@ -1,4 +1,4 @@
-"""The two things that threads share: a value that is given once, and a loop's queue of calls.
+"""The two things that threads share: a value that is set once, and a loop's queue of calls.
 
 Each party writes before it reads what the other wrote, so no wake-up is lost in any interleaving.
 """
@@ -25,7 +25,7 @@ class PortalClosed(RuntimeError):
 
 
 class Future(Generic[T]):
-    """A value that any thread may give and any may wait for. The first one given counts."""
+    """A value that any thread may set and any may wait for. The first value counts."""
 
     __slots__ = ("_callbacks", "_values")
 
@@ -46,7 +46,7 @@ class Future(Generic[T]):
         self._wake()
 
     def add_callback(self, callback: Callable[[], object]) -> None:
-        """Call `callback` once, in the giver's thread or in this one."""
+        """Call `callback` once, in the setter's thread or in this one."""
         self._callbacks.append(callback)
         if self._values:
             self._wake()
@@ -62,7 +62,7 @@ class Future(Generic[T]):
 
 @final
 class CallQueue:
-    """Calls for one loop to make, in order. Those who post bound what they post."""
+    """Calls for one loop to make, in order. It has no bound, so each poster must limit itself."""
 
     __slots__ = ("_calls", "_is_woken", "_schedule", "is_closed", "jobs")
 
@@ -86,7 +86,7 @@ class CallQueue:
                 self.close()
 
     def close(self) -> None:
-        """The loop has stopped: leave nobody waiting for it."""
+        """The loop has stopped: fail its jobs, so that nobody waits for ever."""
         self.is_closed, self._is_woken = True, False
         self._calls.clear()
         with suppress(KeyError):

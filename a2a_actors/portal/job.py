@@ -1,7 +1,7 @@
 """Work that runs in another thread, as the one who started it sees it.
 
-A job is finished exactly once, by its far side. Whoever is cancelled while waiting for it cancels it and
-waits on, for at most its `grace`, since neither a thread nor an asyncio task can be killed.
+A job is finished exactly once, by the thread that runs it. Whoever is cancelled while waiting for it cancels
+it and waits for its clean-up, but only for `grace` seconds: no thread or asyncio task can be killed.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Job(Generic[T]):
         self.done: Future[tuple[Any, BaseException | None]] = Future()
 
     def finish(self, value: T | None = None, error: BaseException | None = None) -> None:
-        """For the far side. Work that its own cancellation has ended is finished with neither."""
+        """Called where the work ran. Work that ended by being cancelled has neither value nor error."""
         self.done.set((value, error))
 
     def cancel(self) -> None:
@@ -82,7 +82,7 @@ class Job(Generic[T]):
 class ContextProxy(Generic[T]):
     """Something that a job keeps open for the length of a `with` or `async with` block.
 
-    `start(opened, leave)` starts a job that gives `opened` its value, waits for `leave` and closes. The job
+    `start(opened, leave)` starts a job that sets `opened` to its value, waits for `leave` and closes. The job
     does not see an exception of the block, and no cancellation of the block cuts its closing short.
     """
 

@@ -3,7 +3,7 @@
 import contextvars
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from math import inf
 from typing import Any, TypeVar, TypeVarTuple, final
@@ -14,7 +14,7 @@ from .channel import ThreadChannel
 from .future import CallQueue, Future, PortalClosed
 from .job import ContextProxy, Job
 from .threads import context_to_carry, start_thread
-from .waits import CALLING_TRIO, check_cancelled, check_may_block, trio_call_queue, wait
+from .waits import calling_trio_queue, check_cancelled, check_may_block, wait
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -24,7 +24,7 @@ HOST = trio.lowlevel.RunVar["Portal | None"]("host", default=None)
 
 
 class Portal(ABC):
-    """`grace` is how many seconds a caller waits for the far side to clean up."""
+    """`grace` is how many seconds a cancelled caller waits for the work to clean up."""
 
     def __init__(self, queue: CallQueue) -> None:
         self.post = queue.post
@@ -130,17 +130,16 @@ class TrioPortal(Portal):
             self._finish(job, value)
 
 
-def calling_trio_portal() -> TrioPortal | None:
-    """The trio loop that runs this code, or that started it through this package."""
-    queue = trio_call_queue() if trio.lowlevel.in_trio_run() else CALLING_TRIO.get()
-    return queue and TrioPortal(queue)
-
-
 def trio_portal() -> TrioPortal:
-    portal = calling_trio_portal()
-    if portal is None:
+    """The trio loop that runs this code, or that started it through this package."""
+    if (queue := calling_trio_queue()) is None:
         raise RuntimeError("This must be called on trio, or in a behaviour or lifespan that trio started.")
-    return portal
+    return TrioPortal(queue)
+
+
+def use_trio_portal(*, host: Portal | None = None) -> ContextProxy[TrioPortal] | nullcontext[TrioPortal]:
+    """`trio_portal` where there is one, and otherwise `open_trio_portal`."""
+    return nullcontext(trio_portal()) if calling_trio_queue() else open_trio_portal(host=host)
 
 
 def open_trio_portal(*, host: Portal | None = None) -> ContextProxy[TrioPortal]:

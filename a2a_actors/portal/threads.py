@@ -14,7 +14,7 @@ import trio
 
 from .future import Future
 from .job import ContextProxy, Job
-from .waits import CALLING_TRIO, Interruption, ThreadCancelled, this_thread, trio_call_queue, wait_blocking
+from .waits import CALLING_TRIO, CancelToken, ThreadCancelled, this_thread, trio_call_queue, wait_blocking
 
 if TYPE_CHECKING:
     import outcome
@@ -24,6 +24,7 @@ Args = TypeVarTuple("Args")
 
 
 def context_to_carry() -> contextvars.Context:
+    """The caller's context variables, with the way back to its trio loop."""
     context = contextvars.copy_context()
     if trio.lowlevel.in_trio_run():
         context.run(CALLING_TRIO.set, trio_call_queue())
@@ -31,15 +32,16 @@ def context_to_carry() -> contextvars.Context:
 
 
 def start_thread(function: Callable[[*Args], T], *args: *Args) -> Job[T]:
-    interruption, context = Interruption(), context_to_carry()
-    job: Job[T] = Job(function, lambda _: interruption.request())
+    """Start a thread, in a copy of the caller's context. It may be called from anywhere."""
+    cancel_token, context = CancelToken(), context_to_carry()
+    job: Job[T] = Job(function, lambda _: cancel_token.request())
 
     def work() -> T:
-        this_thread.interruption = interruption
+        this_thread.cancel_token = cancel_token
         try:
             return context.run(function, *args)
         finally:
-            this_thread.interruption = this_thread.loop = None  # the thread will be used again
+            this_thread.cancel_token = this_thread.loop = None  # the thread will be used again
 
     def deliver(result: "outcome.Outcome[T]") -> None:
         try:
@@ -53,20 +55,20 @@ def start_thread(function: Callable[[*Args], T], *args: *Args) -> Job[T]:
 
 @final
 class Threads:
-    """Threads for trio to call, at most `limit` at a time. One that is left running keeps its place."""
+    """Threads for trio to call, at most `limit` at a time. One that is left running keeps its slot."""
 
     def __init__(self, limit: int) -> None:
         self._limiter = trio.CapacityLimiter(limit)
 
     async def run(self, function: Callable[[*Args], T], *args: *Args, grace: float = inf) -> T:
-        place = object()
-        await self._limiter.acquire_on_behalf_of(place)
+        slot = object()
+        await self._limiter.acquire_on_behalf_of(slot)
         try:
             job = start_thread(function, *args)
         except BaseException:
-            self._limiter.release_on_behalf_of(place)
+            self._limiter.release_on_behalf_of(slot)
             raise
-        job.done.add_callback(partial(trio_call_queue().post, self._limiter.release_on_behalf_of, place))
+        job.done.add_callback(partial(trio_call_queue().post, self._limiter.release_on_behalf_of, slot))
         return await job.join(grace)
 
 

@@ -23,7 +23,7 @@ class ThreadCancelled(BaseException):
 
 
 @final
-class Interruption:
+class CancelToken:
     """The cancellation of one thread's work."""
 
     __slots__ = ("is_pending", "wake")
@@ -38,7 +38,7 @@ class Interruption:
 
 
 class _ThisThread(threading.local):
-    interruption: Interruption | None = None
+    cancel_token: CancelToken | None = None
     loop: "asyncio.AbstractEventLoop | None" = None
     queue: CallQueue  # of `loop`
 
@@ -57,6 +57,10 @@ def trio_call_queue() -> CallQueue:
         return _TRIO_CALLS.get()
 
 
+def calling_trio_queue() -> CallQueue | None:
+    return trio_call_queue() if trio.lowlevel.in_trio_run() else CALLING_TRIO.get()
+
+
 def asyncio_call_queue(loop: "asyncio.AbstractEventLoop") -> CallQueue:
     """The queue of the loop that runs in this thread."""
     if this_thread.loop is not loop:
@@ -72,7 +76,7 @@ def _nothing() -> None:
 async def wait(future: Future[Any], when_cancelled: Callable[[], object] = _nothing) -> None:
     """Wait on trio or on asyncio. On trio, `when_cancelled` is called in the very step that cancels.
 
-    Even a value that is already there comes through the loop's queue, behind all that its giver has posted.
+    Even a value that is already there comes through the loop's queue, behind all that its setter posted.
     """
     if not trio.lowlevel.in_trio_task():
         await _as_asyncio_future(future)
@@ -97,11 +101,11 @@ async def wait_shielded(future: Future[Any], seconds: float) -> None:
     import asyncio
 
     now = asyncio.get_running_loop().time
-    deadline, given = now() + seconds, _as_asyncio_future(future)
+    deadline, ready = now() + seconds, _as_asyncio_future(future)
     cancellation = None
     while not future.is_set and now() < deadline:
         try:
-            await asyncio.wait([given], timeout=None if seconds == inf else deadline - now())
+            await asyncio.wait([ready], timeout=None if seconds == inf else deadline - now())
         except asyncio.CancelledError as error:
             cancellation = error
     if cancellation is not None:
@@ -113,8 +117,8 @@ def wait_blocking(future: Future[Any], seconds: float = inf, *, shield: bool = F
     woken: SimpleQueue[None] = SimpleQueue()
     wake = partial(woken.put, None)
     future.add_callback(wake)
-    if not shield and this_thread.interruption is not None:
-        this_thread.interruption.wake = wake
+    if not shield and this_thread.cancel_token is not None:
+        this_thread.cancel_token.wake = wake
         check_cancelled()
     with suppress(Empty):
         woken.get(timeout=None if seconds == inf else seconds)
@@ -124,14 +128,14 @@ def wait_blocking(future: Future[Any], seconds: float = inf, *, shield: bool = F
 
 def check_cancelled() -> None:
     """Raise `ThreadCancelled` if this thread's work is cancelled and it has not been told yet."""
-    interruption = this_thread.interruption
-    if interruption is not None and interruption.is_pending:
-        interruption.is_pending = False
+    cancel_token = this_thread.cancel_token
+    if cancel_token is not None and cancel_token.is_pending:
+        cancel_token.is_pending = False
         raise ThreadCancelled
 
 
 def check_may_block() -> None:
-    """Refuse to block a loop that the awaited work may need. A program's own asyncio loop is its affair."""
+    """Refuse to block a loop that the awaited work may need. A program's own loop is not checked."""
     asyncio = sys.modules.get("asyncio")
     is_on_our_asyncio = asyncio and CALLING_TRIO.get() and asyncio._get_running_loop()
     if is_on_our_asyncio or trio.lowlevel.in_trio_run():

@@ -1,22 +1,27 @@
 """JSON in and out: reads every ProtoJSON spelling, writes the canonical one."""
 
 import math
+import re
 from array import array
+from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from .errors import InvalidParams, LimitExceeded, ParseError
-from .normalize import canonical_spelling
 
 T = TypeVar("T")
+_Rewrite: TypeAlias = Callable[[Any], Any]
 
 encode = msgspec.json.Encoder().encode
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?([eE][+-]?\d{1,4})?", re.ASCII)
+_NANOSECONDS = re.compile(r"(?<=\.\d{6})\d{1,3}(?!\d)")
 
 
 @cache
@@ -41,14 +46,14 @@ def decode(payload: bytes | msgspec.Raw, kind: type[T]) -> T:
 def convert(value: object, kind: type[T]) -> T:
     """Read a protocol object from JSON that is already parsed."""
     try:
-        return msgspec.convert(canonical_spelling(kind)(value), kind)  # type: ignore[arg-type]
+        return msgspec.convert(_normalizer(kind)(value), kind)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:
         raise InvalidParams(_shortened(str(error))) from None
 
 
-def _shortened(complaint: str) -> str:
+def _shortened(message: str) -> str:
     # msgspec quotes a bad enum value whole, and puts the path last.
-    return complaint if len(complaint) < 300 else f"{complaint[:100]}...{complaint[-150:]}"
+    return message if len(message) < 300 else f"{message[:100]}...{message[-150:]}"
 
 
 def check_depth(payload: bytes, max_json_depth: int) -> None:
@@ -83,3 +88,95 @@ def _is_finite(value: object) -> bool:
     if isinstance(value, dict):
         return all(map(_is_finite, value.values()))
     return all(map(_is_finite, value)) if isinstance(value, list | tuple) else True
+
+
+@cache
+def _normalizer(kind: type) -> _Rewrite:
+    """Rewrites any ProtoJSON spelling of a value into the one that msgspec reads.
+
+    What is still wrong afterwards is left as it is, so that msgspec reports it with its path.
+    """
+    return _rewrite_for(inspect.type_info(kind))
+
+
+def _rewrite_for(info: inspect.Type) -> _Rewrite:
+    match info:
+        case inspect.StructType():
+            return _struct(info)
+        case inspect.UnionType():
+            return _rewrite_for(next(t for t in info.types if not isinstance(t, inspect.NoneType)))
+        case inspect.VarTupleType():
+            item = _rewrite_for(info.item_type)
+            return lambda value: [item(v) for v in value] if type(value) is list else value
+        case inspect.DictType() if not isinstance(info.value_type, inspect.AnyType):
+            entry = _rewrite_for(info.value_type)
+            return lambda value: {k: entry(v) for k, v in value.items()} if type(value) is dict else value
+        case inspect.EnumType():
+            return _enum(tuple(member.value for member in info.cls))
+        case inspect.IntType():
+            return _integer
+        case inspect.BytesType():
+            return _base64
+        case inspect.DateTimeType():
+            # Rounding to microseconds could carry past the year 9999.
+            return lambda value: _NANOSECONDS.sub("", value) if type(value) is str else value
+        case _:
+            return lambda value: value
+
+
+def _struct(info: inspect.StructType) -> _Rewrite:
+    fields = {}
+    for field in info.fields:
+        keeps_null = isinstance(field.type, inspect.AnyType)
+        rule = field.encode_name, _rewrite_for(field.type), keeps_null
+        fields[field.name] = fields[field.encode_name] = rule
+    # ProtoJSON writers leave out empty values, even of required fields.
+    empty = {f.encode_name: zero for f in info.fields if f.required and (zero := _zero(f.type)) is not None}
+
+    def rewrite(value: Any) -> Any:
+        if type(value) is not dict:
+            return value
+        result = dict(empty)
+        for key, item in value.items():
+            if key in fields:
+                name, rewrite_item, keeps_null = fields[key]
+                if item is not None or keeps_null:
+                    result[name] = rewrite_item(item)
+        return result
+
+    return rewrite
+
+
+def _zero(info: inspect.Type) -> Any:
+    match info:
+        case inspect.StrType():
+            return ""
+        case inspect.IntType():
+            return 0
+        case inspect.VarTupleType():
+            return ()
+        case inspect.DictType():
+            return {}
+        case inspect.EnumType():
+            return next(iter(info.cls)).value
+        case _:
+            return None
+
+
+def _enum(names: tuple[str, ...]) -> _Rewrite:
+    def rewrite(value: Any) -> Any:
+        number = _integer(value)
+        return names[number] if type(number) is int and 0 <= number < len(names) else value
+
+    return rewrite
+
+
+def _integer(value: Any) -> Any:
+    number = float(value) if type(value) is str and _NUMBER.fullmatch(value) else value
+    return int(number) if type(number) is float and number.is_integer() else value
+
+
+def _base64(value: Any) -> Any:
+    if type(value) is not str:
+        return value
+    return value.replace("-", "+").replace("_", "/") + "=" * (-len(value) % 4)

@@ -162,7 +162,7 @@ class ErrorCodes(NamedTuple):
     reason: str
 
 
-# Where two rows share a code, the first is what the code means without a reason.
+# Where rows share a code, a client takes the first unless the error's reason names another.
 CODES: Mapping[type[Any], ErrorCodes] = MappingProxyType(
     {
         ParseError: ErrorCodes(-32700, 400, "INVALID_ARGUMENT", "JSON_PARSE"),

@@ -87,7 +87,7 @@ def _query_value(name: str, value: str) -> object:
     return value
 
 
-def spell(operation: Operation, request: Any) -> tuple[str, str, bytes]:
+def write_request(operation: Operation, request: Any) -> tuple[str, str, bytes]:
     """The method, the path with its query, and the body by which a client makes this request."""
     method, path = next(
         (method, path)

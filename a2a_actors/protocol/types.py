@@ -18,7 +18,7 @@ Int32: TypeAlias = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 
 
 class Wire(Struct, frozen=True, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
-    """A protocol object. Unknown keys fail the fast decode so that the codec gets to normalise them."""
+    """A protocol object. Unknown keys fail the fast decode, so the codec then tries other spellings."""
 
 
 # Members stand in the order of their protobuf numbers. Mixing in `str` makes them quick to hash.

@@ -3,7 +3,7 @@
 from ..net.pem import PemContext
 from ..protocol.card import SecurityScheme
 from ..protocol.errors import InvalidSignature
-from ..protocol.signatures import CardSigner, verify_card
+from ..signatures import CardSigner, verify_card
 from .http.tls import tls_context
 from .listener import serve
 from .security.identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens

@@ -10,8 +10,8 @@ from msgspec import structs
 
 from ..protocol import codec, grpc, rest, v03, websocket
 from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface, SecurityRequirement, StringList
-from ..protocol.signatures import CardSigner
 from ..protocol.v03.card import card_for_both
+from ..signatures import CardSigner
 from .http.messages import JSON, RequestHead, Response, host_and_port
 from .security.auth import Gate
 

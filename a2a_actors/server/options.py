@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypedDict
 
 from ..protocol.errors import ConfigError
-from ..protocol.signatures import CardSigner
+from ..signatures import CardSigner
 from .security.identity import Authenticator
 
 MAX_WEBSOCKET_CALLS = 1000

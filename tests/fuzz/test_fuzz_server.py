@@ -103,7 +103,7 @@ _queries = st.dictionaries(st.sampled_from([*_QUERY_NAMES, "id", "tenant", "mess
 @fuzz(calls(), _queries, st.data())
 def test_rest(call, query, data):
     operation, params = call
-    method, target, body = rest.spell(operation, codec.convert(params, operation.request_type))
+    method, target, body = rest.write_request(operation, codec.convert(params, operation.request_type))
     if query:
         target += "?&"["?" in target] + urlencode(query, errors="surrogatepass")
     match data.draw(st.sampled_from(["nothing", "target", "body"])):

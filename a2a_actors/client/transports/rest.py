@@ -9,7 +9,7 @@ from ...net.headers import Headers
 from ...net.http import Response
 from ...protocol.errors import CODES, A2AError, InvalidAgentResponse, InvalidParams
 from ...protocol.requests import Empty, Operation
-from ...protocol.rest import spell
+from ...protocol.rest import write_request
 from ...protocol.types import Event
 from .base import Reply, decoded, encoded
 from .errors import http_error
@@ -52,7 +52,7 @@ def _read(operation: Operation, response: Response, payload: bytes) -> Any:
 class RestTransport(HttpTransport):
     async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
         encoded(request)  # refuses what JSON would not carry intact
-        method, route, body = spell(operation, request)
+        method, route, body = write_request(operation, request)
         path, _, query = self.endpoint.url.target.partition("?")
         target = path.rstrip("/") + route + (f"{'&' if '?' in route else '?'}{query}" if query else "")
         url = structs.replace(self.endpoint.url, target=target)

@@ -52,7 +52,7 @@ def message_of(message: sdk.Message) -> Message:
 
 
 def options_of(card: sdk.AgentCard) -> dict[str, Any]:
-    """What the card says of the agent. Its addresses and capabilities are the runtime's to state."""
+    """What the card says of the agent. The runtime states the addresses and capabilities itself."""
     if card.security_requirements:
         raise ConfigError(
             "The card has security_requirements, which nothing here would enforce. "

@@ -1,7 +1,7 @@
 """Protocol objects to and from protobuf's binary form. Needs the extra `grpc`.
 
 `data` and `metadata` travel as `google.protobuf.Struct`, whose numbers are doubles and which parsers read
-only so deep. A value that would not arrive as it is, is refused in both directions.
+only so deep. A value that they would change is refused in both directions.
 """
 
 import math
@@ -25,7 +25,7 @@ T = TypeVar("T")
 MAX_STRUCT_DEPTH = 30
 MAX_STRUCT_INTEGER = 2**53
 
-# An error travels in headers, of which gRPC's clients take 8 KiB. Its text is there twice, once escaped.
+# An error travels in headers, of which gRPC's clients take 8 KiB. They hold its text twice.
 _LONGEST_ERROR_TEXT = 1100
 
 _Writer: TypeAlias = Callable[[Any, Any], object]
@@ -50,12 +50,12 @@ def decode(payload: bytes, kind: type[T]) -> T:
     fields = _reader_of(message.DESCRIPTOR)(message)
     try:
         return msgspec.convert(fields, kind)
-    except msgspec.ValidationError:  # perhaps only since a required field is empty, and so left out
+    except msgspec.ValidationError:  # protobuf omits empty fields, and the slower path fills them in
         return codec.convert(fields, kind)
 
 
 def encode_error(error: A2AError, code: int) -> tuple[str, bytes]:
-    """Its text, and its `google.rpc.Status`."""
+    """The error's shortened text, and its serialized `google.rpc.Status`."""
     text = _shortened(str(error))
     metadata = {name: _shortened(value) for name, value in error.metadata.items()}
     status = message_class(Status)(code=code, message=text)

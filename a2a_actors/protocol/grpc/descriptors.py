@@ -22,7 +22,7 @@ from ..types import Event, Int32, Part, Wire
 PACKAGE = "lf.a2a.v1"
 
 
-# The messages of `google.rpc` that carry an error. No name of theirs travels but in `type_url`.
+# The messages of `google.rpc` that carry an error. Their package never reaches the wire, so ours will do.
 class Detail(Wire, frozen=True, kw_only=True):
     type_url: str = ""
     value: bytes = b""

@@ -78,7 +78,7 @@ def params_down(operation: Operation, params: JsonObject) -> JsonObject:
 
 
 def result_down(operation: Operation, result: JsonObject) -> Any:
-    """For any operation but the extended card, which is `v03_card`'s."""
+    """For any operation but the extended card, which `v03.card` translates."""
     if operation in (Operation.GET, Operation.CANCEL):
         return event_down({"task": result})
     if operation in (Operation.CREATE_PUSH, Operation.GET_PUSH):
@@ -155,9 +155,8 @@ def params_up(operation: Operation, params: Any) -> Any:
                 raise InvalidParams("configuration.blocking must be true or false.")
             if blocking is False:
                 configuration["returnImmediately"] = True
-            if (
-                config := _take(configuration, "pushNotificationConfig", "push_notification_config")
-            ) is not None:
+            config = _take(configuration, "pushNotificationConfig", "push_notification_config")
+            if config is not None:
                 configuration["taskPushNotificationConfig"] = _config_up({"pushNotificationConfig": config})
     elif operation is Operation.CREATE_PUSH:
         return _config_up(params)
@@ -168,7 +167,7 @@ def params_up(operation: Operation, params: Any) -> Any:
 
 
 def result_up(operation: Operation, result: Any) -> Any:
-    """For any operation but the extended card, which is `v03_card`'s."""
+    """For any operation but the extended card, which `v03.card` translates."""
     if operation in (Operation.GET, Operation.CANCEL):
         return _task_up(result)
     if operation in (Operation.CREATE_PUSH, Operation.GET_PUSH):

@@ -16,7 +16,7 @@ from ...net.http import USER_AGENT, HttpClient
 from ...net.url import Url
 from ...protocol.card import HTTPAuthSecurityScheme, SecurityScheme
 from ...protocol.errors import A2AError, ConfigError, LimitExceeded, Unauthenticated, Unavailable
-from ...protocol.signatures import ALGORITHMS
+from ...signatures import ALGORITHMS
 from .identity import Credentials, Identity
 
 if TYPE_CHECKING:

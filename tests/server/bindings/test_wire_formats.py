@@ -161,7 +161,7 @@ def test_every_rest_request_reads_back_as_it_was_spelled(operation, tenant):
     }
     fields |= {"includeArtifacts": True, "status": 2, "statusTimestampAfter": "2030-01-01T00:00:00+02:00"}
     original = codec.convert(fields | message("a"), operation.request_type)
-    method, target, body = rest.spell(operation, original)
+    method, target, body = rest.write_request(operation, original)
     path, _, query = target.partition("?")
     location = rest.locate(method, path)
     assert (location.operation, rest.read_request(location, query, body)) == (operation, original)

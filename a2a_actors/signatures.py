@@ -11,10 +11,10 @@ from typing import Any, final
 import msgspec
 from msgspec import structs
 
-from ..extras import require_extra
-from .card import AgentCard, AgentCardSignature
-from .codec import encode
-from .errors import ConfigError, InvalidSignature
+from .extras import require_extra
+from .protocol.card import AgentCard, AgentCardSignature
+from .protocol.codec import encode
+from .protocol.errors import ConfigError, InvalidSignature
 
 # Never "none", and no shared secrets: with those, a public key would do to forge a signature.
 ALGORITHMS = ("ES256", "ES384", "ES512", "EdDSA", "RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
