@@ -21,6 +21,7 @@ from ..protocol.types import Message, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, Sighting, outgoing
 from .config import AgentConfig, common_headers, secrets_of
 from .discovery import CardResolver, choose_interface
+from .stream.dedupe import Deduplicator
 from .stream.reconnect import RemoteStream
 from .tool import AgentTool
 from .transports.base import EXTENSIONS_HEADER, Endpoint
@@ -154,7 +155,7 @@ class RemoteAgent(AgentHandle):
 
     async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
         configuration = sending.request.configuration
-        async with self._new_send_stream(sending, sighting, shows_events=False) as stream:
+        async with self._new_send_stream(sending, sighting, yields_events=False) as stream:
             task = stream.task if configuration.return_immediately else await stream.result()
         if (length := configuration.history_length) is not None:
             return structs.replace(task, history=task.history[-length:] if length else ())
@@ -165,9 +166,9 @@ class RemoteAgent(AgentHandle):
             return await stream.result()
 
     def _stream(self, sending: Outgoing) -> RemoteStream:
-        return self._new_send_stream(sending, Sighting(), shows_events=True)
+        return self._new_send_stream(sending, Sighting(), yields_events=True)
 
-    def _new_send_stream(self, sending: Outgoing, sighting: Sighting, *, shows_events: bool) -> RemoteStream:
+    def _new_send_stream(self, sending: Outgoing, sighting: Sighting, *, yields_events: bool) -> RemoteStream:
         if sending.request.configuration.task_push_notification_config is not None:
             self._check_push()
         runs_once = self._has_idempotency_keys
@@ -179,26 +180,19 @@ class RemoteAgent(AgentHandle):
             sending = structs.replace(sending, idempotency_key=new_id())
         return self._new_stream(
             sighting,
-            lambda stream: stream.begin_sending(sending, runs_once=runs_once, shows_events=shows_events),
+            lambda stream: stream.begin_sending(sending, runs_once=runs_once, yields_events=yields_events),
             until_settled=True,
         )
 
     def _new_stream(
         self, sighting: Sighting, begin: Callable[[RemoteStream], Awaitable[None]], *, until_settled: bool
     ) -> RemoteStream:
-        can_stream = bool(self.card.capabilities.streaming)
         # In 0.3 a subscription need not open with a snapshot. It does where a2a_actors serves it.
-        can_subscribe = can_stream and (
-            version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
-        )
-        return RemoteStream(
-            self._rpc,
-            sighting,
-            begin,
-            can_stream=can_stream,
-            can_subscribe=can_subscribe,
-            until_settled=until_settled,
-        )
+        has_snapshots = version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
+        can_stream = bool(self.card.capabilities.streaming)
+        dedupe = Deduplicator(sighting, self.config.limits.max_task_bytes, until_settled=until_settled)
+        dedupe.can_subscribe = can_stream and has_snapshots
+        return RemoteStream(self._rpc, dedupe, begin, can_stream=can_stream)
 
     @property
     def _has_idempotency_keys(self) -> bool:

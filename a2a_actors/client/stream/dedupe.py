@@ -37,8 +37,8 @@ class Deduplicator:
         self.position: str | None = None  # the id of the last event taken
         self.builder: TaskBuilder | None = None
         self.has_ended = False
-        self.has_news = False
-        self.can_join = True  # False once a subscription has opened without a snapshot
+        self.has_progressed = False
+        self.can_subscribe = True  # False once a subscription has opened without a snapshot
         # The task before our message. What the first snapshot has beyond it is emitted as chunks.
         self.before: Task | None = None
         # The question being answered. Other servers go on showing it until the next turn reports.
@@ -58,30 +58,30 @@ class Deduplicator:
         self._expects_snapshot = True
         return self.position
 
-    def take(self, items: list[Result]) -> bool:
+    def take(self, results: list[Result]) -> bool:
         """Returns whether the stream that they came from is worth reading on."""
-        for item in items:
-            event_id, event = item
+        for result in results:
+            event_id, event = result
             opens_subscription, self._expects_snapshot = self._expects_snapshot, False
             if opens_subscription and event.task is None:
-                self.can_join = False  # Without a snapshot, missed events cannot be recovered.
+                self.can_subscribe = False  # Without a snapshot, missed events cannot be recovered.
                 return False
             if (chunk := event.artifact_update) is not None:
                 builder = self._builder_for(chunk.task_id, chunk.context_id)
                 builder.add_chunk(chunk.artifact, append=chunk.append, is_last=chunk.last_chunk)
-                self._emit(item)
+                self._emit(result)
             elif (update := event.status_update) is not None:
                 self._builder_for(update.task_id, update.context_id)
                 self.answered = None
                 if self._may_have_gaps and update.status.state in self._last_states:
-                    self.unconfirmed = item
+                    self.unconfirmed = result
                     return False
-                self._emit_status(item)
+                self._emit_status(result)
             elif event.task is not None:
                 if not self._take_snapshot(event_id, event.task, opens_subscription):
                     return False
             elif event.message is not None:
-                self._take_message(item, event.message)
+                self._take_message(result, event.message)
             if self.has_ended:
                 return False
         return True
@@ -146,7 +146,7 @@ class Deduplicator:
             self.ready[-1] = event_id, chunks[-1]
         self.position = event_id
 
-    def _take_message(self, item: Result, message: Message) -> None:
+    def _take_message(self, result: Result, message: Message) -> None:
         if self.builder is None:
             status = TaskStatus(state=TaskState.COMPLETED, message=message)
             task = Task(id=message.task_id, context_id=message.context_id, status=status)
@@ -154,7 +154,7 @@ class Deduplicator:
             self.has_ended = True
         else:
             self.builder.add_message(message)
-        self._emit(item)
+        self._emit(result)
 
     def _builder_for(self, task_id: str, context_id: str) -> TaskBuilder:
         if self.builder is None:  # the agent left out the Task that a stream opens with
@@ -169,17 +169,17 @@ class Deduplicator:
         if task_id and self.sighting.task_id not in ("", task_id):
             raise invalid_response("The agent sent an event of another task.", task_id)
 
-    def _emit_status(self, item: Result) -> None:
-        update = item[1].status_update
+    def _emit_status(self, result: Result) -> None:
+        update = result[1].status_update
         assert self.builder is not None and update is not None
         self.builder.set_status(update.status, update.metadata)
         self.has_ended = update.status.state in self._last_states
-        self._emit(item)
+        self._emit(result)
 
-    def _emit(self, item: Result) -> None:
-        self.ready.append(item)
-        self.position = item[0]
-        self.has_news = True
+    def _emit(self, result: Result) -> None:
+        self.ready.append(result)
+        self.position = result[0]
+        self.has_progressed = True
 
 
 def _is_same_question(status: TaskStatus, question: TaskStatus) -> bool:

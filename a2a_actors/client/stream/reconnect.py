@@ -22,7 +22,7 @@ from ...protocol.errors import (
 )
 from ...protocol.requests import GetTaskRequest, Operation, SubscribeToTaskRequest
 from ...protocol.types import Event, Task, TaskState, TaskStatus
-from ...runtime.handle import EventStream, Outgoing, Sighting
+from ...runtime.handle import EventStream, Outgoing
 from ..transports.errors import FellBehind
 from ..transports.retry import RpcClient, TimedReply, jittered, pause_asked_for, with_retries
 from .dedupe import Deduplicator
@@ -43,20 +43,17 @@ class RemoteStream(EventStream):
     def __init__(
         self,
         rpc: RpcClient,
-        sighting: Sighting,
+        dedupe: Deduplicator,
         begin: Callable[["RemoteStream"], Awaitable[None]],
         *,
         can_stream: bool,
-        can_subscribe: bool,
-        until_settled: bool,
     ) -> None:
         self._rpc = rpc
         self._limits = rpc.limits
         self._begin = begin
         self._can_stream = can_stream
-        self._dedupe = Deduplicator(sighting, rpc.limits.max_task_bytes, until_settled=until_settled)
-        self._dedupe.can_join = can_subscribe
-        self._ready = self._dedupe.ready
+        self._dedupe = dedupe
+        self._ready = dedupe.ready
         self._reply: TimedReply | None = None
         self._has_received = False  # whether the current reply has brought a result
         self._must_poll = False
@@ -114,7 +111,7 @@ class RemoteStream(EventStream):
 
     # Each stream begins in one of these three ways.
 
-    async def begin_sending(self, sending: Outgoing, *, runs_once: bool, shows_events: bool) -> None:
+    async def begin_sending(self, sending: Outgoing, *, runs_once: bool, yields_events: bool) -> None:
         dedupe, request = self._dedupe, sending.request
         operation = Operation.STREAM
         if request.configuration.return_immediately or not self._can_stream:
@@ -122,8 +119,8 @@ class RemoteStream(EventStream):
             configuration = structs.replace(request.configuration, return_immediately=True)
             request = structs.replace(request, configuration=configuration)
         if not request.message.task_id:
-            dedupe.before = _NO_TASK if shows_events else None
-        elif shows_events or not runs_once:
+            dedupe.before = _NO_TASK if yields_events else None
+        elif yields_events or not runs_once:
             dedupe.before = await self._get(request.message.task_id, history_length=0)
             # An agent that honours keys names the task only after it has taken the message.
             if dedupe.before.state.is_parked and not runs_once:
@@ -224,15 +221,15 @@ class RemoteStream(EventStream):
                 self._failure = error  # raised once the events before it are read
 
     async def _read(self, reply: TimedReply) -> None:
-        items, dedupe = await reply.receive(), self._dedupe
-        if items is None:
+        results, dedupe = await reply.receive(), self._dedupe
+        if results is None:
             self._on_clean_end(reply.operation)
-        elif items:
+        elif results:
             self._has_received, self._unreachable_since = True, None
             if reply.operation.streams:
-                if dedupe.take(items) or dedupe.has_ended:
+                if dedupe.take(results) or dedupe.has_ended:
                     return
-            elif isinstance(response := items[0][1], Task):
+            elif isinstance(response := results[0][1], Task):
                 dedupe.take_poll(response)
             else:
                 dedupe.take([(None, Event(task=response.task, message=response.message))])
@@ -275,16 +272,16 @@ class RemoteStream(EventStream):
         return True
 
     def _schedule_resume(self, at_least: float = 0) -> None:
-        """Resume at once after a stream that made progress. Otherwise back off, up to `poll_interval`."""
-        if self._dedupe.has_news and not self._will_poll:
+        """Resume quickly after a stream that made progress. Otherwise back off, up to `poll_interval`."""
+        if self._dedupe.has_progressed and not self._will_poll:
             self._pause = 0
-        self._dedupe.has_news = False
+        self._dedupe.has_progressed = False
         self._pause = min(self._pause * 2 or _FIRST_PAUSE, self._limits.poll_interval)
         self._next_try = trio.current_time() + at_least + jittered(self._pause)
 
     @property
     def _will_poll(self) -> bool:
-        return self._must_poll or not self._dedupe.can_join
+        return self._must_poll or not self._dedupe.can_subscribe
 
     def _resume_request(self) -> tuple[Operation, Any, list[tuple[str, str]]]:
         if self._will_poll:

@@ -74,14 +74,14 @@ class _Channel:
         self._calls: dict[grpc.aio.Channel, int] = {}
 
     async def call(
-        self, operation: Operation, request: bytes, headers: Headers, items: ThreadChannel[Result]
+        self, operation: Operation, request: bytes, headers: Headers, results: ThreadChannel[Result]
     ) -> None:
-        """Put each response into `items`, as fast as they are taken out."""
+        """Put each response into `results`, as fast as they are taken out."""
         channel = self._current = self._current or self._open()
         self._calls[channel] = self._calls.get(channel, 0) + 1
         try:
             await self._connect(channel)
-            await self._run_call(channel, operation, request, headers, items)
+            await self._run_call(channel, operation, request, headers, results)
             return
         except grpc.aio.AioRpcError as error:
             failure = self._error_for(error, operation)  # Raised below, since the cause quotes the peer.
@@ -129,21 +129,21 @@ class _Channel:
         operation: Operation,
         request: bytes,
         headers: Headers,
-        items: ThreadChannel[Result],
+        results: ThreadChannel[Result],
     ) -> None:
         method = f"/{SERVICE}/{operation.method}"
         start: Any = channel.unary_stream(method) if operation.streams else channel.unary_unary(method)
         call = start(request, metadata=[(name.lower(), value) for name, value in revealed(headers)])
         try:
             if not operation.streams:
-                await items.put((None, self._decoded(await call, operation)))
+                await results.put((None, self._decoded(await call, operation)))
                 return
             first = str((await call.initial_metadata()).get(FIRST_EVENT_ID))
             number = int(first) if first.isascii() and first.isdigit() and len(first) < 20 else None
             while isinstance(payload := await call.read(), bytes):
-                item = None if number is None else str(number), self._decoded(payload, operation)
-                await items.put(
-                    item, fills=len(payload) * _EVENTS_AHEAD > self._endpoint.limits.max_unread_bytes
+                result = None if number is None else str(number), self._decoded(payload, operation)
+                await results.put(
+                    result, fills=len(payload) * _EVENTS_AHEAD > self._endpoint.limits.max_unread_bytes
                 )
                 number = None if number is None else number + 1
         finally:
@@ -214,14 +214,14 @@ def _credentials(given: ssl.SSLContext | None) -> grpc.ChannelCredentials:
 
 @final
 class _GrpcReply(Reply):
-    def __init__(self, transport: "GrpcTransport", job: Job[None], items: ThreadChannel[Result]) -> None:
-        self._transport, self._job, self._items = transport, job, items
+    def __init__(self, transport: "GrpcTransport", job: Job[None], results: ThreadChannel[Result]) -> None:
+        self._transport, self._job, self._results = transport, job, results
         transport.jobs.add(job)
-        job.done.add_callback(lambda: items.close(job.done.value[1]))
+        job.done.add_callback(lambda: results.close(job.done.value[1]))
 
     async def receive(self) -> list[Result] | None:
         try:
-            return await self._items.take_all() or None
+            return await self._results.take_all() or None
         except _NotConnected as error:
             failure = error
         # gRPC does not say why it cannot connect, so connect ourselves to get an error that does.
@@ -277,11 +277,11 @@ class GrpcTransport(Transport):
         if problem := _metadata_problem(headers):
             raise InvalidParams(problem)
         payload = protobuf.encode(encoded(request), operation.request_type)
-        items: ThreadChannel[Result] = ThreadChannel(_EVENTS_AHEAD)
+        results: ThreadChannel[Result] = ThreadChannel(_EVENTS_AHEAD)
         job = self._portal.start(
-            self._channel.call, operation, payload, [*self.endpoint.headers, *headers], items
+            self._channel.call, operation, payload, [*self.endpoint.headers, *headers], results
         )
-        return _GrpcReply(self, job, items)
+        return _GrpcReply(self, job, results)
 
 
 def _metadata_problem(headers: Headers) -> str | None:

@@ -69,13 +69,13 @@ class _HttpReply(Reply):
             self._parser = EventParser(self._limits.max_event_bytes)
         if (received := await response.read_some()) is None:
             return None
-        items: list[Result] = []
+        results: list[Result] = []
         try:
             for event_id, data in self._parser.feed(received):
-                items.append((event_id, self._read(operation, response, data)))
+                results.append((event_id, self._read(operation, response, data)))
         except A2AError as error:
             self._error = error  # Raised by the next call, so that the events before it are not lost.
-        return items
+        return results
 
     def close(self) -> None:
         self._response.close()

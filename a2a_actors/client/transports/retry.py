@@ -43,10 +43,10 @@ class TimedReply:
             self._deadline = trio.current_time() + limits.stream_idle_timeout
         try:
             with trio.CancelScope(deadline=self._deadline):
-                items = await self._reply.receive()
+                results = await self._reply.receive()
                 if streams:
                     self._deadline = None
-                return items
+                return results
         except A2AError as error:
             redact(error, self._rpc.secrets)
             raise
@@ -105,9 +105,9 @@ class RpcClient:
 
         async def attempt() -> Any:
             with closing(await self.start(operation, request)) as reply:
-                while (items := await reply.receive()) is not None:
-                    if items:
-                        return items[0][1]
+                while (results := await reply.receive()) is not None:
+                    if results:
+                        return results[0][1]
             raise invalid_response("The agent's reply is empty.")
 
         # A push config without an id would be created twice.
@@ -136,9 +136,9 @@ def _may_retry(error: ConnectionFailed | Unavailable, is_repeatable: bool) -> bo
         # A proxy also says 503 when the agent dropped a request that it had begun. Only 429 is a refusal.
         return is_repeatable or isinstance(error, RateLimited)
     # A timeout is not retried, because the call would then last several times its limit.
-    return not (isinstance(error, TimedOut) or error.is_permanent) and (
-        is_repeatable or not error.may_have_run
-    )
+    if isinstance(error, TimedOut) or error.is_permanent:
+        return False
+    return is_repeatable or not error.may_have_run
 
 
 def pause_asked_for(error: A2AError) -> float:

@@ -57,26 +57,26 @@ class _WebSocketReply(Reply):
         self.error: A2AError | None = None
         self.unread: list[_Frame] = []
         self.unread_bytes = 0
-        self.has_news = trio.Event()
+        self.wakeup = trio.Event()
 
     async def receive(self) -> list[Result] | None:
         if not (self.unread or self.has_ended):
-            await self.has_news.wait()
-            self.has_news = trio.Event()
+            await self.wakeup.wait()
+            self.wakeup = trio.Event()
         frames, self.unread, self.unread_bytes = self.unread, [], 0
         if not frames and self.has_ended:
             if self.error is not None:
                 raise self.error
             return None
         kind = self.operation.response_type
-        items: list[Result] = []
+        results: list[Result] = []
         try:
             for frame in frames:
                 result = Empty() if kind is Empty else decoded(bytes(frame.result), kind)
-                items.append((None if frame.event_id is None else str(frame.event_id), result))
+                results.append((None if frame.event_id is None else str(frame.event_id), result))
         except A2AError as error:
             self._calls.abandon(self, error)  # Raised by the next call, after the events before it.
-        return items
+        return results
 
     def close(self) -> None:
         self._calls.abandon(self, None)
@@ -89,7 +89,7 @@ class _Multiplexer:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self.socket = _Socket(endpoint, self)
-        self.is_ready = trio.Event()  # or has failed
+        self.is_ready = trio.Event()  # Also set when connecting fails.
         self.failure: A2AError | None = None
         self.load = 0  # calls in flight, or waiting for the connection to open
         self._ids = count(1)
@@ -133,7 +133,7 @@ class _Multiplexer:
         if self._in_flight.pop(call.id, None):
             self.load -= 1
         call.has_ended, call.error = True, error
-        call.has_news.set()
+        call.wakeup.set()
 
     def _post(self, call_id: int, message: str) -> None:
         self._outbox[call_id] = message
@@ -148,13 +148,13 @@ class _Multiplexer:
     def on_keep_alive(self) -> None:
         for call in self._in_flight.values():
             if call.is_answered:  # A request with no answer yet may have been lost, so let it time out.
-                call.has_news.set()
+                call.wakeup.set()
 
     def on_message(self, message: bytes) -> None:
         frame, limits = decoded(message, _Frame), self._endpoint.limits
         call = self._in_flight.get(frame.id) if type(frame.id) is int else None
         if call is None:
-            return  # it was on its way when the call was abandoned
+            return  # The message was already in flight when its call was abandoned.
         is_first, call.is_answered, streams = not call.is_answered, True, call.operation.streams
         if isinstance(error := frame.error, dict):
             self._end(call, remote_error(error.get("message"), error.get("data"), code=error.get("code")))
@@ -168,7 +168,7 @@ class _Multiplexer:
             call.unread.append(frame)
             # The opening snapshot is not counted. Otherwise a large one would end every resumed stream.
             call.unread_bytes += 0 if is_first else len(message)
-            call.has_news.set()
+            call.wakeup.set()
             if not streams:
                 self._end(call, None)
             elif call.unread_bytes > limits.max_unread_bytes:
@@ -251,7 +251,7 @@ class _Socket(trio.abc.Stream):
                 self._stream = await self._endpoint.connector.open(self._endpoint.url)
                 self._scope.relative_deadline = self._limits.connect_timeout
                 await self._serve()
-        except Exception as error:  # the library lets out whatever a peer provokes in its parsers
+        except Exception as error:  # trio-websocket does not wrap the errors of its parsers.
             self._failure = self._failure or self._error_for(error)
         finally:
             if self._stream is not None:
