@@ -14,8 +14,8 @@ import trio
 from ..behaviour.agent import Agent
 from ..protocol.errors import ConfigError
 from ..runtime.lifespan import open_runtime
-from ..server.asgi.scope import MountedExposure
-from ..server.options import SiteOptions, check_options
+from ..server.asgi.scope import AsgiOriginPolicy
+from ..server.options import SiteOptions
 from .handles import AsyncioRuntime, open_asyncio_runtime
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ class AsgiApp:
         }
         self._open_runtime = partial(open_asyncio_runtime, agent, **runtime_options)
         self._options = cast(SiteOptions, options)
-        check_options(self._options)
-        MountedExposure(self._options)  # so that a wrong setting is raised on the line that made it
+        AsgiOriginPolicy(self._options)  # so that a wrong setting is raised on the line that made it
         self._websocket = websocket
         self._is_entered = False
         self._running: tuple[AsyncioRuntime, AsgiSite] | None = None

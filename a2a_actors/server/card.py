@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from email.utils import formatdate, mktime_tz, parsedate_tz
 from functools import lru_cache
 from urllib.parse import urlsplit
@@ -9,30 +10,43 @@ from urllib.parse import urlsplit
 from msgspec import structs
 
 from ..protocol import codec, grpc, rest, v03, websocket
-from ..protocol.card import PROTOCOL_VERSION, AgentCard, AgentInterface, SecurityRequirement, StringList
+from ..protocol.card import (
+    PROTOCOL_VERSION,
+    AgentCard,
+    AgentInterface,
+    SecurityRequirement,
+    SecurityScheme,
+    StringList,
+)
 from ..protocol.v03.card import card_for_both
 from ..signatures import CardSigner
-from .http.messages import JSON, RequestHead, Response, host_and_port
-from .security.auth import Gate
+from .messages import JSON, Headers, RequestHead, Response, host_and_port
 
 _MAX_AGE = 300
 
 
 class Cards:
-    def __init__(self, card: AgentCard, gate: Gate, signer: CardSigner | None, *, speaks_0_3: bool) -> None:
+    def __init__(
+        self,
+        card: AgentCard,
+        schemes: Mapping[str, SecurityScheme],
+        signer: CardSigner | None,
+        *,
+        speaks_0_3: bool,
+    ) -> None:
         self._public = codec.encode(card)
-        self._schemes = dict(gate.schemes)
+        self._schemes = dict(schemes)
         self._signer = signer
         self._speaks_0_3 = speaks_0_3
         self._modified = int(time.time())
-        # Whoever carries the site sets these before its first request.
+        # The listener or the ASGI app sets these before the first request.
         self.has_websocket = True
         self.grpc_host, self.grpc_port = "", 0  # without a host, that of the card's own URL
-        # Some signatures differ each time, and a card should keep its ETag.
+        # Some algorithms sign differently each time, so without a cache the ETag would keep changing.
         self.finished = lru_cache(maxsize=32)(self._finish)
 
     def _finish(self, bare_card: bytes, url: str, version: str) -> bytes:
-        """The card of an agent at `url`. A reader that has not said it is of 1.0 may be of 0.3."""
+        """The card of an agent at `url`. Unless its reader asked for 1.0, it has the fields of 0.3 too."""
         socket_url = f"ws{url.removeprefix('http')}{websocket.PATH}"
         grpc_address = host_and_port(self.grpc_host or urlsplit(url).hostname or "", self.grpc_port)
         interfaces = [
@@ -57,7 +71,7 @@ class Cards:
             card = self._signer.sign(card)
         return codec.encode(card_for_both(card) if self._speaks_0_3 and version != PROTOCOL_VERSION else card)
 
-    def respond(self, head: RequestHead, url: str, version: str, varies_by: tuple[str, ...]) -> Response:
+    def respond(self, head: RequestHead, url: str, version: str, extra_headers: Headers) -> Response:
         body = self.finished(
             self._public, url, PROTOCOL_VERSION if version == PROTOCOL_VERSION else v03.VERSION
         )
@@ -66,7 +80,7 @@ class Cards:
             ("cache-control", f"max-age={_MAX_AGE}"),
             ("etag", tag),
             ("last-modified", formatdate(self._modified, usegmt=True)),
-            ("vary", ", ".join(varies_by)),
+            *extra_headers,
         )
         if (known_tags := head.headers.get("if-none-match")) is not None:
             is_current = tag in known_tags or known_tags == "*"

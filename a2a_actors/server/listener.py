@@ -4,6 +4,7 @@ Connections belong to the runtime and not to `serve`, so that when `serve` is ca
 still get the runtime's grace period.
 """
 
+import logging
 import socket
 import ssl
 from collections.abc import Mapping
@@ -14,18 +15,19 @@ from typing import Unpack
 
 import trio
 
-from ..actors.supervisor import Supervisor, logger
 from ..extras import require_extra
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
 from .http.connection import Connection
-from .http.messages import Site, host_and_port
-from .http.tls import TlsWire
-from .http.transport import Wire
-from .load import REFUSALS
+from .http.tls import TlsTransport
+from .http.transport import Transport
+from .load import MAX_REFUSALS
+from .messages import host_and_port
 from .options import SiteOptions, check_options
-from .routes import Routes
-from .security.origins import Exposure
+from .security.origins import OriginPolicy
+from .site import Site
+
+logger = logging.getLogger("a2a_actors")
 
 BACKLOG = 4096
 _ACCEPTS_PER_STEP = 64
@@ -65,8 +67,7 @@ async def serve(
                 raise ConfigError("The listener must be a TCP socket.")
             address = listener.getsockname()
             host = address[0]
-        exposure = _exposure(str(address[0]), options)
-        site = Routes(runtimes, exposure, options)
+        site = Site(runtimes, _checked_policy(str(address[0]), options), options)
         if listener is None:
             listener = stack.enter_context(socket.create_server(address, family=family, backlog=BACKLOG))
         listener.setblocking(False)
@@ -75,39 +76,37 @@ async def serve(
         site.own_url = f"{scheme}://{host_and_port(host, listener.getsockname()[1])}"
         if grpc_port is not None:
             require_extra("grpc", "grpc_port")
-            from .grpc.listener import GrpcPorts, serving_grpc
+            from .grpc.listener import serving_grpc
 
-            ports = GrpcPorts(str(address[0]), grpc_port, grpc_shares_port, grpc_public_address, tls)
-            await stack.enter_async_context(serving_grpc(site, runtimes, exposure, ports))
+            grpc = serving_grpc(site, str(address[0]), grpc_port, tls, grpc_public_address, grpc_shares_port)
+            await stack.enter_async_context(grpc)
         elif grpc_public_address:
             raise ConfigError("grpc_public_address needs a grpc_port.")
         task_status.started(site.own_url)
-        await _accept_forever(listener, site.gate.supervisor, site, tls)
+        await _accept_forever(listener, site, tls)
 
 
-def _exposure(address: str, options: SiteOptions) -> Exposure:
-    """Raises ConfigError, so it comes before any socket is opened."""
+def _checked_policy(address: str, options: SiteOptions) -> OriginPolicy:
+    """Raises ConfigError. Call it before opening a socket, so that an unsafe site never listens."""
     check_options(options)
-    exposure = Exposure(address, options)
-    if options.get("card_signer") and not exposure.public_url and ip_address(address).is_unspecified:
+    policy = OriginPolicy(address, options)
+    if options.get("card_signer") and not policy.public_url and ip_address(address).is_unspecified:
         raise ConfigError("A signed card names one address. Give it as --public-url, or public_url=.")
-    return exposure
+    return policy
 
 
 @trio.lowlevel.enable_ki_protection
-async def _accept_forever(
-    listener: socket.socket, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
-) -> None:
-    behind_since = inf
+async def _accept_forever(listener: socket.socket, site: Site, tls: ssl.SSLContext | None) -> None:
+    supervisor, behind_since = site.load.supervisor, inf
     while True:
         await trio.lowlevel.wait_readable(listener)
-        # A queue that stands in the kernel is hidden from `Pressure`, and none of it could be refused.
+        # The load shedder cannot see or refuse what waits in the kernel, so a lasting queue is taken whole.
         behind_since = min(behind_since, now := supervisor.now())
         is_standing = now - behind_since > supervisor.limits.max_loop_lag
         try:
             for _ in range(BACKLOG if is_standing else _ACCEPTS_PER_STEP):
                 connected, (peer, *_) = listener.accept()
-                _adopt(connected, peer, supervisor, site, tls)
+                _start_connection(connected, peer, site, tls)
         except BlockingIOError:
             behind_since = inf
         except ConnectionError:
@@ -117,17 +116,16 @@ async def _accept_forever(
             await trio.sleep(_PAUSE_WHEN_OUT_OF_DESCRIPTORS)
 
 
-def _adopt(
-    connected: socket.socket, peer: str, supervisor: Supervisor, site: Site, tls: ssl.SSLContext | None
-) -> None:
-    if site.load.connections >= supervisor.limits.max_connections + REFUSALS or supervisor.stopping:
+def _start_connection(connected: socket.socket, peer: str, site: Site, tls: ssl.SSLContext | None) -> None:
+    load = site.load
+    if load.connections >= load.limits.max_connections + MAX_REFUSALS or load.supervisor.stopping:
         connected.close()
         return
     connected.setblocking(False)
     with suppress(OSError):  # the peer may be gone already
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    refusal = site.load.refusal_if_full()  # before this connection is counted
+    refusal = load.refusal_if_full()  # before this connection is counted
     if connected.family == socket.AF_INET6 and "." in peer:
         peer = peer.removeprefix("::ffff:")
-    wire = Wire(connected, peer) if tls is None else TlsWire(connected, peer, tls)
-    supervisor.spawn(Connection(supervisor, site, wire).run, refusal)
+    transport = Transport(connected, peer) if tls is None else TlsTransport(connected, peer, tls)
+    load.supervisor.spawn(Connection(site, transport).run, refusal)

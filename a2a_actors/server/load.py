@@ -1,10 +1,11 @@
 """What a site has open, counted over all of its listeners and bindings. The counts change only on trio."""
 
 from ..actors.supervisor import Supervisor
-from ..protocol.errors import Unavailable
+from ..protocol.errors import InternalError, RequestTooLarge, Unavailable
+from .overload import LoadShedder
 
 # How many connections or calls past `max_connections` may be open just to be told that the server is full.
-REFUSALS = 256
+MAX_REFUSALS = 256
 
 _SMALL_REQUEST = 64 * 1024
 
@@ -13,15 +14,21 @@ class Load:
     """`supervisor` is that of the runtime that owns the site's connections and sets their limits."""
 
     def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor = supervisor
+        self.supervisor, self.limits = supervisor, supervisor.limits
+        self.shedder = LoadShedder(supervisor)
         self.connections = 0
         self.requests_in_flight = 0  # read, and not yet answered in full
         self.upload_bytes = 0  # of large requests that are still arriving
 
     def refusal_if_full(self) -> Unavailable | None:
-        if self.connections < (most := self.supervisor.limits.max_connections):
+        if self.connections < (most := self.limits.max_connections):
             return None
         return Unavailable(f"The server is at its limit max_connections={most}.")
+
+    def report_crash(self, error: Exception) -> InternalError:
+        """Log a fault in handling a request, and return what its caller may be told."""
+        self.supervisor.report_crash("route", error)
+        return InternalError("The server failed.")
 
 
 class Upload:
@@ -43,12 +50,17 @@ class Upload:
         if size == self._held:
             return
         load = self._load
-        others, most = load.upload_bytes - self._held, load.supervisor.limits.max_total_upload_size
+        others, most = load.upload_bytes - self._held, load.limits.max_total_upload_size
         self._held = 0 if others and others + size > most else size
         load.upload_bytes = others + self._held
         if self._held != size:
             load.supervisor.count("errors", "max_total_upload_size")
             raise no_room(most)
+
+
+def check_body_size(size: int, max_request_size: int) -> None:
+    if size > max_request_size:
+        raise RequestTooLarge.of("The request's body", "max_request_size", max_request_size)
 
 
 def no_room(max_total_upload_size: int) -> Unavailable:

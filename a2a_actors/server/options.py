@@ -1,22 +1,15 @@
 """The settings of a site, whatever carries its requests. docs/security.md says what each is for."""
 
-from collections.abc import Callable, Sequence
-from typing import TypedDict
+from collections.abc import Callable
 
 from ..protocol.errors import ConfigError
 from ..signatures import CardSigner
-from .security.identity import Authenticator
+from .security.origins import OriginOptions
 
 MAX_WEBSOCKET_CALLS = 1000
 
 
-class SiteOptions(TypedDict, total=False):
-    authenticator: Authenticator | None
-    public: bool  # anonymous callers from beyond this machine are wanted
-    public_url: str | None
-    allowed_hosts: Sequence[str]
-    cors_origins: Sequence[str]
-    trusted_proxies: Sequence[str]
+class SiteOptions(OriginOptions, total=False):
     rate_limit: float | None  # calls a second, for each caller
     rate_burst: int | None
     max_websocket_calls: int  # in flight on one connection
@@ -27,7 +20,7 @@ class SiteOptions(TypedDict, total=False):
 
 
 def check_options(options: SiteOptions) -> None:
-    """A misspelt setting must not leave a server unguarded."""
+    """Unknown settings are refused, because a misspelt one could leave the server unguarded."""
     if unknown := options.keys() - SiteOptions.__optional_keys__:
         raise ConfigError(
             f"There is no setting {min(unknown)}. Choose from {', '.join(SiteOptions.__annotations__)}."

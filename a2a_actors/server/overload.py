@@ -1,9 +1,9 @@
-"""Refuses messages while the CPU cannot keep up with them, so that those it takes are answered in time.
+"""Load shedding: refuses messages while the CPU cannot keep up, so that the others are answered in time.
 
-`max_running_turns` cannot see this overload: requests wait in sockets and in trio's queue, and all that shows
-is how late the event loop is. Nothing is refused until it has been very late for a while, or has taken on
-enough turns to be so, and so a burst of up to that much work is served whole. From then on each tick has a
-quota of messages, which follows what the loop can do promptly.
+`max_running_turns` cannot see this overload, because requests wait in sockets and in trio's run queue. The
+only sign of it is how late the event loop runs. Nothing is refused until the loop has been very late for a
+while, or has accepted enough turns to become so, which lets a burst of that size be served whole. From then
+on each tick has a quota of messages, which adapts to what the loop can do promptly.
 """
 
 from math import inf
@@ -18,14 +18,15 @@ _PATIENCE = 3
 
 _FIRST_QUOTA = 16
 _SHRINK, _GROW = 0.7, 1.1
-# A late tick in which fewer turns began was held up by something else, and says nothing of their cost.
+# A late tick that began fewer turns than this was held up by something else, and does not show their cost.
 _FAIR_SAMPLE = 16
 
 
 class _Backlog:
-    """The messages that a late loop has taken and not begun, and how many more it can afford.
+    """Estimates how many more messages a late loop can accept, from those that it has not begun yet.
 
-    Lateness alone tells too late: at five times capacity, each round is five times as long as the last.
+    Lateness alone shows overload too slowly: at five times capacity, each round of the loop takes five times
+    as long as the one before.
     """
 
     def __init__(self, supervisor: Supervisor) -> None:
@@ -45,12 +46,12 @@ class _Backlog:
         if is_late and begun >= _FAIR_SAMPLE:
             self._paces = self._paces[1], begun / took
             self._known_until = supervisor.now() + self._max_lag
-        # The better pace, so that one pause of the process refuses nothing.
+        # The faster of the two paces counts, so that a single pause of the process causes no refusal.
         return max(self._paces) * _PATIENCE * self._max_lag - min(self._waiting, supervisor.turns)
 
 
-class Pressure:
-    """Ticks only while messages are coming."""
+class LoadShedder:
+    """Measures the loop's lag with a timer, which runs only while messages are arriving."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -67,14 +68,14 @@ class Pressure:
         if not self._is_ticking:
             self._start_tick()
         elif self._supervisor.now() - self._last_tick > self._max_lag:
-            self.tell(None)  # or all that came in a long round could get in ahead of the alarm
+            self.tell(None)  # Otherwise every message of a long round could get in before the overdue tick.
         self._offered += 1
         if self._offered > self._quota:
             self._supervisor.count("errors", "max_loop_lag")
             raise Unavailable(f"The server has fallen behind, past its limit max_loop_lag={self._max_lag:g}.")
 
     def tell(self, _: None) -> None:
-        """The alarm."""
+        """One tick, which sets the quota for the next."""
         now, max_lag = self._supervisor.now(), self._max_lag
         took = now - self._last_tick
         is_late, has_refused = took > _PROMPT * max_lag, self._offered > self._quota

@@ -10,10 +10,10 @@ import trio.testing
 
 from a2a_actors import Ask, TaskPushNotificationConfig
 from a2a_actors.server.http.connection import Connection
-from a2a_actors.server.routes import Routes
-from a2a_actors.server.security.origins import Exposure
+from a2a_actors.server.security.origins import OriginPolicy
+from a2a_actors.server.site import Site
 from a2a_actors.testing import WebhookRecorder
-from tests.simulation.transports import BufferWire, Peer
+from tests.simulation.transports import BufferTransport, Peer
 from tests.support import agent_of, running
 
 # Stand for the ids of the runtime's tasks, and are as long.
@@ -49,9 +49,9 @@ async def _converse(pieces):
     async with running(_AGENT, push_sender=WebhookRecorder()) as runtime:
         ids = {FINISHED: (await runtime.send("hello")).id, PARKED: (await runtime.send("ask")).id}
         await runtime.create_push_config(ids[PARKED], TaskPushNotificationConfig(id="hook", url=WEBHOOK))
-        site = Routes({"": runtime}, Exposure("127.0.0.1", {}), {})
+        site = Site({"": runtime}, OriginPolicy("127.0.0.1", {}), {})
         peer, supervisor = _Peer(b"", 10**9), runtime.service.supervisor
-        supervisor.spawn(Connection(supervisor, site, BufferWire(peer, "127.0.0.1")).run)
+        supervisor.spawn(Connection(site, BufferTransport(peer, "127.0.0.1")).run)
         for piece in pieces:
             for placeholder, task_id in ids.items():
                 piece = piece.replace(placeholder.encode(), task_id.encode())

@@ -168,24 +168,21 @@ def test_http(data, lengths):
     event(said[9:12])
 
 
-def _parsed(pieces, *, remembers):
+def _parsed(pieces):
     parser, found = RequestParser(4096, SimpleNamespace(scheme="http", peer="", certificate=None)), []
     try:
         for piece in pieces:
             parser.feed(piece)
             while (body := parser.next_body()) is not None:
                 found.append((parser.head, body))
-                if not remembers:
-                    parser.forget()
     except A2AError:
         found.append("refused")
     return found
 
 
 @fuzz(garbled(pipelines()), cuts)
-def test_a_recognised_head_reads_as_h11_would_read_it(data, lengths):
-    pieces = in_pieces(data, lengths)
-    assert _parsed(pieces, remembers=True) == _parsed(pieces, remembers=False)
+def test_requests_read_the_same_however_their_bytes_are_split(data, lengths):
+    assert _parsed(in_pieces(data, lengths)) == _parsed([data])
 
 
 _HANDSHAKE = request(

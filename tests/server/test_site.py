@@ -7,9 +7,10 @@ import pytest
 import trio
 
 from a2a_actors import Agent, ConfigError, MemoryStore, PermissionDenied, serve
-from a2a_actors.server.http.messages import RequestHead
-from a2a_actors.server.routes import Routes
-from a2a_actors.server.security.origins import Exposure
+from a2a_actors.server.messages import RequestHead
+from a2a_actors.server.security.access import IdentityCache
+from a2a_actors.server.security.origins import OriginPolicy
+from a2a_actors.server.site import Site
 from tests import support
 from tests.server.helpers import CARD, TOKENS, refused, send, text
 from tests.server.raw import dial, echo, fetch, get, request
@@ -38,7 +39,8 @@ async def test_beyond_loopback_needs_authentication_or_public(host, no_listening
         with pytest.raises(ConfigError, match="--public"):
             await serve(runtime, host=host, port=0)
     assert (
-        Exposure(host, {"public": True}).is_exposed and Exposure(host, {"authenticator": TOKENS}).is_exposed
+        OriginPolicy(host, {"public": True}).is_exposed
+        and OriginPolicy(host, {"authenticator": TOKENS}).is_exposed
     )
 
 
@@ -96,15 +98,17 @@ async def test_which_hosts_and_origins_are_our_own():
 
 
 async def test_beyond_loopback_any_host_will_do_unless_some_are_named():
-    anywhere = Exposure("0.0.0.0", {"public": True})
-    assert anywhere.receive(head(host="any.test:8000"), "").base_url == "http://any.test:8000"
+    anywhere = OriginPolicy("0.0.0.0", {"public": True})
+    assert anywhere.check(head(host="any.test:8000"), "").base_url == "http://any.test:8000"
     with pytest.raises(PermissionDenied):
-        anywhere.receive(head(host="any.test", origin="https://evil.test"), "")
+        anywhere.check(head(host="any.test", origin="https://evil.test"), "")
     options = {"public": True, "allowed_hosts": ["named.test"]}
     async with running() as runtime:
-        site = Routes({"": runtime}, Exposure("0.0.0.0", options), options)
+        site = Site({"": runtime}, OriginPolicy("0.0.0.0", options), options)
         for path, status in ((CARD, 403), ("/healthz", 200), ("/readyz", 200)):
-            assert (await site.route(head(path, host="192.0.2.7")).respond(b"")).status == status
+            assert (
+                await site.route(head(path, host="192.0.2.7"), IdentityCache()).respond(b"")
+            ).status == status
 
 
 async def test_cors_is_opt_in():
@@ -160,8 +164,8 @@ async def test_the_card_names_the_public_url(options, base):
     ],
 )
 def test_the_client_is_the_first_hop_that_is_no_trusted_proxy(forwarded_for, client):
-    exposure = Exposure("127.0.0.1", {"trusted_proxies": ["192.0.2.0/24"]})
-    assert exposure.receive(head(host="localhost", x_forwarded_for=forwarded_for), "").address == client
+    policy = OriginPolicy("127.0.0.1", {"trusted_proxies": ["192.0.2.0/24"]})
+    assert policy.check(head(host="localhost", x_forwarded_for=forwarded_for), "").address == client
 
 
 async def test_the_cards_caching_headers():
@@ -220,7 +224,7 @@ async def test_health_and_readiness(autojump_clock, monkeypatch):
     async def statuses():
         await trio.sleep(1)
         return [
-            (await site.route(head(path, host="localhost")).respond(b"")).status
+            (await site.route(head(path, host="localhost"), IdentityCache()).respond(b"")).status
             for path in ("/healthz", "/readyz")
         ]
 
@@ -229,7 +233,7 @@ async def test_health_and_readiness(autojump_clock, monkeypatch):
 
     options = {"authenticator": TOKENS}
     async with running() as runtime:
-        site = Routes({"/a": runtime}, Exposure("127.0.0.1", options), options)
+        site = Site({"/a": runtime}, OriginPolicy("127.0.0.1", options), options)
         assert await statuses() == [200, 200]
         with monkeypatch.context() as patch:
             patch.setattr(MemoryStore, "load", hang)

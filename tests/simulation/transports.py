@@ -13,7 +13,7 @@ from a2a_actors.protocol.errors import CODES
 from a2a_actors.runtime.caller import Call
 from a2a_actors.runtime.reader import BatchReader
 from a2a_actors.server.http.connection import Connection
-from a2a_actors.server.http.transport import Wire
+from a2a_actors.server.http.transport import Transport
 
 _ERRORS = {codes.reason: kind for kind, codes in reversed(CODES.items())}
 _EVENT = re.compile(rb"(?:id: (\d+)\n)?data: (.*)\n\n")
@@ -45,7 +45,7 @@ async def call_over_http(replica, operation, params, tenant, key, after):
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
     peer = Peer(f"POST / HTTP/1.1\r\n{head}\r\n".encode() + body, replica.world.random.choice((300, 10**6)))
     supervisor = replica.service.supervisor
-    supervisor.spawn(Connection(supervisor, replica.site, BufferWire(peer, "127.0.0.1")).run)
+    supervisor.spawn(Connection(replica.site, BufferTransport(peer, "127.0.0.1")).run)
     try:
         while b"\r\n\r\n" not in peer.taken:
             await peer.read()
@@ -113,7 +113,7 @@ class Peer:
             await self.read()
 
 
-class BufferWire(Wire):
+class BufferTransport(Transport):
     __slots__ = ()
 
     async def receive(self):

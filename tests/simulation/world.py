@@ -23,8 +23,8 @@ from a2a_actors.protocol import ids
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.runtime.embedded import Runtime
 from a2a_actors.runtime.service import Service
-from a2a_actors.server.routes import Routes
-from a2a_actors.server.security.origins import Exposure
+from a2a_actors.server.security.origins import OriginPolicy
+from a2a_actors.server.site import Site
 from tests.simulation.callers import Caller
 from tests.simulation.database import FAULTS, Database, Link
 from tests.simulation.model import Model
@@ -103,7 +103,7 @@ class Replica:
 
     @cached_property
     def site(self):
-        return Routes({"": Runtime(self.service, ids.Scope())}, Exposure("127.0.0.1", {}), {})
+        return Site({"": Runtime(self.service, ids.Scope())}, OriginPolicy("127.0.0.1", {}), {})
 
     def wall_clock(self):
         return int((_EPOCH + self.skew + trio.current_time()) * 1e9)

@@ -14,7 +14,7 @@ from ...protocol.errors import ConfigError
 from ...runtime.embedded import Runtime
 from ...server import listener as serving
 from ...server.options import SiteOptions
-from ...server.security.origins import Exposure
+from ...server.security.origins import OriginPolicy
 from .loader import Served, split_target
 from .process import exit_at_the_latest
 from .workers import Worker, run_reloading, run_workers
@@ -39,7 +39,7 @@ def supervise(
     site: Any = {name: options[name] for name in options.keys() & SiteOptions.__optional_keys__}
     with _naming_listen_errors(options):
         family, *_, address = socket.getaddrinfo(options["host"], options["port"], type=socket.SOCK_STREAM)[0]
-        Exposure(str(address[0]), site)  # refuses unsafe settings before any socket is open
+        OriginPolicy(str(address[0]), site)  # refuses unsafe settings before any socket is open
         listener = socket.create_server(address, family=family, backlog=serving.BACKLOG)
     if reload:
         files = [Path(split_target(target)[1].rpartition(".py")[0] or ".") for target in targets]

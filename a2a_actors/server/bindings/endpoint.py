@@ -1,89 +1,152 @@
-"""What the routes of all bindings share: the caller's admission, and the headers of their responses."""
+"""What all bindings share: the service parameters (A2A section 3.2.6), admission, and error responses."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from math import ceil
-from typing import Any
+from typing import Any, ClassVar
+from urllib.parse import parse_qsl
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...actors.subscriber import Subscriber
-from ...protocol import v03
-from ...protocol.card import AgentCard
-from ...protocol.errors import A2AError, MethodNotAllowed, Unauthenticated, Unavailable
+from ...protocol import codec, v03
+from ...protocol.card import PROTOCOL_VERSION, AgentCard
+from ...protocol.errors import (
+    A2AError,
+    BodyIsNotJson,
+    MethodNotAllowed,
+    Unauthenticated,
+    Unavailable,
+    VersionNotSupported,
+)
 from ...protocol.requests import Operation, SendMessageRequest
 from ...runtime.caller import Call
 from ...runtime.service import Service
 from ..card import Cards
-from ..http.messages import Headers, RequestHead, Response
 from ..load import Load
-from ..security.auth import Gate, Visit
-from ..security.identity import Credentials
-from ..security.origins import Arrival
-from .parameters import EXTENSIONS_HEADER, call_of, is_json
+from ..messages import JSON, Headers, RequestHead, Response
+from ..security.access import AccessControl, IdentityCache
+from ..security.identity import Credentials, Identity
+from ..security.origins import ClientInfo
+
+_EXTENSIONS_HEADER = "a2a-extensions"
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_JSON_TYPES = ("application/json", "application/a2a+json", "application/json-rpc", "")
 
 
 class Mount(Struct, frozen=True):
-    """One agent of a site."""
+    """One agent of a site, at its path prefix."""
 
     prefix: str
     service: Service
     cards: Cards
-    gate: Gate
+    access: AccessControl
     load: Load
     speaks_0_3: bool
     max_websocket_calls: int
 
 
 class Endpoint:
-    """The base of a `Route` to operations. It holds all that follows from the request's head alone."""
+    """One request to an agent's operations. `call` is None until its caller has been admitted."""
 
-    __slots__ = ("_early", "head", "headers", "is_json", "mount", "service", "url", "version", "visit")
+    # Only a binding that 0.3 also has can take a request without a version to be of 0.3.
+    default_version: ClassVar[str] = PROTOCOL_VERSION
+    content_type = JSON
 
-    def __init__(self, mount: Mount, head: RequestHead, arrival: Arrival, version: str) -> None:
-        self.mount, self.service, self.head, self.version = mount, mount.service, head, version
-        self.url = arrival.base_url + mount.prefix
-        self.is_json = is_json(head.headers.get("content-type", ""))
-        call = call_of(head.headers, version)
-        self.visit = Visit(mount.gate, Credentials(head.headers, arrival.address, head.certificate), call)
-        self.headers = arrival.headers
-        if call.extensions:
-            declared = self.service.card.capabilities.extensions
-            if active := ", ".join(e.uri for e in declared if e.uri in call.extensions and e.uri.isascii()):
-                name = v03.EXTENSIONS_HEADER if version == v03.VERSION else EXTENSIONS_HEADER
+    def __init__(self, mount: Mount, head: RequestHead, client: ClientInfo, cache: IdentityCache) -> None:
+        self.mount, self.head, self._base_url, self._cache = mount, head, client.base_url, cache
+        self.version = version_of(head, self.default_version)
+        self.headers = client.cors_headers  # for the response
+        self._credentials = Credentials(head.headers, client.address, head.certificate)
+        self._parameters = service_parameters(head.headers, self.version)
+        identity = mount.access.admit_nowait(self._credentials, cache)
+        self.call = identity and self._call_by(identity)
+        if asked := self._parameters.extensions:
+            declared = mount.service.card.capabilities.extensions
+            if active := ", ".join(e.uri for e in declared if e.uri in asked and e.uri.isascii()):
+                name = v03.EXTENSIONS_HEADER if self.version == v03.VERSION else _EXTENSIONS_HEADER
                 self.headers += ((name, active),)
-        self._early: Call | None = None
 
-    async def screen(self) -> Response | None:
+    def _call_by(self, identity: Identity) -> Call:
+        is_stranger = self.mount.access.is_stranger(identity)
+        return structs.replace(
+            self._parameters, caller=identity.caller, tenant=identity.tenant, is_stranger=is_stranger
+        )
+
+    async def admit(self) -> Call:
+        self.call = call = self._call_by(await self.mount.access.admit(self._credentials, self._cache))
+        return call
+
+    async def precheck(self) -> Response | None:
         try:
-            self._early = await self.visit.admit()
+            self.call = self.call or await self.admit()
         except A2AError as error:
             return self.refuse(error)
         return None
 
-    async def admit(self) -> Call:
-        """Once for each request, whether it was screened or not."""
-        call, self._early = self._early, None
-        return call or await self.visit.admit()
+    def check_version(self) -> None:
+        if self.version != PROTOCOL_VERSION:
+            raise wrong_version(self.version)
 
-    def refuse(self, error: A2AError) -> Response:
-        raise NotImplementedError
+    def check_is_json(self) -> None:
+        given = self.head.headers.get("content-type", "")
+        if given not in _JSON_TYPES and given.partition(";")[0].strip().lower() not in _JSON_TYPES:
+            raise BodyIsNotJson(f"Send Content-Type: application/json, not {given[:100]!r}.")
 
     def perform(self, operation: Operation, request: Any, call: Call) -> Awaitable[bytes | Subscriber]:
         if operation.request_type is SendMessageRequest:
-            self.mount.gate.pressure.admit()
-        result = self.service.handle(operation, request, call)
-        return self._finish_card(result, call) if operation.response_type is AgentCard else result
+            self.mount.load.shedder.admit()
+        result = self.mount.service.handle(operation, request, call)
+        return self._finish_card(result) if operation.response_type is AgentCard else result
 
-    async def _finish_card(self, bare_card: Awaitable[bytes | Subscriber], call: Call) -> bytes:
-        return self.mount.cards.finished(await bare_card, self.url, call.version)
+    async def _finish_card(self, bare_card: Awaitable[bytes | Subscriber]) -> bytes:
+        return self.mount.cards.finished(await bare_card, self._base_url + self.mount.prefix, self.version)
+
+    def refuse(self, error: A2AError) -> Response:
+        return Response(error.codes.http, self.content_type + self.error_headers(error), encode_status(error))
 
     def error_headers(self, error: A2AError) -> Headers:
-        if isinstance(error, Unauthenticated):
-            return (*self.headers, ("www-authenticate", self.mount.gate.challenge))
-        return self.headers + hints_for(error)
+        return self.headers + error_headers(error, self.mount.access)
 
 
-def hints_for(error: A2AError) -> Headers:
+def error_headers(error: A2AError, access: AccessControl) -> Headers:
+    if isinstance(error, Unauthenticated):
+        return (("www-authenticate", access.challenge),)
     if isinstance(error, Unavailable):
         return (("retry-after", str(ceil(error.retry_after))),)
     return (("allow", error.metadata["allow"]),) if isinstance(error, MethodNotAllowed) else ()
+
+
+def encode_status(error: A2AError) -> bytes:
+    """An error as a `google.rpc.Status`, which is its form everywhere on HTTP except in JSON-RPC."""
+    codes = error.codes
+    status = {"code": codes.http, "status": codes.grpc, "message": str(error), "details": error.details()}
+    return codec.encode({"error": status})
+
+
+def service_parameters(headers: Mapping[str, str], version: str) -> Call:
+    """The call that these headers describe, still without its caller."""
+    listed = headers.get(_EXTENSIONS_HEADER) or headers.get(v03.EXTENSIONS_HEADER)
+    is_traced = "traceparent" in headers
+    return Call(
+        extensions=tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(","))))) if listed else (),
+        idempotency_key=headers.get("idempotency-key", ""),
+        last_event_id=headers.get("last-event-id", ""),
+        version=version,
+        trace=tuple([(name, headers[name]) for name in _TRACE_HEADERS if is_traced and name in headers]),
+    )
+
+
+def version_of(head: RequestHead, default: str = v03.VERSION) -> str:
+    """Major and minor only. No version means 0.3 (A2A section 3.6)."""
+    version = head.headers.get("a2a-version")
+    if version == PROTOCOL_VERSION:
+        return version
+    version = version or next((v for name, v in parse_qsl(head.query) if name.lower() == "a2a-version"), "")
+    return ".".join(version.split(".")[:2]) or default
+
+
+def wrong_version(version: str) -> VersionNotSupported:
+    asked = "0.3, which no A2A-Version header means," if version == v03.VERSION else repr(version[:20])
+    return VersionNotSupported(
+        f"Version {asked} is not supported for this request. Send A2A-Version: {PROTOCOL_VERSION}."
+    )

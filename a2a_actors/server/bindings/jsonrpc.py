@@ -1,85 +1,144 @@
-"""The JSON-RPC binding on HTTP (A2A section 9), in version 1.0 and, by translation, in 0.3."""
+"""The JSON-RPC binding (A2A section 9), in version 1.0 and, by translation, in 0.3.
 
-from collections.abc import Callable, Sequence
+The WebSocket binding carries the same envelope.
+"""
+
+from codecs import BOM_UTF8
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
+from typing import TypeAlias
 
 import msgspec
 
 from ...actors.subscriber import Batch, Subscriber
+from ...limits import HandlerLimits
 from ...protocol import codec, v03
 from ...protocol.card import PROTOCOL_VERSION
-from ...protocol.errors import A2AError, TaskNotFound
+from ...protocol.errors import (
+    A2AError,
+    InvalidRequest,
+    LimitExceeded,
+    MethodNotFound,
+    ParseError,
+    TaskNotFound,
+)
 from ...protocol.requests import ListTaskPushNotificationConfigsRequest, Operation
 from ...protocol.types import FINISHED, SETTLED, TaskState
 from ...runtime.caller import Call
-from ..http.messages import EVENT_STREAM, JSON, EventResponse, Headers, Response
-from .endpoint import Endpoint
-from .envelope import (
-    NO_ID,
-    OPERATIONS,
-    RESULT,
-    Envelope,
-    encode_error,
-    method_of,
-    no_such_method,
-    read_envelope,
-)
-from .parameters import not_json, wrong_version
+from ..messages import EVENT_STREAM, JSON, EventResponse, Headers, Response
+from .endpoint import Endpoint, wrong_version
 
-# Errors travel with status 200, but for those that proxies and HTTP clients know how to act on.
+NO_ID = b"null"
+RESULT = b'{"jsonrpc":"2.0","id":%b,"result":%b}'
+
+# Errors travel with status 200, except for those that proxies and HTTP clients know how to act on.
 _HTTP_LEVEL = (401, 403, 413, 429, 503)
-_OLD_OPERATIONS = MappingProxyType({method: operation for operation, method in v03.METHODS.items()})
+_OPERATIONS = MappingProxyType({operation.method: operation for operation in Operation})
+_OPERATIONS_0_3 = MappingProxyType({method: operation for operation, method in v03.METHODS.items()})
+_NO_PARAMS = msgspec.Raw(b"{}")
+
+_Render: TypeAlias = Callable[[Batch], tuple[bytes, ...]]
+
+
+class Envelope(msgspec.Struct, rename="camel"):
+    jsonrpc: object = None
+    id: str | int | float | None = None
+    method: object = None
+    params: msgspec.Raw = _NO_PARAMS
+    # On WebSocket only.
+    service_params: object = None
+    cancel_stream: object = None
+
+    def checked_method(self) -> str:
+        if self.jsonrpc != "2.0":
+            raise InvalidRequest('The request needs "jsonrpc": "2.0".')
+        if not isinstance(self.method, str):
+            raise InvalidRequest('The request needs a "method", which is a string.')
+        return self.method
+
+    def operation(self, known: Mapping[str, Operation] = _OPERATIONS) -> Operation:
+        if operation := known.get(method := self.checked_method()):
+            return operation
+        raise MethodNotFound(
+            f"There is no method {method[:100]!r} in this version. Use one of {', '.join(known)}."
+        )
+
+
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
 _parse = msgspec.json.Decoder().decode
 
 
-class JsonRpcRoute(Endpoint):
-    __slots__ = ()
+def read_envelope(payload: bytes, limits: HandlerLimits) -> tuple[Envelope, bytes]:
+    """The request, and its id as JSON."""
+    codec.check_depth(payload, limits.max_json_depth)
+    try:
+        envelope = _decode_envelope(payload.removeprefix(BOM_UTF8))
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"This is not one JSON-RPC request: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ParseError(f"Invalid JSON: {error}") from None
+    call_id = codec.encode(envelope.id)
+    # The id is bounded because every event of a stream repeats it.
+    if len(call_id) > limits.max_id_length and len(str(envelope.id)) > limits.effective_max_message_id_length:
+        raise LimitExceeded.of("The request's id", "max_id_length", limits.effective_max_message_id_length)
+    if len(envelope.params) == 4 and bytes(envelope.params) == b"null":
+        envelope.params = _NO_PARAMS
+    return envelope, call_id
+
+
+def encode_error(error: A2AError, call_id: bytes) -> bytes:
+    body = {"code": error.codes.json_rpc, "message": str(error), "data": error.details()}
+    return b'{"jsonrpc":"2.0","id":%b,"error":%b}' % (call_id, codec.encode(body))
+
+
+def error_response(error: A2AError, headers: Headers, call_id: bytes = NO_ID) -> Response:
+    status = error.codes.http if error.codes.http in _HTTP_LEVEL else 200
+    return Response(status, JSON + headers, encode_error(error, call_id))
+
+
+class JsonRpcEndpoint(Endpoint):
+    default_version = v03.VERSION
 
     async def respond(self, body: bytes) -> Response | EventResponse:
         call_id = NO_ID
+        render: _Render = _events
         try:
-            call = self.visit.standing or await self.admit()
-            if not self.is_json:
-                raise not_json(self.head)
-            envelope, call_id = read_envelope(body, self.service.limits)
-            method = method_of(envelope)
-            if self.version != PROTOCOL_VERSION:
-                return await self._respond_in_0_3(method, envelope, call_id, call)
-            operation = OPERATIONS.get(method)
-            if operation is None:
-                raise no_such_method(method)
-            result = await self.perform(
-                operation, codec.decode(envelope.params, operation.request_type), call
-            )
+            call = self.call or await self.admit()
+            self.check_is_json()
+            envelope, call_id = read_envelope(body, self.mount.service.limits)
+            if self.version == PROTOCOL_VERSION:
+                operation = envelope.operation()
+                request = codec.decode(envelope.params, operation.request_type)
+                result = await self.perform(operation, request, call)
+            else:
+                result, render = await self._perform_in_0_3(envelope, call)
         except A2AError as error:
             return error_response(error, self.error_headers(error), call_id)
         if isinstance(result, Subscriber):
-            return EventResponse(result, _Framing(call_id, _events), EVENT_STREAM + self.headers)
+            return _JsonRpcEvents(result, EVENT_STREAM + self.headers, call_id, render)
         return Response(200, JSON + self.headers, RESULT % (call_id, result))
 
     def refuse(self, error: A2AError) -> Response:
         return error_response(error, self.error_headers(error))
 
-    async def _respond_in_0_3(
-        self, method: str, envelope: Envelope, call_id: bytes, call: Call
-    ) -> Response | EventResponse:
-        if self.version != v03.VERSION or not self.mount.speaks_0_3 or method in OPERATIONS:
+    async def _perform_in_0_3(self, envelope: Envelope, call: Call) -> tuple[bytes | Subscriber, _Render]:
+        if (
+            envelope.checked_method() in _OPERATIONS
+            or self.version != v03.VERSION
+            or not self.mount.speaks_0_3
+        ):
             raise wrong_version(self.version)
-        operation = _OLD_OPERATIONS.get(method)
-        if operation is None:
-            raise no_such_method(method, _OLD_OPERATIONS)
+        operation = envelope.operation(_OPERATIONS_0_3)
         params = v03.params_up(operation, codec.decode(envelope.params, object))
         request = codec.convert(params, operation.request_type)
         if operation is Operation.GET_PUSH and not request.id:
             result: bytes | Subscriber = await self._first_push_config(request.task_id, call)
         else:
             result = await self.perform(operation, request, call)
-        if isinstance(result, Subscriber):
-            render = _old_send_events if operation is Operation.STREAM else _old_subscription_events
-            return EventResponse(result, _Framing(call_id, render), EVENT_STREAM + self.headers)
-        if operation is not Operation.EXTENDED_CARD:
+        if isinstance(result, bytes) and operation is not Operation.EXTENDED_CARD:
             result = codec.encode(v03.result_down(operation, _parse(result)))
-        return Response(200, JSON + self.headers, RESULT % (call_id, result))
+        return result, _SEND_EVENTS_0_3 if operation is Operation.STREAM else _SUBSCRIPTION_EVENTS_0_3
 
     async def _first_push_config(self, task_id: str, call: Call) -> bytes:
         """In 0.3 a task mostly has one config, so its id may be left out."""
@@ -91,27 +150,19 @@ class JsonRpcRoute(Endpoint):
         raise TaskNotFound(f"Task {task_id} has no push config.", taskId=task_id)
 
 
-def error_response(error: A2AError, headers: Headers, call_id: bytes = NO_ID) -> Response:
-    status = error.codes.http if error.codes.http in _HTTP_LEVEL else 200
-    return Response(status, JSON + headers, encode_error(error, call_id))
+class _JsonRpcEvents(EventResponse, frozen=True):
+    call_id: bytes
+    render: _Render
 
+    def encode(self, batch: Batch) -> bytes:
+        return self.call_id.join(batch.rendered(self.render))
 
-class _Framing:
-    __slots__ = ("_call_id", "_render")
-
-    def __init__(self, call_id: bytes, render: Callable[[Batch], tuple[bytes, ...]]) -> None:
-        self._call_id = call_id
-        self._render = render
-
-    def events(self, batch: Batch) -> bytes:
-        return self._call_id.join(batch.rendered(self._render))
-
-    def error(self, error: A2AError) -> bytes:
-        return b"data: %b\n\n" % encode_error(error, self._call_id)
+    def encode_error(self, error: A2AError) -> bytes:
+        return b"data: %b\n\n" % encode_error(error, self.call_id)
 
 
 def _events(batch: Batch, results: Sequence[bytes] = ()) -> tuple[bytes, ...]:
-    """The batch as server-sent events, cut wherever a subscriber's own id goes."""
+    """The batch as server-sent events, split where the call's id goes, so that subscribers share the rest."""
     *events, last = results or batch.events
     return (
         b'id: %d\ndata: {"jsonrpc":"2.0","id":' % batch.first,
@@ -123,15 +174,10 @@ def _events(batch: Batch, results: Sequence[bytes] = ()) -> tuple[bytes, ...]:
     )
 
 
-def _old_events(batch: Batch, last_states: frozenset[TaskState]) -> tuple[bytes, ...]:
-    return _events(
-        batch, [codec.encode(v03.event_down(_parse(event), last_states)) for event in batch.events]
-    )
+def _events_0_3(last_states: frozenset[TaskState], batch: Batch) -> tuple[bytes, ...]:
+    return _events(batch, [codec.encode(v03.event_down(_parse(each), last_states)) for each in batch.events])
 
 
-def _old_send_events(batch: Batch) -> tuple[bytes, ...]:
-    return _old_events(batch, SETTLED)
-
-
-def _old_subscription_events(batch: Batch) -> tuple[bytes, ...]:
-    return _old_events(batch, FINISHED)
+# Each is made once, because a batch keeps its renderings by the identity of the function.
+_SEND_EVENTS_0_3 = partial(_events_0_3, SETTLED)
+_SUBSCRIPTION_EVENTS_0_3 = partial(_events_0_3, FINISHED)

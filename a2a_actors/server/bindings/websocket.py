@@ -1,13 +1,13 @@
-"""The WebSocket binding: many JSON-RPC calls at once over a line of text messages. No socket is seen here.
+"""The WebSocket binding: many JSON-RPC calls at once over text messages. No socket is seen here.
 
 Each call ends with exactly one of a result, an error and `streamEnd`, after which its id is free again.
-Streams that find the line full wait their turn in one queue, so none starves another or keeps a backlog.
+Streams that find the connection full wait in one queue, so none starves another or keeps a backlog.
 """
 
 import re
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import trio
 from msgspec import structs
@@ -15,36 +15,18 @@ from msgspec import structs
 from ...actors.actor import Promise
 from ...actors.subscriber import Attach, Batch, Flow, Subscriber
 from ...protocol import codec
-from ...protocol.card import PROTOCOL_VERSION
-from ...protocol.errors import (
-    A2AError,
-    InternalError,
-    InvalidRequest,
-    LimitExceeded,
-    Unauthenticated,
-    Unavailable,
-)
+from ...protocol.errors import A2AError, InvalidRequest, LimitExceeded, Unauthenticated, Unavailable
 from ...runtime.caller import Call
-from ..http.messages import Line, RequestHead, Response, Upgrade, text_response
-from ..security.origins import Arrival
-from . import rest
-from .endpoint import Endpoint, Mount
-from .envelope import (
-    NO_ID,
-    OPERATIONS,
-    RESULT,
-    Envelope,
-    encode_error,
-    method_of,
-    no_such_method,
-    read_envelope,
-)
-from .parameters import call_of, version_of, wrong_version
+from ..messages import Response, text_response
+from .endpoint import Endpoint, service_parameters
+from .jsonrpc import NO_ID, RESULT, Envelope, encode_error, read_envelope
 
-# For whatever carries a line: the unsent bytes at which it has no room, and at which no more is read from a
-# peer that does not read its answers; and what it closes with.
-FULL = 64 * 1024
-OVERFULL = 1024 * 1024
+# Streams pause once this many bytes are unsent.
+PAUSE_STREAMS_AT = 64 * 1024
+# Past this many unsent bytes, no more requests are read from a peer that does not read its answers.
+PAUSE_READING_AT = 1024 * 1024
+
+# Close codes, from RFC 6455, section 7.4.1.
 GOING_AWAY = 1001
 POLICY_VIOLATION = 1008
 NOT_TEXT = (1003, "Send each request as a text frame.")
@@ -60,36 +42,71 @@ def too_big(max_request_size: int) -> tuple[int, str]:
     return 1009, f"A message is past the limit max_request_size={max_request_size}."
 
 
-class WebSocketRoute(Endpoint):
-    __slots__ = ()
+class Upgrade(NamedTuple):
+    """The answer to a handshake that may become a WebSocket."""
 
-    def __init__(self, mount: Mount, head: RequestHead, arrival: Arrival) -> None:
-        # A browser cannot set a header here, and 0.3 has no such binding that it could mean.
-        super().__init__(mount, head, arrival, version_of(head, PROTOCOL_VERSION))
+    endpoint: Endpoint
 
+
+class WebSocketEndpoint(Endpoint):
     async def respond(self, body: bytes) -> Response | Upgrade:
         try:
-            await self.admit()
-            if self.version != PROTOCOL_VERSION:
-                raise wrong_version(self.version)
+            self.call = self.call or await self.admit()
+            self.check_version()
         except A2AError as error:
             return self.refuse(error)
         if self.head.method != "GET" or self.head.headers.get("upgrade", "").lower() != "websocket":
             return text_response(426, "Open a WebSocket here.", (*self.headers, ("upgrade", "websocket")))
-        return Upgrade(lambda line: Calls(self, line), self.headers)
-
-    def refuse(self, error: A2AError) -> Response:
-        return rest.error_response(error, self.error_headers(error))
+        return Upgrade(self)
 
 
-class Calls:
-    """The calls in flight on one line."""
+class WebSocket(ABC):
+    """An open connection, with its flow control. A subclass moves its messages, and calls `_release` last."""
 
-    def __init__(self, endpoint: Endpoint, line: Line) -> None:
-        self._endpoint = endpoint
-        self._load = endpoint.mount.load
-        self._supervisor = self._load.supervisor
-        self.line = line
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._load, self._limits = endpoint, endpoint.mount.load, endpoint.mount.load.limits
+        self._calls = _Multiplexer(endpoint, self)
+        self._unsent = 0  # bytes
+        self._is_closed = False
+        self._has_sent: Promise[None] = Promise()
+
+    @abstractmethod
+    def send(self, messages: list[bytes]) -> None:
+        """Queue text messages, given in UTF-8. It never blocks, and does nothing once closed."""
+
+    @abstractmethod
+    def close(self, code: int, reason: str) -> None: ...
+
+    @property
+    def has_room(self) -> bool:
+        return self._unsent < PAUSE_STREAMS_AT and not self._is_closed
+
+    def _count_queued(self, size: int) -> None:
+        self._load.requests_in_flight += not self._unsent  # Shutdown waits for unsent answers too.
+        self._unsent += size
+
+    def _count_sent(self, size: int) -> None:
+        if self._unsent:
+            self._unsent -= size
+            self._load.requests_in_flight -= not self._unsent
+            self._has_sent.give(None)
+            self._calls.resume_streams()
+
+    async def _wait_for_a_send(self) -> None:
+        self._has_sent = Promise()
+        await self._has_sent.wait()
+
+    def _release(self) -> None:
+        self._load.requests_in_flight -= bool(self._unsent)
+        self._is_closed, self._unsent = True, 0
+        self._calls.close()
+
+
+class _Multiplexer:
+    """The calls in flight on one connection."""
+
+    def __init__(self, endpoint: Endpoint, socket: WebSocket) -> None:
+        self._endpoint, self._load, self.socket = endpoint, endpoint.mount.load, socket
         self._in_flight: dict[bytes, trio.CancelScope | Subscriber] = {}
         self._idle: list[tuple[trio.CancelScope, Promise[_Job | None]]] = []
         self._is_closed = False
@@ -98,7 +115,7 @@ class Calls:
     def receive(self, message: bytes) -> None:
         call_id = NO_ID
         try:
-            envelope, call_id = read_envelope(message, self._endpoint.service.limits)
+            envelope, call_id = read_envelope(message, self._endpoint.mount.service.limits)
             if envelope.cancel_stream is True:
                 self._stop(call_id)
                 return
@@ -111,23 +128,23 @@ class Calls:
             if len(self._in_flight) >= (most := self._endpoint.mount.max_websocket_calls):
                 raise Unavailable(f"This connection is at its limit max_websocket_calls={most}.")
         except A2AError as error:
-            # A request too deep to parse may still show its id, by which its sender can place the error.
+            # A request too deep to parse may still show its id, which tells its sender which call failed.
             found = isinstance(error, LimitExceeded) and _LEADING_ID.match(message)
             if found and found[1] not in self._in_flight:
                 call_id = found[1]
-            self.line.send((encode_error(error, call_id),))
+            self.socket.send([encode_error(error, call_id)])
             return
         if self._idle:
             scope, job = self._idle.pop()
         else:
             scope, job = trio.CancelScope(), Promise()
-            self._supervisor.spawn(self._work, scope, [job])
+            self._load.supervisor.spawn(self._work, scope, [job])
         self._in_flight[call_id] = scope
         self._load.requests_in_flight += 1
         job.give((envelope, call_id))
 
-    def drained(self) -> None:
-        while self.paused and self.line.has_room:
+    def resume_streams(self) -> None:
+        while self.paused and self.socket.has_room:
             self.paused.popleft().tell(Flow.DRAINED)
 
     def close(self) -> None:
@@ -140,10 +157,10 @@ class Calls:
     def finish(self, call_id: bytes, last_message: bytes) -> None:
         del self._in_flight[call_id]
         self._load.requests_in_flight -= 1
-        self.line.send((last_message,))
+        self.socket.send([last_message])
 
     def _stop(self, call_id: bytes) -> None:
-        """The task goes on. An unknown id is no mistake, since a cancel may cross the end of its stream."""
+        """End a call, but not its task. An unknown id is ignored, since its stream may have just ended."""
         running = self._in_flight.get(call_id)
         if isinstance(running, Subscriber):
             running.tell(Flow.CLOSE)
@@ -151,8 +168,8 @@ class Calls:
             running.cancel()
 
     async def _work(self, scope: trio.CancelScope, first: list[Promise[_Job | None]]) -> None:
-        """Run one call after another, since a task and a scope for each would add a tenth to its cost."""
-        job = first.pop()  # a task's arguments live as long as it does, and a request may be large
+        """A worker runs call after call, because a new trio task and scope would add a tenth to each."""
+        job = first.pop()  # It comes in a list, or the task's arguments would keep a large request alive.
         with scope:
             while (next_call := await job.wait()) is not None:
                 await self._run(*next_call, scope)
@@ -166,16 +183,12 @@ class Calls:
         endpoint, subscriber, has_expired = self._endpoint, None, False
         answer = _STREAM_END % call_id
         try:
-            call = endpoint.visit.standing or await endpoint.admit()
-            method = method_of(envelope)
-            operation = OPERATIONS.get(method)
-            if operation is None:
-                raise no_such_method(method)
+            call = await endpoint.admit()
+            operation = envelope.operation()
             if envelope.service_params is not None or call.idempotency_key or call.last_event_id:
                 call = _with_own_parameters(call, envelope.service_params)
-            result = await endpoint.perform(
-                operation, codec.decode(envelope.params, operation.request_type), call
-            )
+            request = codec.decode(envelope.params, operation.request_type)
+            result = await endpoint.perform(operation, request, call)
             if isinstance(result, Subscriber):
                 subscriber = result
             else:
@@ -183,13 +196,12 @@ class Calls:
         except A2AError as error:
             answer, has_expired = encode_error(error, call_id), isinstance(error, Unauthenticated)
         except Exception as error:
-            self._supervisor.report_crash("route", error)
-            answer = encode_error(InternalError("The server failed."), call_id)
+            answer = encode_error(self._load.report_crash(error), call_id)
         finally:
             if subscriber is None:
                 self.finish(call_id, answer)
         if has_expired:
-            self.line.close(POLICY_VIOLATION, "The credentials are no longer valid.")
+            self.socket.close(POLICY_VIOLATION, "The credentials are no longer valid.")
         elif subscriber is not None:
             self._in_flight[call_id] = subscriber
             subscriber.tell(Attach(_Stream(self, call_id, subscriber)))
@@ -200,13 +212,13 @@ class Calls:
 class _Stream:
     __slots__ = ("_call_id", "_calls", "_subscriber")
 
-    def __init__(self, calls: Calls, call_id: bytes, subscriber: Subscriber) -> None:
+    def __init__(self, calls: _Multiplexer, call_id: bytes, subscriber: Subscriber) -> None:
         self._calls, self._call_id, self._subscriber = calls, call_id, subscriber
 
     def write(self, batch: Batch) -> bool:
         calls, start = self._calls, b'{"jsonrpc":"2.0","id":%b' % self._call_id
-        calls.line.send([start + remainder for remainder in batch.rendered(_after_the_id)])
-        if calls.line.has_room:
+        calls.socket.send([start + remainder for remainder in batch.rendered(_after_the_id)])
+        if calls.socket.has_room:
             return True
         calls.paused.append(self._subscriber)
         return False
@@ -216,18 +228,18 @@ class _Stream:
         self._calls.finish(call_id, _STREAM_END % call_id if error is None else encode_error(error, call_id))
 
 
-def _after_the_id(batch: Batch) -> Iterable[bytes]:
+def _after_the_id(batch: Batch) -> tuple[bytes, ...]:
     return tuple(
         b',"eventId":"%d","result":%b}' % numbered for numbered in enumerate(batch.events, batch.first)
     )
 
 
 def _with_own_parameters(call: Call, parameters: Any) -> Call:
-    """A key or an event's number is about one call, so those of the handshake do not count."""
+    """An idempotency key or an event id belongs to one call, so those of the handshake are dropped."""
     parameters = {} if parameters is None else parameters
     if not (isinstance(parameters, dict) and all(isinstance(value, str) for value in parameters.values())):
         raise InvalidRequest("serviceParams must be an object of strings, like HTTP headers.")
-    own = call_of({name.lower(): value for name, value in parameters.items()}, call.version)
+    own = service_parameters({name.lower(): value for name, value in parameters.items()}, call.version)
     return structs.replace(
         call,
         extensions=own.extensions or call.extensions,

@@ -7,10 +7,10 @@ go on until they or the runtime end.
 import asyncio
 import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 import trio
@@ -21,55 +21,52 @@ from ...portal import Future, Portal, trio_portal, wait
 from ...portal.asyncio_loop import shared_asyncio_portal
 from ...protocol.errors import ConfigError
 from ...protocol.grpc import SERVICE
-from ..http.messages import host_and_port
-from ..load import REFUSALS
-from ..routes import Routes
-from ..security.origins import Exposure
+from ..load import MAX_REFUSALS
+from ..messages import host_and_port
+from ..site import Site
 from .handlers import Handlers
 
 _INT32 = 2**31 - 1
 _LAST_PORT = 65535
 _HOST_AND_PORT = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 # How long the last replies get to reach their peers once the runtime has stopped.
-_FAREWELL = 1
-
-
-class GrpcPorts(NamedTuple):
-    address: str
-    first: int  # or 0, for any that are free
-    are_shared: bool  # with other processes
-    public_address: str | None  # of the first
-    tls: ssl.SSLContext | None
+_STOP_GRACE = 1
 
 
 @asynccontextmanager
 async def serving_grpc(
-    site: Routes, prefixes: Iterable[str], exposure: Exposure, ports: GrpcPorts
+    site: Site,
+    address: str,
+    first_port: int,
+    tls: ssl.SSLContext | None,
+    public_address: str | None,
+    is_shared: bool,
 ) -> AsyncIterator[None]:
-    """gRPC has no path to tell agents apart, so they take one port after another. Raises ConfigError."""
-    public_host, public_port = _public_place(ports.public_address)
-    credentials, portal = _credentials(ports.tls), await shared_asyncio_portal()
-    supervisor, mounts = site.gate.supervisor, {mount.prefix.strip("/"): mount for mount in site.mounts}
+    """gRPC has no path to tell agents apart, so they take consecutive ports. Raises ConfigError.
+
+    A `first_port` of 0 picks any that are free. If `is_shared`, other processes may listen on them too.
+    """
+    public_host, public_port = _split_public_address(public_address)
+    credentials, portal = _credentials(tls), await shared_asyncio_portal()
     async with AsyncExitStack() as stack:
-        for offset, prefix in enumerate(prefixes):
-            mount, server = mounts[prefix.strip("/")], _Server()
-            handlers = Handlers(mount, exposure, site.own_url, trio_portal(), has_tls=bool(credentials))
-            wanted = ports.first and ports.first + offset
-            if not 0 <= wanted <= _LAST_PORT:  # gRPC would wrap it around
+        for offset, mount in enumerate(site.mounts):
+            server, handlers = _Server(), Handlers(site, mount, trio_portal(), has_tls=bool(credentials))
+            wanted = first_port and first_port + offset
+            if not 0 <= wanted <= _LAST_PORT:  # gRPC would wrap it around.
                 raise ConfigError(f"grpc_port must be from 0 to {_LAST_PORT}, not {wanted}.")
-            target = host_and_port(ports.address, wanted)
-            with trio.CancelScope(shield=True):  # or a server could start that nobody stops
+            target = host_and_port(address, wanted)
+            with trio.CancelScope(shield=True):  # Otherwise a server could start that nobody stops.
                 port = await portal.run(
-                    server.start, handlers, supervisor.limits, target, credentials, ports.are_shared
+                    server.start, handlers, site.load.limits, target, credentials, is_shared
                 )
             stack.push_async_callback(_shielded, portal, server.stop_listening)
-            supervisor.spawn(_stop_with_the_runtime, server, portal)
+            site.load.supervisor.spawn(_stop_with_the_runtime, server, portal)
             mount.cards.grpc_host = public_host
             mount.cards.grpc_port = public_port + offset if public_port else port
         yield
 
 
-def _public_place(address: str | None) -> tuple[str, int]:
+def _split_public_address(address: str | None) -> tuple[str, int]:
     if not address:
         return "", 0
     found = _HOST_AND_PORT.fullmatch(address.strip())
@@ -87,7 +84,7 @@ async def _stop_with_the_runtime(server: "_Server", portal: Portal) -> None:
     try:
         await wait(server.stopped)
     finally:
-        await _shielded(portal, partial(server.stop, _FAREWELL))
+        await _shielded(portal, partial(server.stop, _STOP_GRACE))
 
 
 class _Server:
@@ -106,7 +103,7 @@ class _Server:
         credentials: grpc.ServerCredentials | None,
         is_shared: bool,
     ) -> int:
-        most_calls = min(limits.max_connections + REFUSALS, _INT32)
+        most_calls = min(limits.max_connections + MAX_REFUSALS, _INT32)
         server = self._server = grpc.aio.server(
             options=_options(limits, is_shared), maximum_concurrent_rpcs=most_calls
         )
@@ -127,14 +124,14 @@ class _Server:
         await asyncio.sleep(0)
 
     async def stop(self, grace: float) -> None:
-        """The shortest grace of all calls counts."""
+        """If it is called more than once, the shortest grace applies."""
         await self._server.stop(grace)
         self.stopped.set(None)
 
 
 def _options(limits: HandlerLimits, is_shared: bool) -> list[tuple[str, Any]]:
     numbers = {
-        "so_reuseport": is_shared,  # on by default, so that a stray server would take half of the calls
+        "so_reuseport": is_shared,  # gRPC's default, on, lets a stray server take half of the calls.
         "enable_channelz": 0,
         "max_receive_message_length": limits.max_request_size,
         "max_allowed_incoming_connections": limits.max_connections,

@@ -1,30 +1,27 @@
 """Bounds the time and the memory of gRPC requests that are still arriving. It runs on their asyncio loop.
 
 gRPC hands over only whole messages and does not tell how much of one has come. So a request that is slow to
-arrive is taken to be as large as a request may be. Nearly all come at once, and are spared even a timer.
+arrive is taken to be as large as a request may be. Most arrive at once, and never need a timer.
 """
 
 import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar, final
 
-from ...actors.supervisor import Supervisor
 from ...portal import Portal
 from ...protocol.errors import LimitExceeded
-from ..load import no_room
+from ..load import Load, no_room
 
 T = TypeVar("T")
 
-# A read is slow once it has seen two sweeps. Unlike time, their count does not jump when the loop stalls.
+# A read is slow after two sweeps. Counting sweeps and not time keeps a stalled loop from making all slow.
 _SWEEP_INTERVAL = 0.5
 
 
 @final
-class Reads:
-    """`portal` is the trio loop of `supervisor`."""
-
-    def __init__(self, portal: Portal, supervisor: Supervisor) -> None:
-        self._portal, self._supervisor, self._limits = portal, supervisor, supervisor.limits
+class UploadLimiter:
+    def __init__(self, portal: Portal, load: Load) -> None:
+        self._portal, self._supervisor, self._limits = portal, load.supervisor, load.limits
         self._most_slow = max(self._limits.max_total_upload_size // self._limits.max_request_size, 1)
         self._fresh: set[asyncio.Timeout] = set()
         self._swept_once: set[asyncio.Timeout] = set()

@@ -1,24 +1,19 @@
-"""Requests out of a connection's bytes, on h11. No I/O here.
+"""Parses requests out of a connection's bytes, with h11. No I/O here.
 
-A client's requests on one connection mostly have the same head but for the digits of Content-Length. Such a
-head is known to parse as it did before, so h11, the larger part of a small call's cost, sees it only once.
+h11 reads every head and every chunked body. A body with a Content-Length is only counted off, because h11's
+events for it would add a quarter to the cost of parsing a small request.
 """
 
-import re
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import h11
 
-from ...protocol.errors import InvalidRequest, RequestTooLarge
-from .messages import RequestHead, joined_headers
+from ...protocol.errors import InvalidRequest
+from ..load import check_body_size
+from ..messages import RequestHead, decoded_headers
+from .transport import Transport
 
 MAX_HEAD_SIZE = 64 * 1024
-
-_CONTENT_LENGTH = re.compile(rb"(?im)^content-length:[ \t]*(\d+)\r\n(?![ \t])")
-_LONGEST_LENGTH = 12
 
 
 class MalformedHttp(InvalidRequest):
@@ -27,26 +22,15 @@ class MalformedHttp(InvalidRequest):
         self.status = status
 
 
-class Transport(Protocol):
-    @property
-    def scheme(self) -> str: ...
-
-    peer: str
-    certificate: Mapping[str, Any] | None
-
-
 class RequestParser:
     """Call `feed`, then `next_body` until it returns None. `head` is set as soon as one is complete."""
 
     __slots__ = (
-        "_after_length",
-        "_before_length",
         "_body",
+        "_fed",
         "_h11",
-        "_known_head",
+        "_length",
         "_max_size",
-        "_missing",
-        "_size",
         "_transport",
         "buffer",
         "head",
@@ -54,24 +38,21 @@ class RequestParser:
     )
 
     def __init__(self, max_request_size: int, transport: Transport) -> None:
-        self._max_size = max_request_size
-        self._transport = transport
-        self.buffer = b""  # received and not looked at yet
+        self._max_size, self._transport = max_request_size, transport
+        self.buffer = b""  # received, and not looked at yet
         self.head: RequestHead | None = None
         self.wants_continue = False
-        self._h11: h11.Connection | None = None
-        self._body: bytearray | None = None
-        self._missing = self._size = 0
-        self._known_head: RequestHead | None = None
-        self._before_length = self._after_length = b""
+        self._h11: h11.Connection | None = None  # while a head or a chunked body is arriving
+        self._body: bytearray | None = None  # while a body is arriving
+        self._fed = self._length = 0
 
     @property
     def is_between_requests(self) -> bool:
-        return self._body is None and not self.buffer
+        return self._body is None and self._h11 is None and not self.buffer
 
     @property
     def body_size(self) -> int:
-        """Of the request that is incomplete."""
+        """How much of an incomplete body has arrived."""
         return len(self._body or b"")
 
     def abandon(self) -> None:
@@ -81,110 +62,77 @@ class RequestParser:
     def feed(self, data: bytes) -> None:
         self.buffer += data
 
-    def forget(self) -> None:
-        """Free what only a next request would need, since a stream may stay open for hours."""
-        self.head = self._known_head = None
-        self._before_length = self._after_length = b""
-
     def next_body(self) -> bytes | None:
         """The body of the request in `head`, or None if more bytes are needed."""
-        if self._body is None:
-            self.head = None
-            if self._known_head is not None and (start := self._match_known_head()):
-                self.head = self._known_head
-                if len(self.buffer) >= (end := start + self._missing):
-                    body, self.buffer = self.buffer[start:end], self.buffer[end:]
-                    return body
-                self.buffer = self.buffer[start:]
-            else:
-                self.buffer = self.buffer.lstrip(b"\r\n")  # RFC 9112, section 2.2
-                if not self.buffer:
-                    return None
-                self._h11 = h11.Connection(h11.SERVER, MAX_HEAD_SIZE)
-                self._size = 0
-            self._body = bytearray()
-        if not (self._count_body(self._body) if self._h11 is None else self._parse(self._h11, self._body)):
-            return None
-        body = bytes(self._body)
-        self._body = self._h11 = None
-        self.wants_continue = False
-        return body
-
-    def _match_known_head(self) -> int:
-        """Where the body starts, or 0."""
-        buffer, start = self.buffer, len(self._before_length)
-        if not buffer.startswith(self._before_length):
-            return 0
-        if not self._after_length:
-            self._missing = 0
-            return start
-        end = buffer.find(b"\r", start, start + _LONGEST_LENGTH)
-        if end < 0 or not buffer[start:end].isdigit() or not buffer.startswith(self._after_length, end):
-            return 0
-        self._missing = int(buffer[start:end])
-        return end + len(self._after_length) if self._missing <= self._max_size else 0
-
-    def _count_body(self, body: bytearray) -> bool:
-        data, self.buffer = self.buffer[: self._missing], self.buffer[self._missing :]
-        body += data
-        self._missing -= len(data)
-        return not self._missing
-
-    def _parse(self, connection: h11.Connection, body: bytearray) -> bool:
-        data, self.buffer = self.buffer, b""
-        if data:
-            connection.receive_data(data)
-            self._size += len(data)
         try:
-            while (event := connection.next_event()) is not h11.NEED_DATA:
-                if isinstance(event, h11.Request):
-                    self._read_head(event, connection, data)
-                elif isinstance(event, h11.Data):
-                    body += event.data
-                    self._check_size(len(body))
-                else:
-                    self.buffer = connection.trailing_data[0]
-                    return True
+            if self._body is None:
+                if not self._read_head():
+                    return None
+                self._body = bytearray()
+            body = self._body
+            if not (self._read_counted(body) if self._h11 is None else self._read_chunks(self._h11, body)):
+                return None
         except h11.RemoteProtocolError as error:
-            # Its message may quote a header, and so a credential.
-            complaint = str(error).partition(":")[0][:100]
-            raise MalformedHttp(
-                f"This is not valid HTTP/1.1: {complaint}.", error.error_status_hint
-            ) from None
-        except ValueError:  # h11 lets this out for a number of thousands of digits
+            # The rest of its message may quote a header, and so a credential.
+            complaint = f"This is not valid HTTP/1.1: {str(error).partition(':')[0][:100]}."
+            raise MalformedHttp(complaint, error.error_status_hint) from None
+        except ValueError:  # h11 lets this out for a number of thousands of digits.
             raise MalformedHttp("This is not valid HTTP/1.1: a length is too long.") from None
-        return False
+        self._body, self._h11, self.wants_continue = None, None, False
+        return bytes(body)
 
-    def _read_head(self, request: h11.Request, connection: h11.Connection, data: bytes) -> None:
-        headers = joined_headers((name.decode(), value.decode("latin-1")) for name, value in request.headers)
+    def _read_head(self) -> bool:
+        self.head = None
+        if self._h11 is None:
+            self.buffer = self.buffer.lstrip(b"\r\n")  # RFC 9112, section 2.2
+            if not self.buffer:
+                return False
+            self._h11, self._fed = h11.Connection(h11.SERVER, MAX_HEAD_SIZE), 0
+        connection = self._h11
+        request = self._next_event(connection)
+        if not isinstance(request, h11.Request):
+            return False
+        headers = decoded_headers(request.headers.raw_items())
         length = headers.pop("content-length", None)
         path, query = _split_target(request.target.decode("latin-1"))
-        method, is_old = request.method.decode(), request.http_version < b"1.1"
-        over = self._transport
+        method, is_old, over = request.method.decode(), request.http_version < b"1.1", self._transport
         self.head = RequestHead(
-            method, path, query, MappingProxyType(headers), over.scheme, over.peer, is_old, over.certificate
+            method, path, query, headers, over.scheme, over.peer, is_old, over.certificate
         )
         is_chunked = "transfer-encoding" in headers
         if is_chunked and length is not None:
             raise MalformedHttp("Send Content-Length or Transfer-Encoding, not both.")
-        self._check_size(int(length or 0))
+        self._length = int(length or 0)
+        check_body_size(self._length, self._max_size)
         rest = connection.trailing_data[0]
-        if self._size - len(rest) > MAX_HEAD_SIZE:  # h11 checks only unfinished ones
+        if self._fed - len(rest) > MAX_HEAD_SIZE:  # h11 checks the size of unfinished heads only.
             raise MalformedHttp(f"The request's head is past the limit of {MAX_HEAD_SIZE} bytes.", 431)
         self.wants_continue = connection.they_are_waiting_for_100_continue
-        if self._size == len(data) and not (is_chunked or self.wants_continue):
-            self._remember(data[: len(data) - len(rest)], length)
+        if not is_chunked:
+            self.buffer, self._h11 = rest, None
+        return True
 
-    def _remember(self, raw_head: bytes, length: str | None) -> None:
-        if length is None:
-            self._known_head, self._before_length, self._after_length = self.head, raw_head, b""
-        elif raw_head.lower().count(b"content-length") == 1 and (match := _CONTENT_LENGTH.search(raw_head)):
-            self._known_head = self.head
-            self._before_length, self._after_length = raw_head[: match.start(1)], raw_head[match.end(1) :]
+    def _read_counted(self, body: bytearray) -> bool:
+        missing = self._length - len(body)
+        body += self.buffer[:missing]
+        self.buffer = self.buffer[missing:]
+        return len(body) == self._length
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_size:
-            raise RequestTooLarge.of("The request's body", "max_request_size", self._max_size)
+    def _read_chunks(self, connection: h11.Connection, body: bytearray) -> bool:
+        while isinstance(event := self._next_event(connection), h11.Data):
+            body += event.data
+            check_body_size(len(body), self._max_size)
+        if event is h11.NEED_DATA:
+            return False
+        self.buffer = connection.trailing_data[0]
+        return True
+
+    def _next_event(self, connection: h11.Connection) -> object:
+        if self.buffer:  # h11 takes empty data for the end of the stream.
+            connection.receive_data(self.buffer)
+            self._fed += len(self.buffer)
+            self.buffer = b""
+        return connection.next_event()
 
 
 def _split_target(target: str) -> tuple[str, str]:

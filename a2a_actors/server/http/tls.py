@@ -1,4 +1,4 @@
-"""TLS on a wire. It is done in memory, so that a write still never waits."""
+"""TLS, done on memory buffers so that a write still never waits."""
 
 import socket
 import ssl
@@ -9,7 +9,7 @@ from typing import NoReturn
 from ...actors.supervisor import Supervisor
 from ...net.pem import PemContext
 from ...protocol.errors import ConfigError
-from .transport import READ_SIZE, Wire
+from .transport import READ_SIZE, Transport
 
 
 def tls_context(
@@ -43,7 +43,7 @@ def _refuse_to_prompt() -> NoReturn:
     raise ConfigError("The TLS key is encrypted. Give it without a passphrase.")
 
 
-class TlsWire(Wire):
+class TlsTransport(Transport):
     """Faults of TLS are raised as OSError, like those of the socket."""
 
     __slots__ = ("_incoming", "_is_established", "_outgoing", "_tls")
@@ -56,7 +56,7 @@ class TlsWire(Wire):
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._is_established = False
 
-    async def establish(self, supervisor: Supervisor) -> None:
+    async def handshake(self, supervisor: Supervisor) -> None:
         while not self._is_established:
             if not (data := await super().receive()):
                 raise ConnectionResetError

@@ -1,4 +1,4 @@
-"""A connected socket that is tried first and waited for only when it is not ready."""
+"""A connected, non-blocking socket. A write is tried at once, and waits only if the socket is full."""
 
 import socket
 import sys
@@ -14,7 +14,7 @@ READ_SIZE = 64 * 1024
 _TRIES_PER_TIMEOUT = 16
 
 
-class Wire:
+class Transport:
     __slots__ = ("_read_ahead", "_socket", "certificate", "peer", "unsent")
 
     scheme = "http"
@@ -26,8 +26,8 @@ class Wire:
         self.unsent: memoryview | None = None
         self._read_ahead = b""
 
-    async def establish(self, supervisor: Supervisor) -> None:
-        """Comes before any other use."""
+    async def handshake(self, supervisor: Supervisor) -> None:
+        """Call it before anything else. Plain TCP has none."""
 
     async def receive(self) -> bytes:
         """Some bytes, or none once the peer has closed. Always a checkpoint, which keeps connections fair."""
@@ -59,8 +59,9 @@ class Wire:
     async def flush(self, supervisor: Supervisor) -> None:
         """Send all that is unsent. Raises TimeoutError once no byte has gone for `write_timeout`.
 
-        The kernel takes bytes long before it reports room, so it is also tried unasked. That finds a slow
-        reader's progress, and early on uses up the slack that would later pass for a stalled one's.
+        The kernel accepts bytes long before it reports the socket writable, so sending is also tried on a
+        timer. That notices a slow reader's progress. It also fills the kernel's spare room early, which would
+        otherwise look like progress by a stalled reader.
         """
         timeout, last_progress = supervisor.limits.write_timeout, supervisor.now()
         while self.unsent is not None:
@@ -85,7 +86,7 @@ class Wire:
         await trio.lowlevel.wait_writable(self._socket)
 
     def has_hung_up(self) -> bool:
-        """The end may lie behind other bytes, such as the farewell of TLS. Those are kept for `receive`."""
+        """Other bytes, such as TLS close_notify, may come before the end. They are kept for `receive`."""
         try:
             while len(self._read_ahead) < READ_SIZE:
                 if not (data := self._socket.recv(READ_SIZE)):
@@ -98,7 +99,7 @@ class Wire:
         return False
 
     async def linger(self) -> None:
-        """Drop what comes until the peer closes. Closing on unread bytes would reset the last words away."""
+        """Discard input until the peer closes. Closing on unread bytes resets, which can lose our reply."""
         self._socket.shutdown(socket.SHUT_WR)
         while await self.receive():
             pass

@@ -1,4 +1,4 @@
-"""Carries a line of text messages on an upgraded connection.
+"""WebSocket on a connection of our own.
 
 wsproto does the handshake, the reading and the control frames. Every frame that goes out joins one outbox,
 so that the answers and events of one round of the loop are one write.
@@ -6,7 +6,6 @@ so that the answers and events of one round of the loop are one write.
 
 import re
 import struct
-from collections.abc import Iterable
 from contextlib import suppress
 
 import trio
@@ -16,10 +15,11 @@ from wsproto.events import AcceptConnection, BytesMessage, CloseConnection, Ping
 from ...actors.actor import Promise
 from ...protocol.errors import Unavailable
 from ...protocol.websocket import SUBPROTOCOL
-from ..bindings.websocket import FULL, GOING_AWAY, NOT_TEXT, OVERFULL, too_big
-from ..load import Load, Upload
-from .messages import LineUser, RequestHead, Response, Upgrade, encoded_headers, text_response
-from .transport import Wire
+from ..bindings.endpoint import Endpoint
+from ..bindings.websocket import GOING_AWAY, NOT_TEXT, PAUSE_READING_AT, WebSocket, too_big
+from ..load import Upload
+from ..messages import RequestHead, Response, encoded_headers, text_response
+from .transport import Transport
 
 _KEY = re.compile(r"[A-Za-z0-9+/]{22}==")
 _HANDSHAKE = (
@@ -31,7 +31,7 @@ _HANDSHAKE = (
 )
 _TEXT_FRAME = 0x81
 _TRY_AGAIN_LATER = 1013
-_FAREWELL = 1
+_LINGER = 1
 
 
 def refuse_handshake(head: RequestHead) -> Response | None:
@@ -44,28 +44,23 @@ def refuse_handshake(head: RequestHead) -> Response | None:
     return None
 
 
-class WebSocketLine:
-    """A `Line`. The connection's task reads; one task of its own writes, and one pings."""
+class NativeWebSocket(WebSocket):
+    """The connection's task reads. One task of its own writes, and one pings."""
 
-    def __init__(self, load: Load, wire: Wire) -> None:
-        self._load, supervisor = load, load.supervisor
-        self._supervisor, self._limits, self._wire = supervisor, supervisor.limits, wire
+    def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
+        super().__init__(endpoint)
+        self._supervisor, self._transport = self._load.supervisor, transport
         self._protocol = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         self._scope = trio.CancelScope()
         self._unfinished = bytearray()  # the message that is arriving
-        self._upload = Upload(load)
+        self._upload = Upload(self._load)
         self._outbox: list[bytes] = []
-        self._backlog = 0  # bytes in the outbox or on their way out
         self._has_mail: Promise[None] = Promise()
-        self._has_drained: Promise[None] = Promise()
         self._sign_of_life = trio.Event()
-        self._is_closed = False
-        self._user: LineUser
 
-    async def run(self, head: RequestHead, upgrade: Upgrade, early: bytes) -> None:
-        """For a head that was not refused. `early` came behind it. Raises OSError."""
-        self._accept(head, upgrade)
-        self._user = upgrade.start(self)
+    async def run(self, early: bytes) -> None:
+        """Call it once `refuse_handshake` has passed. `early` arrived behind the head. Raises OSError."""
+        self._accept(self._endpoint.head)
         try:
             with self._scope:
                 async with trio.open_nursery() as nursery:
@@ -76,32 +71,31 @@ class WebSocketLine:
             self.close(GOING_AWAY, "")
             self._unfinished.clear()
             self._upload.hold(0)
-            self._user.close()
+            self._release()
             with suppress(OSError):
-                self._wire.write(b"".join(self._outbox))
-        await self._wire.flush(self._supervisor)
-        with self._supervisor.deadline(_FAREWELL):
-            await self._wire.linger()
+                self._transport.write(b"".join(self._outbox))
+        await self._transport.flush(self._supervisor)
+        with self._supervisor.deadline(_LINGER):
+            await self._transport.linger()
 
-    def _accept(self, head: RequestHead, upgrade: Upgrade) -> None:
+    def _accept(self, head: RequestHead) -> None:
         """wsproto raises on odd headers that do not matter here, so it is shown only the peer's key."""
         key = ("sec-websocket-key", head.headers["sec-websocket-key"])
         self._protocol.initiate_upgrade_connection(encoded_headers((*_HANDSHAKE, key)), "/")
         offers = head.headers.get("sec-websocket-protocol", "").split(",")
         subprotocol = SUBPROTOCOL if SUBPROTOCOL in map(str.strip, offers) else None
-        acceptance = AcceptConnection(subprotocol, extra_headers=encoded_headers(upgrade.headers))
+        acceptance = AcceptConnection(subprotocol, extra_headers=encoded_headers(self._endpoint.headers))
         self._post(self._protocol.send(acceptance))
 
     async def _read(self, early: bytes) -> None:
         self._receive(early)
         try:
-            while data := await self._wire.receive():
+            while data := await self._transport.receive():
                 self._sign_of_life.set()
                 self._receive(data)
-                del data  # not to be held while the line is quiet
-                if self._backlog > OVERFULL:
-                    self._has_drained = Promise()
-                    await self._has_drained.wait()
+                del data  # Otherwise it stays in memory while the connection is quiet.
+                if self._unsent > PAUSE_READING_AT:
+                    await self._wait_for_a_send()
         except OSError:
             self._abandon()
         self.close(GOING_AWAY, "")
@@ -134,7 +128,7 @@ class WebSocketLine:
         elif piece.message_finished:
             message = bytes(self._unfinished)
             self._unfinished.clear()
-            self._user.receive(message)
+            self._calls.receive(message)
 
     async def _write_forever(self) -> None:
         while True:
@@ -142,31 +136,26 @@ class WebSocketLine:
                 self._has_mail = Promise()
                 await self._has_mail.wait()
             data, self._outbox = b"".join(self._outbox), []
-            self._load.requests_in_flight += 1
             try:
-                if not self._wire.write(data):
-                    await self._wire.flush(self._supervisor)
+                if not self._transport.write(data):
+                    await self._transport.flush(self._supervisor)
                     self._sign_of_life.set()
             except OSError:
                 self._abandon()
                 return
-            finally:
-                self._load.requests_in_flight -= 1
-            self._backlog -= len(data)
+            self._count_sent(len(data))
             del data
-            self._has_drained.give(None)
-            self._user.drained()
             if self._outbox:
                 await trio.lowlevel.checkpoint()
 
     def _abandon(self) -> None:
-        self._wire.unsent, self._outbox, self._is_closed = None, [], True
+        self._transport.unsent, self._outbox, self._is_closed = None, [], True
         self._scope.cancel()
 
     async def _ping_forever(self) -> None:
         while True:
             await trio.sleep(self._limits.heartbeat_interval)
-            if self._backlog:
+            if self._unsent:
                 continue
             self._sign_of_life = trio.Event()
             self._post(self._protocol.send(Ping()))
@@ -174,16 +163,10 @@ class WebSocketLine:
                 await self._sign_of_life.wait()
             await trio.lowlevel.checkpoint()  # if the loop was late, the answer may be about to be read
             # While a write is blocked, the write timeout watches the peer.
-            if not self._sign_of_life.is_set() and self._wire.unsent is None:
+            if not self._sign_of_life.is_set() and self._transport.unsent is None:
                 self.close(GOING_AWAY, "No answer to a ping within read_timeout.")
 
-    # As a line.
-
-    @property
-    def has_room(self) -> bool:
-        return self._backlog < FULL and not self._is_closed
-
-    def send(self, messages: Iterable[bytes]) -> None:
+    def send(self, messages: list[bytes]) -> None:
         self._post(b"".join([_text_frame(message) for message in messages]))
 
     def close(self, code: int, reason: str) -> None:
@@ -195,7 +178,7 @@ class WebSocketLine:
     def _post(self, frames: bytes) -> None:
         if frames and not self._is_closed:
             self._outbox.append(frames)
-            self._backlog += len(frames)
+            self._count_queued(len(frames))
             self._has_mail.give(None)
 
 

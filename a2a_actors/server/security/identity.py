@@ -1,4 +1,4 @@
-"""Who is calling. Nothing here knows of sockets or of a binding."""
+"""Credentials, identities, and the built-in authenticators. Nothing here depends on a binding."""
 
 import hashlib
 import re
@@ -22,7 +22,7 @@ _TOKEN = re.compile(r"[!-~]+")
 
 @final
 class Credentials(Struct, frozen=True):
-    """What a request shows of its sender."""
+    """The parts of a request that may identify its sender."""
 
     headers: Mapping[str, str]  # by lower-case name
     address: str = ""  # the client's, behind any trusted proxy

@@ -1,18 +1,19 @@
 """Who may reach a server, and by which address. Pure decisions on the settings and a request's head.
 
-A page in a browser can reach a loopback port: by a name of its own that resolves there, which `Host` gives
-away, or from its own site, which `Origin` does.
+A web page can reach a loopback port in two ways. DNS rebinding shows in the `Host` header, and a cross-site
+request shows in `Origin`, so both are checked.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from ipaddress import ip_network
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from ...net.url import ip_of, is_local_name, is_loopback
 from ...protocol.errors import ConfigError, InvalidRequest, PermissionDenied
-from ..http.messages import Headers, RequestHead
-from ..options import SiteOptions
+from ..messages import Headers, RequestHead
+from .identity import Authenticator
 
 _AUTHORITY = re.compile(
     r"(?P<host>[\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?", re.ASCII | re.I
@@ -28,16 +29,27 @@ _FORWARDED = ("x-forwarded-proto", "x-forwarded-host", "x-forwarded-prefix")
 _PREFLIGHT_MAX_AGE = "600"
 
 
-class Arrival(NamedTuple):
+class ClientInfo(NamedTuple):
+    """What a request says of its client, once trusted proxies are taken into account."""
+
     base_url: str  # of the whole site, as the client knows it
     address: str  # the client's
-    headers: Headers  # for every response to it
+    cors_headers: Headers
 
 
-class Exposure:
+class OriginOptions(TypedDict, total=False):
+    authenticator: Authenticator | None
+    public: bool  # anonymous callers from beyond this machine are wanted
+    public_url: str | None
+    allowed_hosts: Sequence[str]
+    cors_origins: Sequence[str]
+    trusted_proxies: Sequence[str]
+
+
+class OriginPolicy:
     """`address` is the one that the server listens on. Raises ConfigError for settings that are not safe."""
 
-    def __init__(self, address: str, options: SiteOptions) -> None:
+    def __init__(self, address: str, options: OriginOptions) -> None:
         self.is_on_loopback = is_loopback(address)
         if not (self.is_on_loopback or options.get("authenticator") or options.get("public")):
             raise ConfigError(
@@ -45,11 +57,12 @@ class Exposure:
                 "or authenticator=), or say that it is meant for all (--public, or public=True)."
             )
         self.public_url = ""
+        self._public_origin = None
         self._hosts = {_host_setting(host) for host in _listed(options, "allowed_hosts")}
         self._checks_host = self.is_on_loopback or bool(self._hosts)
         if public_url := options.get("public_url"):
             url = _url_setting("public_url", public_url)
-            self.public_url = _origin(url) + url["path"]
+            self._public_origin, self.public_url = _origin(url), _origin(url) + url["path"]
             self._hosts.add(_host(url))
         self._origins = {_origin_setting(origin) for origin in _listed(options, "cors_origins")}
         try:
@@ -63,30 +76,31 @@ class Exposure:
             or self._proxies
             or not all(map(is_local_name, self._hosts))
         )
-        self.card_varies_by = ("a2a-version", *(_FORWARDED if self._proxies else ()))
+        varies_by = ("a2a-version", *(_FORWARDED if self._proxies else ()))
+        self.card_vary: Headers = (("vary", ", ".join(varies_by)),)
 
-    def receive(self, head: RequestHead, own_url: str) -> Arrival:
+    def check(self, head: RequestHead, own_url: str) -> ClientInfo:
         """Raises PermissionDenied for a request from a foreign site."""
         authority = head.headers.get("host") or own_url.partition("://")[2]
-        url = _parsed(head.scheme, authority, "")
-        if self._checks_host and not (is_local_name(_host(url)) or _host(url) in self._hosts):
+        host, origin, base_url = _requested_url(head.scheme, authority, "")
+        if self._checks_host and not (host in self._hosts or is_local_name(host)):
             raise PermissionDenied(
-                f"This server does not answer to the name {_host(url)!r}. See --public-url and --allow-host."
+                f"This server does not answer to the name {host!r}. See --public-url and --allow-host."
             )
-        own_origins, address = [_origin(url)], head.peer
+        own_origins, address = [origin], head.peer
         if self._is_proxy(address):
             scheme, host, prefix = (
                 head.headers.get(name, "").rpartition(",")[2].strip() for name in _FORWARDED
             )
-            url = _parsed(scheme.lower().replace("ws", "http") or head.scheme, host or authority, prefix)
-            own_origins.append(_origin(url))
+            scheme = scheme.lower().replace("ws", "http") or head.scheme
+            _, origin, base_url = _requested_url(scheme, host or authority, prefix)
+            own_origins.append(origin)
             address = self._client_behind(head)
-        base_url = self.public_url or _origin(url) + url["path"]
-        own_origins.append("/".join(base_url.split("/")[:3]))
-        return Arrival(base_url, address, self._cors_headers(head.headers.get("origin"), own_origins))
+        cors_headers = self._cors_headers(head.headers.get("origin"), own_origins)
+        return ClientInfo(self.public_url or base_url, address, cors_headers)
 
     def fixed_url(self, head: RequestHead, own_url: str) -> str:
-        """The site's address, whatever name the request has for it."""
+        """The site's configured address, whichever host the request names."""
         return self.public_url or own_url
 
     def client_address(self, head: RequestHead) -> str:
@@ -94,7 +108,7 @@ class Exposure:
 
     def _cors_headers(self, origin: str | None, own_origins: list[str]) -> Headers:
         vary: Headers = (("vary", "origin"),) if self._origins else ()
-        if origin is None or origin.lower() in own_origins:
+        if origin is None or origin.lower() in (*own_origins, self._public_origin):
             return vary
         allowed = "*" if "*" in self._origins else origin.lower()
         if allowed not in self._origins:
@@ -129,11 +143,13 @@ def preflight_headers(head: RequestHead) -> Headers:
     )
 
 
-def _parsed(scheme: str, authority: str, path: str) -> re.Match[str]:
+@lru_cache(maxsize=64)
+def _requested_url(scheme: str, authority: str, path: str) -> tuple[str, str, str]:
+    """The host, the origin and the base URL. A site has few names, so they are cached."""
     url = _URL.fullmatch(f"{scheme}://{authority}{path}")
     if url is None or url["authority"] != authority:
         raise InvalidRequest("The Host header, or one of X-Forwarded-Proto, -Host and -Prefix, is malformed.")
-    return url
+    return _host(url), _origin(url), _origin(url) + url["path"]
 
 
 def _host(authority: re.Match[str]) -> str:
@@ -141,13 +157,13 @@ def _host(authority: re.Match[str]) -> str:
 
 
 def _origin(url: re.Match[str]) -> str:
-    """As a browser spells it."""
+    """As a browser writes it in `Origin`."""
     scheme, port = url["scheme"].lower(), url["port"]
     is_implied = port is None or (scheme, int(port)) in _DEFAULT_PORTS
     return f"{scheme}://{url['host'].lower()}" + ("" if is_implied else f":{port}")
 
 
-def _listed(options: SiteOptions, name: str) -> Iterable[str]:
+def _listed(options: OriginOptions, name: str) -> Iterable[str]:
     values = options.get(name) or ()
     assert isinstance(values, Iterable)
     return (values,) if isinstance(values, str) else values

@@ -13,7 +13,7 @@ from starlette.routing import Mount
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from a2a_actors import AsgiApp, ConfigError, PermissionDenied, connect
-from a2a_actors.server.asgi.scope import MountedExposure, RawHead
+from a2a_actors.server.asgi.scope import AsgiOriginPolicy, head_of
 from bench.probe import agent as probe
 from tests import support
 from tests.server.drivers import JsonRpc, open_socket
@@ -101,7 +101,7 @@ def test_a_store_that_cannot_open_fails_the_start():
 
 def head(client="127.0.0.1", server="127.0.0.1", host="localhost", root="/a", path="/a/x"):
     scope = {"path": path, "root_path": root, "headers": [[b"host", host.encode()]]}
-    return RawHead.of(scope | {"client": client and (client, 1), "server": (server, 2)}).parsed()
+    return head_of(scope | {"client": client and (client, 1), "server": (server, 2)})
 
 
 @pytest.mark.parametrize(
@@ -109,12 +109,12 @@ def head(client="127.0.0.1", server="127.0.0.1", host="localhost", root="/a", pa
 )
 def test_only_this_machine_is_served_unless_told_otherwise(outside):
     with pytest.raises(PermissionDenied, match=r"authenticator=.*public=True"):
-        MountedExposure({}).receive(head(**outside), "")
+        AsgiOriginPolicy({}).check(head(**outside), "")
     for options in {"public": True}, {"authenticator": TOKENS}:
-        arrival = MountedExposure(options).receive(head(host="agent.test", **outside), "")
-        assert arrival.base_url == "http://agent.test/a"
+        client = AsgiOriginPolicy(options).check(head(host="agent.test", **outside), "")
+        assert client.base_url == "http://agent.test/a"
         with pytest.raises(PermissionDenied, match="does not answer to the name"):
-            MountedExposure(options).receive(head(host="agent.test"), "")
+            AsgiOriginPolicy(options).check(head(host="agent.test"), "")
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,8 @@ def test_only_this_machine_is_served_unless_told_otherwise(outside):
     [("https://a.test/", "https://a.test/a%20b"), ("https://a.test/own", "https://a.test/own")],
 )
 def test_a_public_url_gets_the_prefix_unless_it_has_a_path(public_url, base):
-    exposure, asking = MountedExposure({"public_url": public_url}), head(root="/a b", path="/a b/x")
-    assert exposure.receive(asking, "").base_url == exposure.fixed_url(asking, "") == base
+    policy, asking = AsgiOriginPolicy({"public_url": public_url}), head(root="/a b", path="/a b/x")
+    assert policy.check(asking, "").base_url == policy.fixed_url(asking, "") == base
     assert asking.path == head(root="/a b", path="/x").path == "/x"
 
 

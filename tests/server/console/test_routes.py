@@ -7,8 +7,8 @@ from a2a_actors import ConfigError, TaskPushNotificationConfig, Tokens, serve
 from a2a_actors.actors.inspection import actor_tree
 from a2a_actors.protocol.codec import encode
 from a2a_actors.protocol.ids import Scope
-from a2a_actors.server.console.inspector import inspector_routes
-from a2a_actors.server.security.origins import Exposure
+from a2a_actors.server.console.inspector import inspector_pages
+from a2a_actors.server.security.origins import OriginPolicy
 from a2a_actors.testing import WebhookRecorder
 from tests.support import running, served
 
@@ -98,4 +98,4 @@ async def test_it_is_refused_on_a_server_that_others_reach(options):
 def test_it_is_refused_beyond_loopback_even_with_authentication():
     options = {"inspect": True, "authenticator": Tokens({"ann": "ann-token"})}
     with pytest.raises(ConfigError, match="this machine only"):
-        inspector_routes(options, Exposure("0.0.0.0", options), None, [])
+        inspector_pages(options, OriginPolicy("0.0.0.0", options), None, [])

@@ -1,4 +1,4 @@
-"""The parser alone: however bytes are cut, and whatever it has remembered, it reads what h11 reads."""
+"""The parser alone: however bytes are cut, it reads what h11 reads."""
 
 from types import SimpleNamespace
 
@@ -75,15 +75,6 @@ def test_the_same_bytes_split_at_every_offset():
         assert parsed([data[:offset], data[offset:]]) == whole
 
 
-def test_a_repeated_head_is_not_parsed_again():
-    parser, heads = RequestParser(MOST, TRANSPORT), []
-    for body in (b"a", b"b" * 10):
-        parser.feed(request(body))
-        assert parser.next_body() == body
-        heads.append(parser.head)
-    assert heads[0] is heads[1]
-
-
 # Each has a place for the length.
 HEADS = [
     b"Content-Length: %b\r\n",
@@ -117,7 +108,7 @@ LENGTHS = [b"3"] * 6 + [
 @settings(max_examples=500)
 @given(st.sampled_from(HEADS), st.lists(st.sampled_from(LENGTHS), min_size=2, max_size=5), st.booleans())
 @example(HEADS[5], [b"3", b"5"], False)
-def test_a_remembered_head_agrees_with_h11(head, lengths, at_once):
+def test_a_counted_body_agrees_with_h11(head, lengths, at_once):
     def body(length):
         return b"x" * (int(length) if length.isdigit() else 3)
 

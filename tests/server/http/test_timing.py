@@ -6,11 +6,11 @@ import pytest
 import trio
 
 from a2a_actors.server.http.connection import Connection
-from a2a_actors.server.routes import Routes
-from a2a_actors.server.security.origins import Exposure
+from a2a_actors.server.security.origins import OriginPolicy
+from a2a_actors.server.site import Site
 from tests.server.bindings.test_websocket import HANDSHAKE, masked
 from tests.server.raw import echo, message, request, rpc
-from tests.simulation.transports import BufferWire, Peer
+from tests.simulation.transports import BufferTransport, Peer
 from tests.support import running
 
 
@@ -25,7 +25,7 @@ class Kernel(Peer):
         self.changed.unpark_all()
 
 
-class KernelWire(BufferWire):
+class KernelTransport(BufferTransport):
     __slots__ = ()
 
     async def wait_writable(self):
@@ -36,9 +36,9 @@ class KernelWire(BufferWire):
 @asynccontextmanager
 async def connected(first_bytes, room=10**6):
     async with running(limits={"shutdown_grace": 0}) as runtime:
-        site = Routes({"": runtime}, Exposure("127.0.0.1", {}), {})
+        site = Site({"": runtime}, OriginPolicy("127.0.0.1", {}), {})
         peer, supervisor = Kernel(first_bytes, room), runtime.service.supervisor
-        supervisor.spawn(Connection(supervisor, site, KernelWire(peer, "127.0.0.1")).run)
+        supervisor.spawn(Connection(site, KernelTransport(peer, "127.0.0.1")).run)
         yield runtime, peer
 
 

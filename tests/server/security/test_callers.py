@@ -12,7 +12,7 @@ from a2a_actors import (
     Tokens,
     Unauthenticated,
 )
-from a2a_actors.server.security.rate_limit import RateLimit
+from a2a_actors.server.security.access import RateLimit
 from tests.server.drivers import Refused
 from tests.server.helpers import (
     CARD,

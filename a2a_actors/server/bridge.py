@@ -1,7 +1,7 @@
-"""One request that an asyncio loop carries, as ASGI and gRPC do, and that the runtime answers on trio.
+"""Takes a request from an asyncio loop, where ASGI and gRPC run, to the runtime on trio.
 
-It is one trio task from the request to the end of its stream, so its subscriber is closed however it ends.
-That task stays two batches ahead of the reader; beyond those, the subscriber falls back to the log.
+One trio task lasts from the request to the end of its stream, so its subscriber is closed however it ends.
+That task stays at most two batches ahead of the reader. Beyond those, the subscriber falls back to the log.
 """
 
 from collections.abc import Awaitable, Callable
@@ -9,12 +9,12 @@ from contextlib import closing
 from math import inf
 from typing import Any, Generic, Self, TypeVar, final
 
-from ...actors.subscriber import Batch, Subscriber
-from ...portal import Portal, PortalClosed, ThreadChannel
-from ...protocol.errors import A2AError, InternalError, Unavailable
-from ...runtime.reader import BatchReader
-from ..http.messages import EventResponse
-from ..load import Load
+from ..actors.subscriber import Batch, Subscriber
+from ..portal import Portal, PortalClosed, ThreadChannel
+from ..protocol.errors import A2AError, Unavailable
+from ..runtime.reader import BatchReader
+from .load import Load
+from .messages import EventResponse
 
 T = TypeVar("T")
 
@@ -24,19 +24,19 @@ def stopping() -> Unavailable:
 
 
 @final
-class Relay(Generic[T]):
+class BridgedRequest(Generic[T]):
     """Use it in a `with` block. After an answer that is a stream, `async for` gives the batches.
 
-    None in place of a batch says that the stream has been quiet for `heartbeat` seconds.
+    None in place of a batch means that the stream has been quiet for `heartbeat` seconds.
     """
 
-    __slots__ = ("_feed", "_heartbeat", "_job", "_load")
+    __slots__ = ("_channel", "_heartbeat", "_job", "_load")
 
     def __init__(
         self, portal: Portal, load: Load, respond: Callable[[], Awaitable[T]], heartbeat: float = inf
     ) -> None:
         self._load, self._heartbeat = load, heartbeat
-        self._feed: ThreadChannel[Any] = ThreadChannel(2)
+        self._channel: ThreadChannel[Any] = ThreadChannel(2)
         self._job = portal.start(self._work, respond)
         self._job.done.add_callback(self._on_done)
 
@@ -48,42 +48,41 @@ class Relay(Generic[T]):
 
     def answer(self) -> Awaitable[T]:
         """Raises A2AError, as does the stream."""
-        return anext(self._feed)
+        return anext(self._channel)
 
     def __aiter__(self) -> ThreadChannel[Batch | None]:
-        return self._feed
+        return self._channel
 
-    def cut(self, error: Exception) -> None:
-        """The reader gets what has crossed, and then the error. The task that was asked for goes on."""
-        self._feed.close(error)
+    def abort(self, error: Exception) -> None:
+        """The reader gets what has already crossed, and then the error. The agent's task goes on."""
+        self._channel.close(error)
         self._job.cancel()
 
     def _on_done(self) -> None:
         error = self._job.done.value[1]
-        self._feed.close(stopping() if isinstance(error, PortalClosed) else error)
+        self._channel.close(stopping() if isinstance(error, PortalClosed) else error)
 
     async def _work(self, respond: Callable[[], Awaitable[T]]) -> None:
-        load, supervisor = self._load, self._load.supervisor
-        if supervisor.has_stopped:
+        load = self._load
+        if load.supervisor.has_stopped:
             raise stopping()
         if refusal := load.refusal_if_full():
             raise refusal
-        load.connections += 1  # the sockets are not ours, so each request under way counts as one
+        load.connections += 1  # The sockets are not ours to count, so each request stands for one.
         load.requests_in_flight += 1
         try:
             answer = await respond()
             stream = answer.subscriber if isinstance(answer, EventResponse) else answer
             if isinstance(stream, Subscriber):
                 with closing(BatchReader(stream)) as reader:
-                    await self._feed.put(answer)
+                    await self._channel.put(answer)
                     await self._pass_on(reader)
             else:
-                await self._feed.put(answer)
+                await self._channel.put(answer)
         except A2AError:
             raise
         except Exception as error:
-            supervisor.report_crash("route", error)
-            raise InternalError("The server failed.") from None
+            raise load.report_crash(error) from None
         finally:
             load.connections -= 1
             load.requests_in_flight -= 1
@@ -94,4 +93,10 @@ class Relay(Generic[T]):
             with self._load.supervisor.deadline(self._heartbeat):
                 if (batch := await reader.receive()) is None:
                     return
-            await self._feed.put(batch)
+            await self._channel.put(batch)
+
+
+async def ask(portal: Portal, load: Load, respond: Callable[[], Awaitable[T]]) -> T:
+    """For an answer that is never a stream."""
+    with BridgedRequest(portal, load, respond) as bridged:
+        return await bridged.answer()

@@ -1,4 +1,4 @@
-"""The heads of HTTP responses. Nearly all are one of a few, so each is checked and spelled once."""
+"""Responses as bytes. A server sends only a few different heads, so each is checked and encoded once."""
 
 import time
 from email.utils import formatdate
@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 import h11
 
-from .messages import NO_BODY, Headers, Response
+from ..messages import STATUSES_WITHOUT_BODY, Headers, Response
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
@@ -15,7 +15,7 @@ LAST_CHUNK = b"0\r\n\r\n"
 
 def response_bytes(response: Response, *, closes: bool, with_body: bool = True) -> bytes:
     start = _start(response.status, response.headers, closes, int(time.time()))
-    if response.status in NO_BODY:
+    if response.status in STATUSES_WITHOUT_BODY:
         return start + b"\r\n"
     return b"%bcontent-length: %d\r\n\r\n%b" % (
         start,
@@ -34,6 +34,6 @@ def _start(status: int, headers: Headers, closes: bool, second: int) -> bytes:
     fields = [*headers, ("date", formatdate(second, usegmt=True))]
     if closes:
         fields.append(("connection", "close"))
-    checked = h11.Response(status_code=status, headers=fields).headers  # so no value can add a line
+    checked = h11.Response(status_code=status, headers=fields).headers  # refuses header injection
     lines = b"".join(b"%b: %b\r\n" % field for field in checked)
     return b"HTTP/1.1 %d %b\r\n%b" % (status, HTTPStatus(status).phrase.encode(), lines)

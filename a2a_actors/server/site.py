@@ -1,0 +1,175 @@
+"""A site is one or more agents behind one address. It finds the route of a request, and touches no socket."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from math import inf
+from typing import Protocol
+
+from ..protocol import rest, websocket
+from ..protocol.card import CARD_PATH
+from ..protocol.errors import A2AError, ConfigError, MethodNotAllowed, MethodNotFound
+from ..runtime.embedded import Runtime
+from .bindings import jsonrpc
+from .bindings.endpoint import Mount, encode_status, error_headers, version_of
+from .bindings.rest import RestEndpoint
+from .bindings.websocket import Upgrade, WebSocketEndpoint
+from .card import Cards
+from .console.inspector import inspector_pages
+from .console.metrics import metrics_pages
+from .load import Load
+from .messages import JSON, NO_STORE, EventResponse, Headers, RequestHead, Response, text_response
+from .options import MAX_WEBSOCKET_CALLS, SiteOptions
+from .security.access import AccessControl, IdentityCache, RateLimit
+from .security.identity import Credentials
+from .security.origins import ClientInfo, OriginPolicy, preflight_headers
+
+_PREFIX = re.compile(r"(/(?!\.)[\w.~-]+)*", re.ASCII)
+_CARD_PATH_0_3 = "/.well-known/agent.json"
+# Anyone may ask for readiness, so the stores are asked no more often than this.
+_READINESS_MAX_AGE = 1
+
+
+class Route(Protocol):
+    """Answers one request."""
+
+    async def precheck(self) -> Response | None:
+        """The response, if the head alone decides it. A transport may ask before it reads the body."""
+
+    async def respond(self, body: bytes) -> Response | EventResponse | Upgrade: ...
+
+    def refuse(self, error: A2AError) -> Response:
+        """An error in the format of the request's binding."""
+
+
+class Site:
+    """`runtimes` are by path prefix. The first owns the connections, and its limits apply to them."""
+
+    def __init__(self, runtimes: Mapping[str, Runtime], policy: OriginPolicy, options: SiteOptions) -> None:
+        if not runtimes:
+            raise ConfigError("There is no agent to serve.")
+        owner, *others = (runtime.service for runtime in runtimes.values())
+        self.own_url = ""  # stands in when a request names no host
+        self.policy = policy
+        self.load = Load(owner.supervisor)
+        rate = options.get("rate_limit")
+        self._access = AccessControl(
+            owner.supervisor,
+            options.get("authenticator"),
+            None if rate is None else RateLimit(rate, options.get("rate_burst")),
+            is_exposed=policy.is_exposed,
+        )
+        self.mounts = [self._mount(prefix, runtime, options) for prefix, runtime in runtimes.items()]
+        if len({mount.prefix for mount in self.mounts}) < len(self.mounts):
+            raise ConfigError("Two agents have the same path prefix.")
+        self._longest_first = sorted(self.mounts, key=lambda mount: -len(mount.prefix))
+        self._is_signed = options.get("card_signer") is not None
+        self._probes = {"/healthz": self._health, "/readyz": self._readiness}
+        self._are_stores_up, self._stores_checked = True, -inf
+        self._pages = {
+            **metrics_pages(options, policy, self._access),
+            **inspector_pages(options, policy, self._access, self.mounts),
+        }
+        owner.add_server(self.load)
+        for service in others:  # They are served too, but own none of the connections.
+            service.add_server(Load(service.supervisor))
+
+    def _mount(self, prefix: str, runtime: Runtime, options: SiteOptions) -> Mount:
+        prefix = f"/{prefix.strip('/')}".rstrip("/")
+        if not _PREFIX.fullmatch(prefix):
+            raise ConfigError(f"The path prefix {prefix!r} may hold only ASCII letters, digits and - _ . ~ /")
+        speaks_0_3 = options.get("protocol_0_3", True)
+        cards = Cards(runtime.card, self._access.schemes, options.get("card_signer"), speaks_0_3=speaks_0_3)
+        most_calls = options.get("max_websocket_calls", MAX_WEBSOCKET_CALLS)
+        return Mount(prefix, runtime.service, cards, self._access, self.load, speaks_0_3, most_calls)
+
+    def route(self, head: RequestHead, cache: IdentityCache) -> Route:
+        """`cache` is that of the request's connection. Any thread may call this."""
+        mount = self._mount_at(head.path)
+        path = head.path.removeprefix(mount.prefix) if mount else head.path
+        is_read = head.method in ("GET", "HEAD")
+        headers: Headers = ()
+        try:
+            if is_read and head.path in self._probes:
+                # An orchestrator on the network probes by IP address, so Host is checked on loopback only.
+                if self.policy.is_on_loopback:
+                    self.policy.check(head, self.own_url)
+                return _Page(self, self._probes[head.path])
+            client = self.policy.check(head, self.own_url)
+            headers = client.cors_headers
+            if is_read and head.path in self._pages:  # Without CORS headers, no other site can read these.
+                credentials = Credentials(head.headers, client.address, head.certificate)
+                return _Page(self, partial(self._pages[head.path], credentials))
+            if head.method == "OPTIONS" and "access-control-request-method" in head.headers:
+                return _Page(self, Response(204, headers + preflight_headers(head)))
+            if mount is None:
+                prefixes = ", ".join(each.prefix for each in self._longest_first)
+                raise MethodNotFound(f"No agent is here. Try {prefixes}.")
+            if self._is_signed:  # Otherwise anyone could have a card signed that names a host of their own.
+                client = client._replace(base_url=self.policy.fixed_url(head, self.own_url))
+            return self._route_to_agent(mount, path, head, client, cache)
+        except A2AError as error:
+            is_json_rpc = mount and path in ("", "/") and head.method == "POST" and error.codes.http == 403
+            return _Page(self, (jsonrpc.error_response if is_json_rpc else self.refuse)(error, headers))
+
+    def refuse(self, error: A2AError, headers: Headers = ()) -> Response:
+        """The response to a request that reached no binding."""
+        headers += error_headers(error, self._access)
+        return Response(error.codes.http, JSON + headers, encode_status(error))
+
+    def _mount_at(self, path: str) -> Mount | None:
+        for mount in self._longest_first:
+            if f"{path}/".startswith(f"{mount.prefix}/"):
+                return mount
+        return None
+
+    def _route_to_agent(
+        self, mount: Mount, path: str, head: RequestHead, client: ClientInfo, cache: IdentityCache
+    ) -> Route:
+        if path in ("", "/"):
+            if head.method == "POST":
+                return jsonrpc.JsonRpcEndpoint(mount, head, client, cache)
+            hint = f"This is an A2A agent. POST JSON-RPC here; its card is at {mount.prefix}{CARD_PATH}."
+            raise MethodNotAllowed(hint, allow="POST")
+        if path == CARD_PATH or (path == _CARD_PATH_0_3 and mount.speaks_0_3):
+            if head.method not in ("GET", "HEAD"):
+                raise MethodNotAllowed("The card can only be read.", allow="GET, HEAD")
+            url, headers = client.base_url + mount.prefix, self.policy.card_vary + client.cors_headers
+            return _Page(self, mount.cards.respond(head, url, version_of(head), headers))
+        if path == websocket.PATH:
+            return WebSocketEndpoint(mount, head, client, cache)
+        if location := rest.locate(head.method, path):
+            return RestEndpoint(mount, head, client, cache, location)
+        raise MethodNotFound(f"Nothing is here. The agent's card is at {mount.prefix}{CARD_PATH}.")
+
+    async def _health(self) -> Response:
+        return text_response(200, "ok", NO_STORE)
+
+    async def _readiness(self) -> Response:
+        if (now := self.load.supervisor.now()) - self._stores_checked >= _READINESS_MAX_AGE:
+            self._stores_checked = now
+            self._are_stores_up = all([await mount.service.is_store_up() for mount in self.mounts])
+        if any(mount.service.supervisor.stopping for mount in self.mounts):
+            return text_response(503, "stopping", NO_STORE)
+        if not self._are_stores_up:
+            return text_response(503, "the store does not answer", NO_STORE)
+        return text_response(200, "ready", NO_STORE)
+
+
+class _Page:
+    """A route that needs no body. `content` is its response, or a function that makes it."""
+
+    def __init__(self, site: Site, content: Response | Callable[[], Awaitable[Response]]) -> None:
+        self._site, self._content = site, content
+
+    async def precheck(self) -> Response:
+        try:
+            return self._content if isinstance(self._content, Response) else await self._content()
+        except A2AError as error:
+            return self.refuse(error)
+
+    async def respond(self, body: bytes) -> Response:
+        return await self.precheck()
+
+    def refuse(self, error: A2AError) -> Response:
+        return self._content if isinstance(self._content, Response) else self._site.refuse(error)
