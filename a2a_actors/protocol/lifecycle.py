@@ -1,4 +1,8 @@
-"""The life of a task as one table. Nothing else decides which state follows which."""
+"""The life of a task as one table, which decides which state follows which.
+
+One move is not here: from QUEUED to RUNNING. It depends on the other turns of the context, on every runtime,
+so `stores/rules.py` decides it.
+"""
 
 from collections.abc import Mapping
 from enum import IntEnum, auto
@@ -21,7 +25,6 @@ class Phase(IntEnum):
 class Trigger(IntEnum):
     MESSAGE = auto()
     RESUME = auto()
-    START = auto()
     ASK = auto()
     NEED_AUTH = auto()
     WAIT = auto()
@@ -66,10 +69,10 @@ MOVES: Mapping[tuple[Stage, Trigger], Stage] = MappingProxyType(
         (stage, trigger): target
         for stage, moves in (
             (NEW, ((Trigger.MESSAGE, SUBMITTED),)),
-            (SUBMITTED, ((Trigger.START, RUNNING), *_STOPS)),
-            (WOKEN, ((Trigger.START, RUNNING), *_STOPS)),
-            (STARTING, ((Trigger.START, RUNNING), *_OUTCOMES, *_STOPS)),
-            (RUNNING, ((Trigger.START, RUNNING), *_OUTCOMES, *_STOPS)),
+            (SUBMITTED, _STOPS),
+            (WOKEN, _STOPS),
+            (STARTING, (*_OUTCOMES, *_STOPS)),
+            (RUNNING, (*_OUTCOMES, *_STOPS)),
             (ASKING, (*_ANSWERS, *_STOPS)),
             (NEEDING_AUTH, (*_ANSWERS, *_STOPS)),
             (WAITING, ((Trigger.RESUME, WOKEN), *_STOPS)),

@@ -1,19 +1,12 @@
-"""The scripted agent on a store that takes any write to an existing task. The checker must notice."""
-
-from scripted import agent  # noqa: F401  (a served file's folder is on the path)
-
+from a2a_actors.stores import rules
 from a2a_actors.stores.contract import Verdict
-from a2a_actors.stores.sql.commits import _Batch
 
-fenced = _Batch._refusal
-
-
-def unfenced(batch, change):
-    refusal = fenced(batch, change)
-    if refusal is Verdict.CONFLICT:
-        change.log_row = None  # so that its entries go after whatever is there
-        return None
-    return refusal
+fenced = rules.check_commit
 
 
-_Batch._refusal = unfenced
+def unfenced(*arguments):
+    refusal = fenced(*arguments)
+    return None if refusal is Verdict.CONFLICT else refusal
+
+
+rules.check_commit = unfenced

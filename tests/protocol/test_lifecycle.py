@@ -14,8 +14,6 @@ def test_every_pair_of_stage_and_trigger():
             allowed = phase is Phase.NEW or state.is_parked
         elif trigger is Trigger.RESUME:
             allowed = phase is Phase.RESTING
-        elif trigger is Trigger.START:
-            allowed = phase in (Phase.QUEUED, Phase.RUNNING)
         elif trigger in (Trigger.FAIL, Trigger.CANCEL):
             allowed = phase is not Phase.NEW
         else:

@@ -56,12 +56,12 @@ async def test_large_and_small_values_of_several_tasks_keep_their_places(sql_url
 
 
 async def test_a_task_deleted_between_the_two_queries_is_missing(sql_url, monkeypatch):
-    def after_deletion(link, rows):
+    def after_deletion(db, rows):
         for row in rows:
             if "old" in row:
-                link.begin((), ())
-                link.commit([Write(f"DELETE FROM {where} = 'old'", [()]) for where in places])
-        return read_logs(link, rows)
+                db.begin((), ())
+                db.commit([Write(f"DELETE FROM {where} = 'old'", [()]) for where in places])
+        return read_logs(db, rows)
 
     places, read_logs = ("a2a_tasks WHERE key", "a2a_log WHERE task"), reads.Logs
     monkeypatch.setattr(reads, "Logs", after_deletion)

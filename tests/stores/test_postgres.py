@@ -99,9 +99,9 @@ async def test_connections_that_go_silent_are_replaced(postgres_url, postgres_cl
 
 async def test_a_replica_frozen_in_a_write_holds_up_nobody_for_long(postgres_url):
     from a2a_actors.stores.sql.connection import Write
-    from a2a_actors.stores.sql.postgres.connection import PostgresLink
+    from a2a_actors.stores.sql.postgres.connection import PostgresConnection
 
-    frozen = PostgresLink({"conninfo": postgres_url}, 30, "frozen")
+    frozen = PostgresConnection({"conninfo": postgres_url}, 30, "frozen")
     frozen.deadline = float("inf")
     try:
         async with opened(postgres_url) as store:

@@ -1,1 +1,1 @@
-"""The SQLite and PostgreSQL stores: one body of SQL, and a `Link` for each database."""
+"""The SQLite and PostgreSQL stores: one body of SQL, and a `Connection` for each database."""

@@ -1,9 +1,9 @@
 """What the SQL logic needs of a database connection.
 
-SQL is written in SQLite's dialect and keeps to what PostgreSQL can do too. A link runs whole lists of
+SQL is written in SQLite's dialect and keeps to what PostgreSQL can do too. A connection runs whole lists of
 statements, so that a write costs two round trips whatever its size: lock and read, then write and commit.
-But for `fetch`, results hold only integers, text and NULL; binary columns are selected as `hex(column)`.
-`clock()` stands for the time of the statement, as `Link.now` counts it.
+Except for `fetch`, results hold only integers, text and NULL; binary columns are selected as `hex(column)`.
+`clock()` stands for the time of the statement, as `Connection.now` counts it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 Row: TypeAlias = Sequence[Any]
 
+# A call gives up with its own error after this share of store_timeout, just before its caller would.
+PATIENCE = 0.9
 _ROWS_PER_STATEMENT = 48
 
 
@@ -43,8 +45,8 @@ class Write(NamedTuple):
             yield self.sql.replace("{rows}", ",".join([marks] * len(rows))), [*chain.from_iterable(rows)]
 
 
-class Link(Protocol):
-    """One connection, used by one thread at a time. It connects when it is first needed."""
+class Connection(Protocol):
+    """It is used by one thread at a time, and connects when it is first needed."""
 
     now: int  # the database's clock at the last `read` or `begin`, in microseconds since the epoch
     deadline: float  # on `time.monotonic`; past it, nothing more is waited for or written

@@ -1,4 +1,4 @@
-"""How ids, times and log entries are spelled in columns.
+"""How ids, times and log entries are encoded in columns.
 
 An id may hold any character and be longer than an index allows, so rows are found by a key: short ASCII
 without spaces. Keys joined by spaces are therefore as unambiguous as their parts.
@@ -84,7 +84,7 @@ def in_range(number: int) -> int:
 
 
 def microseconds(seconds: float) -> int:
-    return int(min(seconds, _FOR_EVER) * 1e6)
+    return round(min(seconds, _FOR_EVER) * 1e6)
 
 
 class LogRow(NamedTuple):

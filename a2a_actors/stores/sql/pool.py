@@ -1,97 +1,100 @@
-"""Runs blocking database calls on threads, each with a connection of its own.
+"""Runs blocking database calls on trio's threads, each with a connection of its own.
 
-A cancelled call returns at once. Its thread keeps its connection, and its place in the pool, until it ends,
-so abandoned work cannot pile up; if it is still going at its deadline, it is interrupted.
+A cancelled call returns at once. Its thread keeps its connection until it ends, so abandoned work cannot pile
+up. If it is still running at its deadline, it is interrupted.
 """
 
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import trio
 
-from .connection import Link
+from .connection import PATIENCE, Connection
 
-L = TypeVar("L", bound=Link)
-P = ParamSpec("P")
+C = TypeVar("C", bound=Connection)
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
-# A call gives up with its own error a little before its caller would give up on it.
-PATIENCE = 0.9
 _CLOSE_TIMEOUT = 2
 
 
 class _Call:
-    __slots__ = ("is_done", "waiter")
+    """Serves as the `limiter` of its thread, which trio releases when the thread ends, even if abandoned."""
 
-    def __init__(self) -> None:
-        self.is_done = False
-        self.waiter: trio.lowlevel.Task | None = trio.lowlevel.current_task()
+    def __init__(self, pool: "Pool[Any]", deadline: float) -> None:
+        self.deadline = deadline
+        self._pool = pool
+
+    async def acquire_on_behalf_of(self, _: object) -> None:
+        await self._pool.lend(self)
+
+    def release_on_behalf_of(self, _: object) -> None:
+        self._pool.take_back(self)
 
 
-class Pool(Generic[L]):
-    def __init__(self, new_link: Callable[[], L], size: int, timeout: float, nursery: trio.Nursery) -> None:
-        self._new_link = new_link
+class Pool(Generic[C]):
+    def __init__(self, connect: Callable[[], C], size: int, timeout: float, nursery: trio.Nursery) -> None:
+        self._connect = connect
         self._patience = timeout * PATIENCE
         self._nursery = nursery
-        self._places = trio.CapacityLimiter(size)
-        self._idle: list[L] = []
-        self._busy: set[L] = set()
+        self._limiter = trio.CapacityLimiter(size)
+        self._idle: list[C] = []
+        self._busy: dict[_Call, C] = {}
         self._is_closed = False
 
-    async def run(self, job: Callable[Concatenate[L, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        deadline = time.monotonic() + self._patience
-        await trio.lowlevel.checkpoint_if_cancelled()
-        call = _Call()
+    async def run(self, job: Callable[[C, *Args], T], *args: *Args) -> T:
+        call = _Call(self, time.monotonic() + self._patience)
+
+        def work() -> T:
+            db = self._busy[call]
+            try:
+                return job(db, *args)
+            except BaseException:
+                db.reset()
+                raise
+
+        limiter: Any = call
         try:
-            self._places.acquire_on_behalf_of_nowait(call)
+            return await trio.to_thread.run_sync(
+                work, thread_name="a2a_actors", abandon_on_cancel=True, limiter=limiter
+            )
+        finally:
+            if db := self._busy.get(call):  # the call was cancelled, and its thread runs on
+                db.deadline = 0  # so a write that has not been sent yet never will be
+                if not self._is_closed:
+                    self._nursery.start_soon(self._interrupt_if_late, call)
+
+    async def lend(self, call: _Call) -> None:
+        try:
+            self._limiter.acquire_on_behalf_of_nowait(call)
         except trio.WouldBlock:
-            await self._places.acquire_on_behalf_of(call)
+            await self._limiter.acquire_on_behalf_of(call)
         try:
             if self._is_closed:
                 raise trio.ClosedResourceError("The store is closed.")
-            link = self._idle.pop() if self._idle else self._new_link()
-            link.deadline = deadline
-            # Not `trio.to_thread.run_sync`, which tells nobody when an abandoned thread has ended.
-            trio.lowlevel.start_thread_soon(
-                partial(_attempt, link, partial(job, link, *args, **kwargs)),
-                partial(self._deliver, trio.lowlevel.current_trio_token(), call, link),
-            )
+            db = self._busy[call] = self._idle.pop() if self._idle else self._connect()
         except BaseException:
-            self._places.release_on_behalf_of(call)
+            self._limiter.release_on_behalf_of(call)
             raise
-        self._busy.add(link)
+        db.deadline = call.deadline
 
-        def abandon(_: object) -> trio.lowlevel.Abort:
-            call.waiter = None
-            link.deadline = 0  # a write that has not been sent yet never will be
-            if not self._is_closed:
-                self._nursery.start_soon(_interrupt_if_late, call, link, deadline)
-            return trio.lowlevel.Abort.SUCCEEDED
+    def take_back(self, call: _Call) -> None:
+        self._idle.append(self._busy.pop(call))
+        self._limiter.release_on_behalf_of(call)
 
-        result: T = await trio.lowlevel.wait_task_rescheduled(abandon)
-        return result
-
-    def _deliver(self, token: trio.lowlevel.TrioToken, call: _Call, link: L, outcome: Any) -> None:
-        try:
-            token.run_sync_soon(self._finish, call, link, outcome)
-        except trio.RunFinishedError:
-            link.close()
-
-    def _finish(self, call: _Call, link: L, outcome: Any) -> None:
-        call.is_done = True
-        self._busy.remove(link)
-        self._idle.append(link)
-        self._places.release_on_behalf_of(call)
-        if call.waiter:
-            trio.lowlevel.reschedule(call.waiter, outcome)
+    async def _interrupt_if_late(self, call: _Call) -> None:
+        # An interrupt costs the connection, which is probably healthy if the caller merely went away.
+        while db := self._busy.get(call):
+            if time.monotonic() >= call.deadline:
+                db.interrupt()
+            await trio.sleep(0.05)
 
     async def aclose(self) -> None:
         self._is_closed = True
-        for link in self._busy:
-            link.deadline = 0
-            link.interrupt()
+        for db in self._busy.values():
+            db.deadline = 0
+            db.interrupt()
         # Shielded, or a cancelled runtime would leave its connections open. A thread that is stuck in
         # the kernel is left behind.
         with trio.move_on_after(_CLOSE_TIMEOUT, shield=True):
@@ -100,19 +103,3 @@ class Pool(Generic[L]):
         with trio.CancelScope(shield=True):
             while self._idle:
                 await trio.to_thread.run_sync(self._idle.pop().close, limiter=trio.CapacityLimiter(1))
-
-
-def _attempt(link: Link, job: Callable[[], T]) -> T:
-    try:
-        return job()
-    except BaseException:
-        link.reset()
-        raise
-
-
-async def _interrupt_if_late(call: _Call, link: Link, deadline: float) -> None:
-    # Not at once: a caller that merely went away should not cost a healthy connection.
-    while not call.is_done:
-        if time.monotonic() >= deadline:
-            link.interrupt()
-        await trio.sleep(0.05)

@@ -7,8 +7,10 @@ from msgspec import structs
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
 from ..contract import Mark, PushEntry, Record, StoredContext, StoredTask, TaskPage, TaskQuery
-from .connection import Link, Query, Row
+from .connection import Connection, Query, Row
 from .encoding import (
+    EARLIEST,
+    LATEST,
     each,
     each_with,
     from_hex,
@@ -18,11 +20,11 @@ from .encoding import (
     prefix_range,
     scope_key,
     text_from_hex,
+    to_blob,
     unpack_names,
 )
-from .listing import Selection
 from .log_reads import LogDeleted, Logs, log_columns, log_size
-from .schema import STATES
+from .schema import COUNT_COLUMNS, STATES
 
 # A commit of chunks alone leaves the task's row as it is, so the log may be ahead of the row.
 LAST_EVENT = """coalesce((SELECT max(l.last_event) FROM a2a_log l
@@ -38,6 +40,8 @@ def rows_by_key(table: str) -> str:
 
 _WITH_POSTS = "a2a_tasks t LEFT JOIN a2a_posts p ON p.task = t.key"
 TASKS = f"json_each(?) w CROSS JOIN {_WITH_POSTS} WHERE t.key = w.key"
+IN_KEYS = "IN (SELECT key FROM json_each(?))"
+RECORDS = "a2a_records WHERE task = ? AND key >= ? AND key < ?"
 POSTS = "coalesce(p.posted, 0), coalesce(p.seen, 0)"
 
 
@@ -67,7 +71,7 @@ def _stored_task(row: Row, logs: Logs, after: int, now: int) -> StoredTask:
     )
 
 
-def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
+def load(db: Connection, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
     keyed = [(key_of(task_id), in_range(after)) for task_id, after in wanted]
     lowest = dict(sorted(keyed, reverse=True))  # a task may be wanted twice
     items = [*lowest.items()]
@@ -75,12 +79,12 @@ def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | Non
         Query(_LOADED, TASKS, [each_with(dict(items[start : start + _TASKS_PER_QUERY]))])
         for start in range(0, len(items), _TASKS_PER_QUERY)
     ]
-    rows = [row for result in link.read(queries) for row in result]
-    logs = Logs(link, rows)
+    rows = [row for result in db.read(queries) for row in result]
+    logs = Logs(db, rows)
     try:
-        found = {row[0]: _stored_task(row, logs, lowest[row[0]], link.now) for row in rows}
+        found = {row[0]: _stored_task(row, logs, lowest[row[0]], db.now) for row in rows}
     except LogDeleted:
-        return load(link, wanted)
+        return load(db, wanted)
     tasks: list[StoredTask | None] = []
     for key, after in keyed:
         task = found.get(key)
@@ -90,9 +94,56 @@ def load(link: Link, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | Non
     return tasks
 
 
-def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
-    selection = Selection(query)
-    newest, of_newest = selection.page()
+class _Listing:
+    """Which tasks a listing has, as SQL that reads little more of the index than the page covers.
+
+    The indexes are ordered by state before time, so each state is asked for apart. Given `state IN (...)`,
+    PostgreSQL walks the whole scope until it has statistics.
+    """
+
+    def __init__(self, query: TaskQuery) -> None:
+        self._query = query
+        scope = scope_key(query.scope)
+        self._column, self._key = (
+            ("context", key_within(scope, query.context_id)) if query.context_id else ("scope", scope)
+        )
+        self._states = [number for number, state in enumerate(STATES) if query.state in (None, state)]
+        self._since = EARLIEST if query.updated_since is None else in_range(query.updated_since)
+
+    def _of_each_state(self, columns: str, rest: str, *parameters: object) -> tuple[str, Row]:
+        source = f"a2a_tasks WHERE {self._column} = ?"
+        selects = (f"SELECT {columns} FROM {source} AND state = {state} {rest}" for state in self._states)
+        return " UNION ALL ".join(selects), [self._key, *parameters] * len(self._states)
+
+    def page(self) -> tuple[str, Row]:
+        """A statement that gives the key, time and id of each task of the page, and its parameters."""
+        limit, since = self._query.limit, self._since
+        until, until_id = self._query.before or (LATEST, "")
+        until = in_range(until)
+        # The page reaches no further back than any one state would fill it. The index alone tells how far
+        # that is, so the old rows of a rare state are not read only to be left out.
+        filled_at = f"""SELECT updated FROM a2a_tasks WHERE {self._column} = ?
+            AND state = CAST(w.key AS INTEGER) AND updated >= ? AND updated < ?
+            ORDER BY updated DESC LIMIT 1 OFFSET ?"""
+        oldest = f"SELECT coalesce(max(({filled_at})), ?) AS updated FROM json_each(?) w"
+        of_oldest = self._key, since, until, max(limit - 1, 0), since, each(map(str, self._states))
+        within = "AND updated BETWEEN (SELECT updated FROM oldest) AND ? AND (updated < ? OR id < ?)"
+        rows, of_rows = self._of_each_state("key, updated, id", within, until, until, to_blob(until_id))
+        sql = f"WITH oldest AS ({oldest}) SELECT * FROM ({rows}) c ORDER BY updated DESC, id DESC LIMIT ?"
+        return sql, [*of_oldest, *of_rows, limit]
+
+    def total(self) -> Query:
+        """Its rows add up to the number of matches."""
+        if self._query.updated_since is None:
+            columns = "+".join(COUNT_COLUMNS[state] for state in self._states)
+            return Query(columns, "a2a_counts WHERE key = ?", [self._key])
+        counts, parameters = self._of_each_state("count(*) AS total", "AND updated >= ?", self._since)
+        return Query("total", f"({counts}) c", parameters)
+
+
+def list_tasks(db: Connection, query: TaskQuery) -> TaskPage:
+    listing = _Listing(query)
+    newest, of_newest = listing.page()
     size = "0" if query.max_size is None else log_size(query.with_chunks)
     sized = f"""SELECT key, count(*) OVER () AS found, sum({size}) OVER (ORDER BY updated DESC, id DESC
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS ahead
@@ -105,59 +156,58 @@ def list_tasks(link: Link, query: TaskQuery) -> TaskPage:
         )
     ]
     if query.with_total:
-        queries.append(selection.total())
-    page, *totals = link.read(queries)
-    logs = Logs(link, page)
+        queries.append(listing.total())
+    page, *totals = db.read(queries)
+    logs = Logs(db, page)
     try:
-        tasks = [_stored_task(row[1:], logs, 0, link.now) for row in page]
+        tasks = [_stored_task(row[1:], logs, 0, db.now) for row in page]
     except LogDeleted:
-        return list_tasks(link, query)
+        return list_tasks(db, query)
     tasks.sort(key=lambda task: (task.updated, task.task_id), reverse=True)
     is_cut = bool(page) and len(page) < page[0][0]
     return TaskPage(tasks, sum(row[0] for rows in totals for row in rows), is_cut)
 
 
-def context(link: Link, scope: Scope, context_id: str) -> StoredContext:
+def context(db: Connection, scope: Scope, context_id: str) -> StoredContext:
     key = key_within(scope_key(scope), context_id)
-    rows = link.fetch(Query("memory, lost_tasks", "a2a_contexts WHERE key = ?", [key]))
+    rows = db.fetch(Query("memory, lost_tasks", "a2a_contexts WHERE key = ?", [key]))
     return StoredContext(rows[0][0] or b"", bool(rows[0][1])) if rows else StoredContext()
 
 
-def find_key(link: Link, scope: Scope, key: str) -> tuple[str, bytes] | None:
+def find_key(db: Connection, scope: Scope, key: str) -> tuple[str, bytes] | None:
     source = "a2a_send_keys k JOIN a2a_tasks t ON t.key = k.task WHERE k.key = ?"
-    [rows] = link.read([Query("hex(t.id), hex(k.digest)", source, [key_within(scope_key(scope), key)])])
+    [rows] = db.read([Query("hex(t.id), hex(k.digest)", source, [key_within(scope_key(scope), key)])])
     return (text_from_hex(rows[0][0]), from_hex(rows[0][1])) if rows else None
 
 
-def records(link: Link, task_id: str, prefix: str) -> list[Record]:
-    source = "a2a_records WHERE task = ? AND key >= ? AND key < ?"
-    rows = link.fetch(Query("position, key, value", source, [key_of(task_id), *prefix_range(prefix)]))
+def records(db: Connection, task_id: str, prefix: str) -> list[Record]:
+    rows = db.fetch(Query("position, key, value", RECORDS, [key_of(task_id), *prefix_range(prefix)]))
     return [Record(key, value) for _, key, value in sorted(map(tuple, rows))]
 
 
-def marks(link: Link, task_ids: Sequence[str]) -> list[Mark | None]:
+def marks(db: Connection, task_ids: Sequence[str]) -> list[Mark | None]:
     keys = [*map(key_of, task_ids)]
-    [rows] = link.read(
+    [rows] = db.read(
         [Query(f"t.key, {LAST_EVENT}, t.push_revision, coalesce(p.posted, 0)", TASKS, [each(keys)])]
     )
     found = {key: Mark(*mark) for key, *mark in rows}
     return [*map(found.get, keys)]
 
 
-def due(link: Link, limit: int) -> list[str]:
+def due(db: Connection, limit: int) -> list[str]:
     soonest = "(SELECT {0} AS due, t.id FROM {1} {0} <= clock() ORDER BY {0} LIMIT ?) d"
     sources = (
         soonest.format("t.due_at", "a2a_tasks t WHERE"),
         soonest.format("t.push_due_at", "a2a_tasks t WHERE"),
         soonest.format("p.due_at", "a2a_posts p CROSS JOIN a2a_tasks t WHERE t.key = p.task AND"),
     )
-    results = link.read([Query("due, hex(id)", source, [limit]) for source in sources])
+    results = db.read([Query("due, hex(id)", source, [limit]) for source in sources])
     overdue = sorted(tuple(row) for rows in results for row in rows)
     return [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)][:limit]
 
 
-def push_configs(link: Link, task_id: str) -> list[PushEntry]:
+def push_configs(db: Connection, task_id: str) -> list[PushEntry]:
     query = Query("hex(id), hex(config), delivered", "a2a_push_configs WHERE task = ?", [key_of(task_id)])
-    [rows] = link.read([query])
+    [rows] = db.read([query])
     entries = (PushEntry(text_from_hex(name), from_hex(config), position) for name, config, position in rows)
     return sorted(entries, key=lambda entry: entry.id)

@@ -25,9 +25,8 @@ from ..contract import (
     TaskQuery,
     Verdict,
 )
-from . import commits as batches
-from . import push, reads
-from .connection import Link
+from . import reads, writes
+from .connection import Connection
 from .pool import Pool
 from .retention import sweep
 
@@ -43,7 +42,7 @@ _TRICKLE_CHUNKS = 32
 
 
 class Listener(Protocol):
-    """Hears what other runtimes pass to `Link.commit` as changed."""
+    """Hears what other runtimes pass to `Connection.commit` as changed."""
 
     async def run(self, nursery: trio.Nursery) -> None: ...
 
@@ -54,7 +53,9 @@ class Listener(Protocol):
 class SqlStore:
     shared = True
 
-    def __init__(self, writer: Pool[Link], readers: Pool[Link], listener: Listener | None) -> None:
+    def __init__(
+        self, writer: Pool[Connection], readers: Pool[Connection], listener: Listener | None
+    ) -> None:
         self._writer = writer
         self._readers = readers
         self._listener = listener
@@ -84,14 +85,14 @@ class SqlStore:
         return await self._readers.run(reads.records, task_id, prefix)
 
     async def post(self, task_id: str, record: Record) -> Verdict:
-        return await self._writer.run(batches.post, task_id, record)
+        return await self._writer.run(writes.post, task_id, record)
 
     async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]:
         return await self._readers.run(reads.marks, tuple(task_ids)) if task_ids else ()
 
     async def renew(self, owner: str, task_ids: Sequence[str], lease: float) -> None:
         if task_ids:
-            await self._writer.run(batches.renew, owner, tuple(task_ids), lease)
+            await self._writer.run(writes.renew, owner, tuple(task_ids), lease)
 
     async def due(self, limit: int) -> Sequence[str]:
         return await self._readers.run(reads.due, limit)
@@ -102,16 +103,16 @@ class SqlStore:
         return await self._listener.wait_changed()
 
     async def put_push(self, task_id: str, entry: PushEntry, quota: PushQuota) -> Verdict:
-        return await self._writer.run(push.put_push, task_id, entry, quota)
+        return await self._writer.run(writes.put_push, task_id, entry, quota)
 
     async def delete_push(self, task_id: str, config_id: str) -> None:
-        await self._writer.run(push.delete_push, task_id, config_id)
+        await self._writer.run(writes.delete_push, task_id, config_id)
 
     async def push_configs(self, task_id: str) -> Sequence[PushEntry]:
         return await self._readers.run(reads.push_configs, task_id)
 
     async def lease_push(self, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
-        return await self._writer.run(push.lease_push, owner, tuple(leases)) if leases else ()
+        return await self._writer.run(writes.lease_push, owner, tuple(leases)) if leases else ()
 
 
 def _is_trickle(commits: Sequence[Commit]) -> bool:
@@ -120,13 +121,13 @@ def _is_trickle(commits: Sequence[Commit]) -> bool:
     )
 
 
-def _commit_at(link: Link, start: float, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
+def _commit_at(db: Connection, start: float, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
     if (pause := start - time.monotonic()) > 0:
         time.sleep(pause)
-    return batches.commit(link, owner, commits)
+    return writes.commit(db, owner, commits)
 
 
-async def _keep_sweeping(writer: Pool[Link], retention: float, timeout: float) -> None:
+async def _keep_sweeping(writer: Pool[Connection], retention: float, timeout: float) -> None:
     while True:
         started = trio.current_time()
         try:
@@ -142,7 +143,7 @@ async def _keep_sweeping(writer: Pool[Link], retention: float, timeout: float) -
 
 @asynccontextmanager
 async def run_store(
-    new_link: Callable[[], Link],
+    connect: Callable[[], Connection],
     limits: HandlerLimits,
     retention: float | None,
     listener: Listener | None = None,
@@ -150,8 +151,8 @@ async def run_store(
     """A store on a database that has the current format."""
     failure: BaseException | None = None
     async with trio.open_nursery() as nursery:
-        writer = Pool(new_link, 1, limits.store_timeout, nursery)
-        readers = Pool(new_link, _READERS, limits.store_timeout, nursery)
+        writer = Pool(connect, 1, limits.store_timeout, nursery)
+        readers = Pool(connect, _READERS, limits.store_timeout, nursery)
         if listener:
             nursery.start_soon(listener.run, nursery)
         if retention is not None:
@@ -160,7 +161,7 @@ async def run_store(
             yield SqlStore(writer, readers, listener)
         except BaseException as error:
             failure = error  # raised outside the nursery, which would wrap it in a group
-        nursery.cancel_scope.shield = True  # or a cancellation from outside would replace `failure`
+        nursery.cancel_scope.shield = True  # Otherwise an outer cancellation would replace `failure`.
         nursery.cancel_scope.cancel()
         await readers.aclose()
         await writer.aclose()

@@ -17,7 +17,7 @@ from ....protocol.errors import ConfigError
 from ..connection import Query, Row, Write
 from ..schema import upgrade
 from ..store import SqlStore, run_store
-from .connection import PostgresLink, milliseconds
+from .connection import PostgresConnection, milliseconds
 from .listener import PostgresListener
 
 _OLDEST_SERVER = 130_000
@@ -53,10 +53,10 @@ def _parameters_of(url: str, timeout: float) -> dict[str, Any]:
     return {**defaults, **given, "client_encoding": "UTF8"}
 
 
-def _upgrade(link: PostgresLink, tables: list[Row]) -> list[Write]:
+def _upgrade(db: PostgresConnection, tables: list[Row]) -> list[Write]:
     version = 0
     if ("a2a_format",) in tables:
-        [[[version]]] = link.read([Query("coalesce(max(version), 0)", "a2a_format")])
+        [[[version]]] = db.read([Query("coalesce(max(version), 0)", "a2a_format")])
     if tables and not version:
         raise ConfigError(
             "The database has another program's table a2a_tasks or a2a_format. "
@@ -65,17 +65,17 @@ def _upgrade(link: PostgresLink, tables: list[Row]) -> list[Write]:
     return upgrade(version, "The database", _RECORD_FORMAT)
 
 
-def _migrate(link: PostgresLink) -> None:
-    link.deadline = math.inf
-    with closing(link):
+def _migrate(db: PostgresConnection) -> None:
+    db.deadline = math.inf
+    with closing(db):
         try:
-            [tables] = link.read([_TABLES])
-            if link.connection and link.connection.info.server_version < _OLDEST_SERVER:
+            [tables] = db.read([_TABLES])
+            if db.session and db.session.info.server_version < _OLDEST_SERVER:
                 raise ConfigError("The store needs PostgreSQL 13 or later.")
-            if _upgrade(link, tables):
-                link.start([("SET statement_timeout = 0; SET lock_timeout = 0", ())])
-                [tables] = link.begin((), [_TABLES])  # another replica may have come first
-                link.commit(_upgrade(link, tables))
+            if _upgrade(db, tables):
+                db.start([("SET statement_timeout = 0; SET lock_timeout = 0", ())])
+                [tables] = db.begin((), [_TABLES])  # another replica may have come first
+                db.commit(_upgrade(db, tables))
         except psycopg.Error as error:
             raise ConfigError(f"The PostgreSQL store cannot be opened: {error}") from None
 
@@ -83,7 +83,7 @@ def _migrate(link: PostgresLink) -> None:
 @asynccontextmanager
 async def open_postgres(url: str, limits: HandlerLimits, retention: float | None) -> AsyncIterator[SqlStore]:
     timeout, sender = limits.store_timeout, os.urandom(8).hex()
-    new_link = partial(PostgresLink, _parameters_of(url, timeout), timeout, sender)
-    await trio.to_thread.run_sync(lambda: _migrate(new_link()), abandon_on_cancel=True)
-    async with run_store(new_link, limits, retention, PostgresListener(new_link, timeout, sender)) as store:
+    connect = partial(PostgresConnection, _parameters_of(url, timeout), timeout, sender)
+    await trio.to_thread.run_sync(lambda: _migrate(connect()), abandon_on_cancel=True)
+    async with run_store(connect, limits, retention, PostgresListener(connect, timeout, sender)) as store:
         yield store

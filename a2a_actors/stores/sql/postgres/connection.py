@@ -1,10 +1,10 @@
-"""The link to PostgreSQL.
+"""The connection to PostgreSQL.
 
 Each round trip is one message of the simple protocol. The server counts a session as idle until the whole
 message has come, so a replica that freezes at any point of a write loses its locks within `_IDLE_IN_WRITE`.
 Writers lock the names of what they change, all at once and in one order, so they never deadlock.
-A large value is too slow to spell in SQL, so it goes ahead in binary, before any lock is held. `fetch` is
-binary too.
+Quoting a large value in SQL is slow, so it is first sent in binary to a temporary table, before any lock is
+held. `fetch` is binary too.
 """
 
 import math
@@ -22,9 +22,8 @@ from zlib import crc32
 import psycopg
 from psycopg.adapt import Transformer
 
-from ..connection import Query, Row, Write
+from ..connection import PATIENCE, Query, Row, Write
 from ..encoding import to_blob
-from ..pool import PATIENCE
 
 T = TypeVar("T")
 
@@ -35,15 +34,15 @@ _IDLE_IN_WRITE = 2  # seconds
 _SLOWEST_UPLOAD = 20_000_000  # bytes a second; a large write may stay idle for that much longer
 _LARGE_VALUE = 1024 * 1024
 
-# Advisory locks have two numbers. Every writer holds _ALL_NAMES, shared; one with too many names for the
-# server's lock table holds it alone instead.
+# An advisory lock is named by two numbers. Every writer takes _ALL_NAMES in shared mode. A writer with too
+# many names for the server's lock table takes it in exclusive mode instead of them.
 _NAMES = int.from_bytes(b"A2An")
 _ALL_NAMES = f"{int.from_bytes(b'A2Aa')}, 0"
 _MOST_LOCKS = 256
 
 _CLOCK = "CAST(extract(epoch FROM {}) * 1000000 AS BIGINT)"
 _NOW = f"SELECT {_CLOCK.format('clock_timestamp()')}"
-_SPELLINGS = (
+_DIALECT = (
     (r"\?", "%s"),
     (r"clock\(\)", _CLOCK.format("statement_timestamp()")),
     (r"json_each\(", "json_each_text("),
@@ -54,8 +53,8 @@ _SPELLINGS = (
     (r"position INTEGER PRIMARY KEY", "position BIGINT GENERATED ALWAYS AS IDENTITY"),
     (r" WITHOUT ROWID", ""),
 )
-# Every query is written to walk an index. Statistics lag behind a table that grows fast, and must not
-# talk the planner out of that.
+# Every query is written to walk an index. Other plans are switched off, because the planner would pick
+# them when its statistics lag behind a table that grows fast.
 _PLANS_OFF = (
     "jit",
     *(f"enable_{plan}" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")),
@@ -69,8 +68,8 @@ _DROP_STAGE = "DROP TABLE pg_temp.a2a_staged"
 
 @lru_cache(maxsize=512)
 def _translate(sql: str) -> bytes:
-    for pattern, spelling in _SPELLINGS:
-        sql = re.sub(pattern, spelling, sql)
+    for pattern, replacement in _DIALECT:
+        sql = re.sub(pattern, replacement, sql)
     return sql.encode()
 
 
@@ -111,29 +110,28 @@ def _notifications(sender: str, changed: Iterable[str]) -> Iterator[str]:
         yield payload
 
 
-class PostgresLink:
+class PostgresConnection:
     def __init__(self, parameters: dict[str, Any], timeout: float, sender: str) -> None:
         self.now = 0
         self.deadline = 0.0
-        self.connection: psycopg.Connection[Row] | None = None
+        self.session: psycopg.Connection[Row] | None = None
         self._parameters = parameters
         self._timeout = timeout
         self._sender = sender
         self._staged: list[bytes] = []  # the large values of the write under way
-        # Always a copy of the connection's socket, under a number that stays ours while `interrupt` uses it.
+        # A duplicate of the session's socket. libpq may close its own at any time, and `interrupt` could
+        # then shut down an unrelated socket that got the same descriptor.
         self._socket = socket.socket()
 
     def _connect(self) -> psycopg.Connection[Row]:
-        connection = self.connection = psycopg.connect(
-            **self._parameters, autocommit=True, prepare_threshold=None
-        )
-        os.dup2(connection.fileno(), self._socket.fileno(), inheritable=False)
-        connection.execute(_session_settings(self._timeout))
-        return connection
+        session = self.session = psycopg.connect(**self._parameters, autocommit=True, prepare_threshold=None)
+        os.dup2(session.fileno(), self._socket.fileno(), inheritable=False)
+        session.execute(_session_settings(self._timeout))
+        return session
 
     def _exchange(self, statements: Iterable[tuple[str, Row]]) -> list[list[Row]]:
         """The results of those statements that have any."""
-        with (self.connection or self._connect()).cursor() as cursor:
+        with (self.session or self._connect()).cursor() as cursor:
             # psycopg's own quoting, without its search for placeholders, which costs more than all the rest.
             quote: Callable[[Any], bytes] = Transformer(cursor).as_literal
             if self._staged:
@@ -156,14 +154,14 @@ class PostgresLink:
 
     def _stage(self, values: list[bytes]) -> None:
         self.start([(_NEW_STAGE, ())])
-        assert self.connection is not None
+        assert self.session is not None
         for row in enumerate(values):
-            self.connection.execute(_STAGE, row)
+            self.session.execute(_STAGE, row)
         self._staged = values
 
     def _reconnecting(self, exchange: Callable[[], T]) -> T:
         """For an exchange that changes nothing: it is repeated if an idle connection turns out dead."""
-        kept = self.connection
+        kept = self.session
         try:
             return exchange()
         except psycopg.Error:
@@ -178,7 +176,7 @@ class PostgresLink:
 
     def fetch(self, query: Query) -> list[Row]:
         def exchange() -> list[Row]:
-            with (self.connection or self._connect()).cursor(binary=True) as cursor:
+            with (self.session or self._connect()).cursor(binary=True) as cursor:
                 return cursor.execute(_translate(query.sql), query.parameters).fetchall()
 
         return self._reconnecting(exchange)
@@ -228,10 +226,10 @@ class PostgresLink:
 
     def reset(self) -> None:
         self._staged = []
-        if self.connection:
-            self.connection.close()
-            self.connection = None
-            self.interrupt()  # or our copy would keep the socket open
+        if self.session:
+            self.session.close()
+            self.session = None
+            self.interrupt()  # Our duplicate would otherwise keep the socket open.
 
     def interrupt(self) -> None:
         with suppress(OSError):

@@ -10,21 +10,21 @@ from contextlib import suppress
 import trio
 
 from ..pool import Pool
-from .connection import CHANNEL, PostgresLink
+from .connection import CHANNEL, PostgresConnection
 
 _MOST_HINTS = 50_000
 _CHECK_INTERVAL = 5  # a connection that was cut silently looks like a quiet one
 _RECONNECT_PAUSE = 0.25
 
 
-def _listen(link: PostgresLink) -> PostgresLink:
-    link.start([(f"LISTEN {CHANNEL}", ())])
-    return link
+def _listen(db: PostgresConnection) -> PostgresConnection:
+    db.start([(f"LISTEN {CHANNEL}", ())])
+    return db
 
 
 class PostgresListener:
-    def __init__(self, new_link: Callable[[], PostgresLink], timeout: float, sender: str) -> None:
-        self._new_link = new_link
+    def __init__(self, connect: Callable[[], PostgresConnection], timeout: float, sender: str) -> None:
+        self._connect = connect
         self._timeout = timeout
         self._sender = sender
         self._changed: set[str] = set()
@@ -38,22 +38,22 @@ class PostgresListener:
         return changed
 
     async def run(self, nursery: trio.Nursery) -> None:
-        pool = Pool(self._new_link, 1, self._timeout, nursery)
+        pool = Pool(self._connect, 1, self._timeout, nursery)
         try:
             while True:
                 try:
                     with trio.fail_after(self._timeout):
-                        link = await pool.run(_listen)
+                        db = await pool.run(_listen)
                     with trio.move_on_after(_CHECK_INTERVAL):
-                        await self._receive(link)
+                        await self._receive(db)
                 except Exception:  # the store's other calls report an outage
                     await trio.sleep(_RECONNECT_PAUSE)
         finally:
             await pool.aclose()
 
-    async def _receive(self, link: PostgresLink) -> None:
-        while link.connection:
-            for notification in link.connection.notifies(timeout=0):
+    async def _receive(self, db: PostgresConnection) -> None:
+        while db.session:
+            for notification in db.session.notifies(timeout=0):
                 sender, *words = notification.payload.split(" ")
                 if sender != self._sender and len(self._changed) < _MOST_HINTS:
                     with suppress(ValueError):  # any user of the database may notify any channel
@@ -61,4 +61,4 @@ class PostgresListener:
                             a2b_base64(word).decode(errors="surrogatepass") for word in words
                         )
                     self._waiters.unpark_all()
-            await trio.lowlevel.wait_readable(link.connection.fileno())
+            await trio.lowlevel.wait_readable(db.session.fileno())

@@ -1,19 +1,36 @@
-"""The link to a SQLite file, in WAL mode with full syncs. Processes on one machine may share the file.
+"""A store in a SQLite file, in WAL mode with full syncs. Processes on one machine may share the file.
 
 The sqlite3 module gives up the GIL for every row and column, and getting it back from a busy event loop
 costs more than the query does. So a result is fetched as one JSON value, and rows are written many to a
 statement.
 """
 
+import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
+import trio
 from msgspec import json
 
-from ..connection import Query, Row, Write
+from ...limits import HandlerLimits
+from ...protocol.errors import ConfigError
+from .connection import Query, Row, Write
+from .schema import upgrade
+from .store import SqlStore, run_store
 
+APPLICATION_ID = int.from_bytes(b"A2Aa")
+
+_OLDEST_SQLITE = (3, 33)
+_OWNER_ONLY = 0o600
+_OPENING_TIMEOUT = 60  # another process may be migrating
+_IDENTITY = Query(
+    "application_id, user_version, (SELECT count(*) FROM sqlite_master)",
+    "pragma_application_id, pragma_user_version",
+)
 _LONGEST_VALUE = 1_000_000_000  # SQLite's default
 _LONGEST_JSON = 4_000_000  # past this, copying and escaping cost more than fetching rows does
 _LARGE_WRITE = 256 * 1024
@@ -28,7 +45,7 @@ _SETTINGS = (
 )
 
 
-class SqliteLink:
+class SqliteConnection:
     def __init__(self, path: Path) -> None:
         self.now = 0
         self.deadline = 0.0
@@ -120,7 +137,9 @@ class SqliteLink:
 
 
 def _set_large_rows_apart(writes: Iterable[Write]) -> Iterator[Write]:
-    """A cached statement holds on to its last values, so only the one for single rows gets large ones."""
+    """Write each large row by itself. Every cached statement keeps its last values alive, and there is one
+    for each number of rows, so this limits how many large values stay in memory.
+    """
     for sql, rows in writes:
         small: list[Row] = []
         for row in rows:
@@ -130,3 +149,66 @@ def _set_large_rows_apart(writes: Iterable[Write]) -> Iterator[Write]:
             else:
                 small.append(row)
         yield Write(sql, small)
+
+
+def _path_of(location: str) -> Path:
+    """`location` is what follows `sqlite:`."""
+    name = location.removeprefix("///")
+    if name == location or not name or name == ":memory:" or "?" in name or "\0" in name:
+        raise ConfigError(
+            "A SQLite store is sqlite:///relative/path.db or sqlite:////absolute/path.db, without options. "
+            "For no file at all, use the store 'memory'."
+        )
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    if not path.parent.is_dir():
+        raise ConfigError(f"The store's folder {str(path.parent)!r} does not exist. Create it first.")
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"The store {str(path)!r} is not a file. Name a file, such as tasks.db.")
+    return path
+
+
+def _upgrade(where: str, identity: Row) -> list[Write]:
+    application_id, version, tables = identity
+    if application_id != APPLICATION_ID and (application_id or version or tables):
+        raise ConfigError(f"{where} is another program's database. Name a new file for the store.")
+    return upgrade(version, where, "PRAGMA user_version = {}")
+
+
+def _migrate(path: Path, where: str) -> None:
+    with suppress(FileExistsError):
+        # Never open a file that exists: closing it would drop the locks of this process's connections.
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, _OWNER_ONLY))
+    with closing(SqliteConnection(path)) as db:
+        db.deadline = time.monotonic() + _OPENING_TIMEOUT
+        is_behind = bool(_upgrade(where, db.read([_IDENTITY])[0][0]))
+        for suffix in ("", "-wal", "-shm"):  # SQLite gives the last two the mode of the first
+            with suppress(FileNotFoundError, PermissionError):
+                os.chmod(f"{path}{suffix}", _OWNER_ONLY)
+        if db.execute("PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise ConfigError(f"{where} cannot be put in WAL mode. Keep it on a local disk.")
+        if is_behind:
+            [[identity]] = db.begin((), [_IDENTITY])  # another process may have come first
+            db.deadline = float("inf")
+            db.commit([*_upgrade(where, identity), Write(f"PRAGMA application_id = {APPLICATION_ID}", [()])])
+
+
+def _prepare(location: str) -> Path:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise ConfigError(f"The store needs SQLite 3.33 or later; this Python has {sqlite3.sqlite_version}.")
+    try:
+        path = _path_of(location)
+        _migrate(path, repr(str(path)))
+    except OSError as error:
+        raise ConfigError(f"The store cannot be opened: {error}.") from error
+    except sqlite3.Error as error:
+        raise ConfigError(f"{str(path)!r} cannot be opened as a store: {error}.") from error
+    return path
+
+
+@asynccontextmanager
+async def open_sqlite(
+    location: str, limits: HandlerLimits, retention: float | None
+) -> AsyncIterator[SqlStore]:
+    path = await trio.to_thread.run_sync(_prepare, location, abandon_on_cancel=True)
+    async with run_store(partial(SqliteConnection, path), limits, retention) as store:
+        yield store

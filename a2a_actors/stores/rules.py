@@ -1,0 +1,155 @@
+"""The decisions that every store makes: fencing, start order, quotas, leases, idempotency keys and posts.
+
+A store fetches what a rule asks for, calls it, and writes what it changed, all in one atomic step. The
+`check_` functions change nothing, and return the verdict of a refusal or None. Nothing here does I/O or
+reads a clock. Times are seconds on the store's clock.
+"""
+
+from msgspec import Struct
+
+from ..protocol.lifecycle import Phase
+from .contract import Commit, PushLease, PushQuota, Receipt, Start, Verdict
+
+# Python 3.11 is slow to look up an enum's member, and every token passes through these rules.
+_NEW, _QUEUED, _RUNNING, _RESTING, _FINISHED = Phase
+_, _AT_ONCE, _IN_ORDER = Start
+_STORED, _STARTED = Receipt(Verdict.STORED), Receipt(Verdict.STARTED)
+
+
+class TaskHead(Struct, kw_only=True, gc=False):
+    """What the rules know about a task. The defaults describe one that does not exist."""
+
+    key: str = ""  # tells it from the other tasks of its store
+    phase: Phase = Phase.NEW
+    last_event: int = 0
+    owner: str = ""
+    due_at: float | None = None  # when its lease or its timeout ends
+    posted: int = 0
+    posts_seen: int = 0
+    push_configs: int = 0
+    push_revision: int = 0
+    push_owner: str = ""
+    push_due_at: float | None = None
+
+
+class TurnQueue(Struct, gc=False):
+    """The QUEUED and RUNNING tasks of one context.
+
+    A store may summarise the tasks that it is not changing: the first QUEUED one, and whether any runs.
+    """
+
+    tickets: dict[str, int]  # by task key, lowest first
+    last_ticket: int  # at least as high as any ticket of the context
+    running: int = 0
+
+
+def check_commit(
+    task: TaskHead, commit: Commit, owner: str, now: float, key_is_taken: bool
+) -> Verdict | None:
+    """`key_is_taken` is about its idempotency key. A config that it puts needs `check_config` too."""
+    if task.phase is _NEW:
+        conflicts = commit.was is not _NEW
+    else:
+        conflicts = task.phase is _FINISHED or (
+            commit.after is not None
+            and (
+                commit.after != task.last_event
+                or commit.was is not task.phase
+                or _is_held_by_another(task.owner, task.due_at, owner, now)
+            )
+        )
+    if conflicts or (commit.posted is not None and commit.posted != task.posted):
+        return Verdict.CONFLICT
+    return Verdict.KEY_TAKEN if key_is_taken else None
+
+
+def apply_commit(task: TaskHead, queue: TurnQueue, commit: Commit, owner: str, now: float) -> Receipt:
+    """A config that the commit puts must have been added first, so that it hears of the commit's events."""
+    was, phase = task.phase, commit.phase
+    task.phase = phase
+    task.last_event += len(commit.entries)
+    task.owner = owner if phase <= _RUNNING else ""
+    task.due_at = None if commit.due_in is None else now + commit.due_in
+    if commit.posted is not None:
+        task.posts_seen = commit.posted
+    if task.push_configs and task.push_due_at is None and commit.entries:
+        task.push_due_at = now
+    if was is _RUNNING:
+        if phase is _RUNNING:
+            return _STORED
+        queue.running -= 1
+    if phase > _RUNNING:
+        queue.tickets.pop(task.key, None)
+        return _STORED
+    return _take_place(task, queue, commit.start)
+
+
+def _take_place(task: TaskHead, queue: TurnQueue, start: Start) -> Receipt:
+    """This alone decides when a queued turn starts, because only the store sees every runtime's turns."""
+    if task.key not in queue.tickets:
+        queue.tickets[task.key] = queue.last_ticket = queue.last_ticket + 1
+    if task.phase is _RUNNING:
+        queue.running += 1
+        return _STORED
+    if start is _AT_ONCE or (
+        start is _IN_ORDER and not queue.running and next(iter(queue.tickets)) == task.key
+    ):
+        task.phase = _RUNNING
+        queue.running += 1
+        return _STARTED
+    return Receipt(Verdict.STORED, queue.tickets[task.key])
+
+
+def post(task: TaskHead, key_is_taken: bool) -> Verdict:
+    if task.phase in (_NEW, _FINISHED):
+        return Verdict.CONFLICT
+    if key_is_taken:
+        return Verdict.KEY_TAKEN
+    task.posted += 1
+    return Verdict.STORED
+
+
+def is_due_for_posts(task: TaskHead) -> bool:
+    """A QUEUED or RUNNING task is not, since its owner learns of posts from its mark."""
+    return task.phase is _RESTING and task.posted > task.posts_seen
+
+
+def check_config(task: TaskHead, quota: PushQuota, is_new: bool, tenant_configs: int) -> Verdict | None:
+    """`tenant_configs` is the sum of `live_configs` over the tasks of this task's tenant."""
+    if is_new and task.push_configs >= quota.per_task:
+        return Verdict.TASK_PUSH_QUOTA
+    if is_new and _is_live(task) and tenant_configs >= quota.per_tenant:
+        return Verdict.TENANT_PUSH_QUOTA
+    return None
+
+
+def revise_configs(task: TaskHead, added: int) -> int:
+    """Count a config that was added (1), replaced (0) or deleted (-1). Returns the change in live configs."""
+    task.push_configs += added
+    task.push_revision += 1
+    return added if _is_live(task) else 0
+
+
+def live_configs(task: TaskHead) -> int:
+    """How many of its configs count against its tenant's quota."""
+    return task.push_configs if _is_live(task) else 0
+
+
+def may_lease_push(task: TaskHead, owner: str, now: float) -> bool:
+    return task.phase is not _NEW and not _is_held_by_another(task.push_owner, task.push_due_at, owner, now)
+
+
+def lease_push(task: TaskHead, lease: PushLease, owner: str, now: float, is_behind: bool) -> int:
+    """`is_behind` says that a config has not reached the last event. Returns the change in live configs."""
+    were_live = live_configs(task)
+    task.push_owner = "" if lease.release else owner
+    task.push_due_at = None if lease.release and not is_behind else now + lease.due_in
+    return live_configs(task) - were_live
+
+
+def _is_live(task: TaskHead) -> bool:
+    return task.phase is not _FINISHED or task.push_due_at is not None
+
+
+def _is_held_by_another(holder: str, due_at: float | None, owner: str, now: float) -> bool:
+    return holder not in ("", owner) and due_at is not None and due_at > now

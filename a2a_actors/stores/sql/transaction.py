@@ -1,0 +1,132 @@
+"""One write to some tasks: lock them and read their rows, let the rules change those, write the differences.
+
+Tasks and live push configs are counted as they change, so that no listing or quota has to count rows. No lock
+of `Connection.begin` covers the counts. To rule out deadlock, every writer updates them in one order: tenants
+first, and each kind sorted.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+
+from ...protocol.lifecycle import Phase
+from .. import rules
+from .connection import Connection, Query, Row, Write
+from .encoding import each, microseconds, tenant_key, text_from_hex, to_blob
+from .reads import IN_KEYS, LAST_EVENT, POSTS, TASKS
+from .schema import COUNT_COLUMNS
+
+_PHASES = tuple(Phase)
+_COLUMNS = f"""t.key, t.scope, t.context, t.state, t.updated, t.ticket, t.phase, {LAST_EVENT}, hex(t.owner),
+    t.due_at, {POSTS}, t.push_configs, t.push_revision, hex(t.push_owner), t.push_due_at"""
+_PUT_POSTS = """INSERT INTO a2a_posts VALUES {rows} ON CONFLICT (task)
+    DO UPDATE SET posted = excluded.posted, seen = excluded.seen, due_at = excluded.due_at"""
+_SET_PUSH = f"""UPDATE a2a_tasks SET push_configs = ?, push_revision = ?, push_owner = ?, push_due_at = ?
+    WHERE key {IN_KEYS}"""
+_COUNT_CONFIGS = """INSERT INTO a2a_push_counts VALUES {rows}
+    ON CONFLICT (key) DO UPDATE SET configs = a2a_push_counts.configs + excluded.configs"""
+_COUNT_TASKS = "INSERT INTO a2a_counts VALUES {rows} ON CONFLICT (key) DO UPDATE SET " + ", ".join(
+    f"{column} = a2a_counts.{column} + excluded.{column}" for column in COUNT_COLUMNS
+)
+_DROP_IDLE_TENANTS = f"DELETE FROM a2a_push_counts WHERE key {IN_KEYS} AND configs = 0"
+_DROP_EMPTY_COUNTS = f"DELETE FROM a2a_counts WHERE key {IN_KEYS} AND {'+'.join(COUNT_COLUMNS)} = 0"
+
+
+class TaskRow(rules.TaskHead):
+    scope: str = ""
+    context: str = ""
+    state: int | None = None  # its place in STATES
+    updated: int = 0
+    ticket: int | None = None
+
+
+def _task_row(row: Row) -> TaskRow:
+    phase, last_event, owner, due_at, posted, seen, configs, revision, push_owner, push_due_at = row[6:]
+    return TaskRow(
+        *row[1:6],
+        key=row[0],
+        phase=_PHASES[phase],
+        last_event=last_event,
+        owner=text_from_hex(owner),
+        due_at=due_at and due_at / 1e6,
+        posted=posted,
+        posts_seen=seen,
+        push_configs=configs,
+        push_revision=revision,
+        push_owner=text_from_hex(push_owner),
+        push_due_at=push_due_at and push_due_at / 1e6,
+    )
+
+
+class Transaction:
+    """Its number of statements does not grow with its number of tasks."""
+
+    def __init__(
+        self,
+        db: Connection,
+        keys: Sequence[str],
+        queries: Mapping[str, Query],
+        more_locks: Iterable[str] = (),
+        blobs: Sequence[bytes] = (),
+    ) -> None:
+        heads = Query(_COLUMNS, TASKS, [each(keys)])
+        rows, *results = db.begin([*keys, *more_locks], [heads, *queries.values()], blobs)
+        self.now = db.now / 1e6
+        self.found = dict(zip(queries, results, strict=True))
+        self.stored = {row[0]: _task_row(row) for row in rows}  # as they were; `tasks` is for changing
+        self.tasks = {key: copy(self.stored[key]) if key in self.stored else TaskRow(key=key) for key in keys}
+        self.writes = defaultdict[str, list[Row]](list)  # the rows of each statement, run in this order
+        self.changed: list[str] = []  # ids to tell other runtimes of
+        self.added_configs = Counter[str]()  # live ones, by tenant
+        self._added_tasks = defaultdict[str, list[int]](lambda: [0] * len(COUNT_COLUMNS))
+        self._db = db
+
+    def count_configs(self, task: TaskRow, added: int) -> None:
+        self.added_configs[tenant_key(task.scope)] += added
+
+    def set_state(self, task: TaskRow, state: int | None) -> None:
+        """Move the task between the counts of its scope and its context. None is the state of no task."""
+        for counts in (self._added_tasks[task.scope], self._added_tasks[task.context]):
+            if task.state is not None:
+                counts[task.state] -= 1
+            if state is not None:
+                counts[state] += 1
+        task.state = state
+
+    def commit(self) -> None:
+        """Run `writes`, and save the tasks' posts, their push state and the counts."""
+        writes = [*map(Write._make, self.writes.items()), *self._posts_and_push(), *self._counts()]
+        self._db.commit([write for write in writes if write.rows], self.changed)
+
+    def _posts_and_push(self) -> Iterator[Write]:
+        posts: list[Row] = []
+        by_push_state = defaultdict[tuple[int, int, bytes, int | None], list[str]](list)
+        for key, task in self.tasks.items():
+            stored = self.stored.get(key) or TaskRow()
+            if task.posted and _post_state(task) != _post_state(stored):
+                due_at = self._db.now if rules.is_due_for_posts(task) else None
+                posts.append((key, task.posted, task.posts_seen, due_at))
+            if _push_state(task) != _push_state(stored):
+                due_at = None if task.push_due_at is None else microseconds(task.push_due_at)
+                by_push_state[task.push_configs, task.push_revision, to_blob(task.push_owner), due_at].append(
+                    key
+                )
+        yield Write(_PUT_POSTS, posts)
+        yield Write(_SET_PUSH, [(*state, each(keys)) for state, keys in by_push_state.items()])
+
+    def _counts(self) -> Iterator[Write]:
+        """These come last, because other replicas wait for their rows."""
+        yield Write(_COUNT_CONFIGS, sorted(row for row in self.added_configs.items() if row[1]))
+        if shrunk := [tenant for tenant, added in self.added_configs.items() if added < 0]:
+            yield Write(_DROP_IDLE_TENANTS, [[each(shrunk)]])
+        yield Write(_COUNT_TASKS, [(key, *added) for key, added in sorted(self._added_tasks.items())])
+        if shrunk := [key for key, added in self._added_tasks.items() if sum(added) < 0]:
+            yield Write(_DROP_EMPTY_COUNTS, [[each(shrunk)]])
+
+
+def _post_state(task: TaskRow) -> object:
+    return task.posted, task.posts_seen, rules.is_due_for_posts(task)
+
+
+def _push_state(task: TaskRow) -> object:
+    return task.push_revision, task.push_owner, task.push_due_at

@@ -1,0 +1,316 @@
+"""The store's writes. Each fetches what the rules need, and writes what they decide.
+
+A commit of only chunks or records inserts them and leaves its task's row alone, until its lease has aged.
+A quota is checked against running counts, and only a writer that checks one takes its tenant's lock.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import compress
+
+from msgspec import Struct
+
+from ...protocol.lifecycle import Phase
+from .. import rules
+from ..contract import Commit, PushEntry, PushLease, PushQuota, Receipt, Record, Verdict
+from .connection import Connection, Query, Row, Write
+from .encoding import (
+    LogRow,
+    each,
+    each_with,
+    key_of,
+    key_within,
+    microseconds,
+    pack_entries,
+    pack_names,
+    prefix_range,
+    scope_key,
+    tenant_key,
+    to_blob,
+)
+from .reads import IN_KEYS, LAST_EVENT, RECORDS, rows_by_key
+from .schema import STATES
+from .transaction import TaskRow, Transaction
+
+_NEW, _QUEUED, _RUNNING, _, _ = Phase
+
+# A lease is rewritten once this share of it has passed.
+_LEASE_SLACK = 0.1
+
+_TURNS = "FROM a2a_tasks t WHERE t.context = w.key AND t.ticket IS NOT NULL"
+_QUEUE = f"""w.key,
+    (SELECT 1 {_TURNS} AND t.phase = {_RUNNING} AND t.key NOT {IN_KEYS} LIMIT 1),
+    (SELECT t.ticket {_TURNS} AND t.phase = {_QUEUED} AND t.key NOT {IN_KEYS} ORDER BY t.ticket LIMIT 1),
+    (SELECT max(t.ticket) {_TURNS} AND t.phase = {_QUEUED}),
+    (SELECT max(t.ticket) {_TURNS} AND t.phase = {_RUNNING})"""
+_BUSY_CONTEXTS = f"json_each(?) w WHERE EXISTS (SELECT 1 {_TURNS} AND t.phase IN ({_QUEUED}, {_RUNNING}))"
+_OTHER_TASK = "~"  # stands in a queue for a task outside the batch; it is no task's key
+_CONFIGS_BEHIND = f"""json_each(?) w CROSS JOIN a2a_tasks t CROSS JOIN a2a_push_configs c
+    WHERE t.key = w.key AND c.task = t.key AND c.delivered < {LAST_EVENT}"""
+
+_PUT_TASKS = """INSERT INTO a2a_tasks
+    (key, scope, context, phase, state, updated, last_event, owner, due_at, ticket, id, names, note)
+    VALUES {rows} ON CONFLICT (key) DO UPDATE SET phase = excluded.phase, state = excluded.state,
+    updated = excluded.updated, last_event = excluded.last_event, owner = excluded.owner,
+    due_at = excluded.due_at, ticket = excluded.ticket, note = coalesce(excluded.note, a2a_tasks.note)"""
+_RENEW = f"UPDATE a2a_tasks SET due_at = ? WHERE key {IN_KEYS} AND owner = ?"
+_PUT_MEMORY = """INSERT INTO a2a_contexts (key, memory) VALUES {rows}
+    ON CONFLICT (key) DO UPDATE SET memory = excluded.memory"""
+_DROP_RECORDS = f"DELETE FROM {RECORDS}"
+_ADD_RECORDS = "INSERT INTO a2a_records (task, key, value) VALUES {rows} ON CONFLICT (task, key) DO NOTHING"
+_PUT_CONFIGS = """INSERT INTO a2a_push_configs VALUES {rows}
+    ON CONFLICT (key) DO UPDATE SET delivered = excluded.delivered, config = excluded.config"""
+_ADVANCE_CONFIGS = """UPDATE a2a_push_configs SET delivered = CAST(w.value AS BIGINT) FROM json_each(?) w
+    WHERE a2a_push_configs.key = w.key AND delivered < CAST(w.value AS BIGINT)"""
+
+
+class _Change(Struct, gc=False):
+    """A commit, with its keys and its row of the log, which are made before any lock is held."""
+
+    commit: Commit
+    task: str
+    scope: str
+    context: str
+    send_key: str | None
+    log_row: LogRow | None
+
+    def blobs(self) -> Iterator[bytes | None]:
+        commit = self.commit
+        yield from (commit.note, commit.memory, commit.push[0].config if commit.push else None)
+        yield from (record.value for record in commit.records)
+        if self.log_row:
+            yield from (self.log_row.statuses, self.log_row.chunks)
+
+    def more_locks(self) -> Iterator[str]:
+        commit = self.commit
+        if not (commit.was is commit.phase is _RUNNING and commit.memory is None):
+            yield self.context
+        if self.send_key:
+            yield self.send_key
+        if commit.push:
+            yield tenant_key(self.scope)
+
+
+def _prepare(commit: Commit) -> _Change:
+    scope = scope_key(commit.scope)
+    send_key = key_within(scope, commit.send_key.key) if commit.send_key else None
+    row = pack_entries(commit.after, commit.entries) if commit.entries and commit.after is not None else None
+    return _Change(commit, key_of(commit.task_id), scope, key_within(scope, commit.context_id), send_key, row)
+
+
+class _Batch(Transaction):
+    def __init__(self, db: Connection, owner: str, changes: Sequence[_Change]) -> None:
+        keys = [change.task for change in changes]
+        queries: dict[str, Query] = {}
+        if contexts := [change.context for change in changes if change.commit.phase is _QUEUED]:
+            queries["queues"] = Query(_QUEUE, _BUSY_CONTEXTS, [each(keys), each(keys), each(contexts)])
+        if send_keys := [change.send_key for change in changes if change.send_key]:
+            queries["send_keys"] = Query("t.key", rows_by_key("a2a_send_keys"), [each(send_keys)])
+        if puts := [(c.task, c.scope, c.commit.push[0]) for c in changes if c.commit.push]:
+            queries |= _config_queries(puts)
+        locks = [lock for change in changes for lock in change.more_locks()]
+        super().__init__(db, keys, queries, locks, [b for change in changes for b in change.blobs() if b])
+        self._owner = owner
+        self._taken_keys = {key for [key] in self.found.get("send_keys", ())}
+        self._queues = _turn_queues(self, db.now)
+        self._memory: dict[str, bytes] = {}
+        self._renewals = defaultdict[int, list[str]](list)
+        self.writes[_DROP_RECORDS] = []  # entered first, so that it runs before any records are added
+
+    def apply(self, change: _Change) -> Receipt:
+        commit, task = change.commit, self.tasks[change.task]
+        was, last_event = task.phase, task.last_event
+        if was is _NEW:
+            task.scope, task.context = change.scope, change.context
+        refusal = rules.check_commit(task, commit, self._owner, self.now, change.send_key in self._taken_keys)
+        if refusal or (commit.push and (refusal := _put_config(self, task, *commit.push))):
+            return Receipt(refusal)
+        receipt = rules.apply_commit(task, self._queues[task.context], commit, self._owner, self.now)
+        row = change.log_row
+        if commit.entries:
+            if row is None or commit.after != last_event:
+                row = pack_entries(last_event, commit.entries)
+            self.writes["INSERT INTO a2a_log VALUES {rows}"].append((task.key, *row))
+        for prefix in commit.drop_records:
+            self.writes[_DROP_RECORDS].append((task.key, *prefix_range(prefix)))
+        for record in commit.records:
+            self.writes[_ADD_RECORDS].append((task.key, record.key, record.value))
+        if commit.memory is not None:
+            self._memory[task.context] = commit.memory
+        if commit.send_key and change.send_key:
+            self._taken_keys.add(change.send_key)
+            send_key = change.send_key, task.key, commit.send_key.digest
+            self.writes["INSERT INTO a2a_send_keys VALUES {rows}"].append(send_key)
+        keeps_row = (
+            was is task.phase is _RUNNING and not (row and row.has_status) and self._renew(task, commit)
+        )
+        if not keeps_row:
+            self._put_task(task, commit, is_new=was is _NEW)
+        # Nobody is watching a task that did not exist, and records are nothing to a watcher.
+        if was is not _NEW and (row or commit.push or not keeps_row):
+            self.changed.append(commit.task_id)
+            if was <= _RUNNING < task.phase:
+                self.changed.append(commit.context_id)
+        return receipt
+
+    def _renew(self, task: TaskRow, commit: Commit) -> bool:
+        """If the commit changes nothing in the row but the lease, renew that if it has aged, and say so."""
+        stored = self.stored[task.key]
+        if commit.note is not None or commit.due_in is None or stored.due_at is None:
+            return False
+        if (stored.owner, stored.updated, stored.state) != (
+            task.owner,
+            commit.updated,
+            STATES.index(commit.state),
+        ):
+            return False
+        due_at = microseconds(self.now + commit.due_in)
+        if not 0 <= due_at - microseconds(stored.due_at) <= microseconds(commit.due_in) * _LEASE_SLACK:
+            self._renewals[due_at].append(task.key)
+        return True
+
+    def _put_task(self, task: TaskRow, commit: Commit, *, is_new: bool) -> None:
+        if (state := STATES.index(commit.state)) != task.state:
+            self.set_state(task, state)
+        row = (
+            task.key,
+            task.scope,
+            task.context,
+            int(task.phase),
+            state,
+            commit.updated,
+            task.last_event,
+            to_blob(task.owner),
+            None if task.due_at is None else microseconds(task.due_at),
+            self._queues[task.context].tickets.get(task.key),
+            to_blob(commit.task_id) if is_new else b"",
+            pack_names(commit.scope, commit.context_id) if is_new else b"",
+            commit.note,
+        )
+        self.writes[_PUT_TASKS].append(row)
+
+    def commit(self) -> None:
+        self.writes[_PUT_MEMORY] = [*self._memory.items()]
+        self.writes[_RENEW] = [
+            (due, each(keys), to_blob(self._owner)) for due, keys in self._renewals.items()
+        ]
+        super().commit()
+
+
+def _turn_queues(batch: Transaction, first_ticket: int) -> dict[str, rules.TurnQueue]:
+    """The queue of each context: the batch's own tasks, and a summary of the others."""
+    queues = defaultdict[str, rules.TurnQueue](lambda: rules.TurnQueue({}, first_ticket))
+    turns = [
+        (task.ticket, task.key, task.context, task.phase) for task in batch.stored.values() if task.ticket
+    ]
+    for context, running, first_queued, last_queued, last_running in batch.found.get("queues", ()):
+        queues[context] = rules.TurnQueue(
+            {}, max(first_ticket, last_queued or 0, last_running or 0), running or 0
+        )
+        if first_queued:
+            turns.append((first_queued, _OTHER_TASK, context, _QUEUED))
+    for ticket, key, context, phase in sorted(turns):
+        queues[context].tickets[key] = ticket
+        queues[context].running += phase is _RUNNING
+    return queues
+
+
+def commit(db: Connection, owner: str, commits: Sequence[Commit]) -> list[Receipt]:
+    changes = [*map(_prepare, commits)]
+    batch = _Batch(db, owner, changes)
+    receipts = [*map(batch.apply, changes)]
+    batch.commit()
+    return receipts
+
+
+def post(db: Connection, task_id: str, record: Record) -> Verdict:
+    key = key_of(task_id)
+    taken = Query("1", "a2a_records WHERE task = ? AND key = ?", [key, record.key])
+    transaction = Transaction(db, [key], {"taken": taken}, blobs=[record.value])
+    verdict = rules.post(transaction.tasks[key], bool(transaction.found["taken"]))
+    if verdict is Verdict.STORED:
+        transaction.writes[_ADD_RECORDS].append((key, record.key, record.value))
+        transaction.changed.append(task_id)
+    transaction.commit()
+    return verdict
+
+
+def renew(db: Connection, owner: str, task_ids: Sequence[str], lease: float) -> None:
+    keys = [*map(key_of, task_ids)]
+    db.begin(keys, ())
+    db.commit([Write(_RENEW, [(db.now + microseconds(lease), each(keys), to_blob(owner))])])
+
+
+def _config_queries(puts: Sequence[tuple[str, str, PushEntry]]) -> dict[str, Query]:
+    """What `_put_config` must know about each (task key, scope key, config)."""
+    configs = each(key_within(task, entry.id) for task, _, entry in puts)
+    tenants = each(tenant_key(scope) for _, scope, _ in puts)
+    return {
+        "configs": Query("t.key", rows_by_key("a2a_push_configs"), [configs]),
+        "tenants": Query("t.key, t.configs", rows_by_key("a2a_push_counts"), [tenants]),
+    }
+
+
+def _put_config(
+    transaction: Transaction, task: TaskRow, entry: PushEntry, quota: PushQuota
+) -> Verdict | None:
+    key, tenant = key_within(task.key, entry.id), tenant_key(task.scope)
+    is_new = all(row[0] != key for row in transaction.found["configs"])
+    live = sum(row[1] for row in transaction.found["tenants"] if row[0] == tenant)
+    if refusal := rules.check_config(task, quota, is_new, live + transaction.added_configs[tenant]):
+        return refusal
+    transaction.count_configs(task, rules.revise_configs(task, is_new))
+    transaction.writes[_PUT_CONFIGS].append((key, task.key, task.last_event, to_blob(entry.id), entry.config))
+    return None
+
+
+def put_push(db: Connection, task_id: str, entry: PushEntry, quota: PushQuota) -> Verdict:
+    key = key_of(task_id)
+    # The scope names one of the locks, so it is read before they are taken. It never changes.
+    [scopes] = db.read([Query("scope", "a2a_tasks WHERE key = ?", [key])])
+    if not scopes:
+        return Verdict.CONFLICT
+    [[scope]] = scopes
+    transaction = Transaction(
+        db, [key], _config_queries([(key, scope, entry)]), [tenant_key(scope)], [entry.config]
+    )
+    task = transaction.tasks[key]
+    refusal = Verdict.CONFLICT if task.phase is _NEW else _put_config(transaction, task, entry, quota)
+    if not refusal:
+        transaction.changed.append(task_id)
+    transaction.commit()
+    return refusal or Verdict.STORED
+
+
+def delete_push(db: Connection, task_id: str, config_id: str) -> None:
+    key = key_of(task_id)
+    config: Row = [key_within(key, config_id)]
+    transaction = Transaction(db, [key], {"config": Query("1", "a2a_push_configs WHERE key = ?", config)})
+    if transaction.found["config"]:
+        task = transaction.tasks[key]
+        transaction.count_configs(task, rules.revise_configs(task, -1))
+        transaction.writes["DELETE FROM a2a_push_configs WHERE key = ?"].append(config)
+        transaction.changed.append(task_id)
+    transaction.commit()
+
+
+def lease_push(db: Connection, owner: str, leases: Sequence[PushLease]) -> list[bool]:
+    keys = [key_of(lease.task_id) for lease in leases]
+    released = each(key_of(lease.task_id) for lease in leases if lease.release)
+    transaction = Transaction(db, keys, {"behind": Query("t.key, c.key", _CONFIGS_BEHIND, [released])})
+    behind = defaultdict[str, list[str]](list)
+    for key, config in transaction.found["behind"]:
+        behind[key].append(config)
+    positions: dict[str, int] = {}
+    granted = [rules.may_lease_push(transaction.tasks[key], owner, transaction.now) for key in keys]
+    for key, lease in compress(zip(keys, leases, strict=True), granted):
+        task = transaction.tasks[key]
+        for config_id, position in lease.positions:
+            config = key_within(key, config_id)
+            positions[config] = max(position, positions.get(config, 0))
+        is_behind = any(positions.get(config, 0) < task.last_event for config in behind[key])
+        transaction.count_configs(task, rules.lease_push(task, lease, owner, transaction.now, is_behind))
+    if positions:
+        transaction.writes[_ADVANCE_CONFIGS].append([each_with(positions)])
+    transaction.commit()
+    return granted
