@@ -1,4 +1,4 @@
-"""A file of each format, made by write_format.py. Once released, one is never replaced."""
+"""Stores that each released format's own code wrote, through write_format.py. They are never replaced."""
 
 import shutil
 from pathlib import Path
@@ -6,20 +6,51 @@ from pathlib import Path
 import pytest
 
 from a2a_actors import TaskState, open_runtime
-from tests.stores.helpers import Webhooks
+from a2a_actors.protocol.ids import Scope
+from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.stores.contract import Record, TaskQuery, Verdict
+from a2a_actors.testing.store_contract.helpers import move
+from tests.postgres_cluster import execute
+from tests.stores.helpers import Webhooks, opened
 from tests.stores.trips import agent
 from tests.support import eventually
 
+FORMATS = Path(__file__).parent / "formats"
 
-@pytest.mark.parametrize("number", [1])
-async def test_the_tasks_of_every_format_go_on(number, sqlite_path, sqlite_url):
-    shutil.copyfile(Path(__file__).parent / "formats" / f"{number}.sqlite3", sqlite_path)
+
+@pytest.fixture(params=sorted(path.name for path in FORMATS.iterdir()))
+def released_url(request):
+    path = FORMATS / request.param
+    if path.suffix == ".sqlite3":
+        shutil.copyfile(path, request.getfixturevalue("sqlite_path"))
+        return request.getfixturevalue("sqlite_url")
+    url = request.getfixturevalue("postgres_url")
+    execute(url, path.read_text())
+    return url
+
+
+async def test_the_tasks_of_every_format_take_records_and_posts(released_url):
+    records = [Record("committed", b"1"), Record("posted", b"2")]
+    async with opened(released_url) as store:
+        query = TaskQuery(scope=Scope("acme", "zoë"), limit=1, context_id="parked")
+        [parked] = (await store.list(query)).tasks
+        assert (parked.posted, parked.posts_seen, await store.records(parked.task_id, "")) == (0, 0, [])
+        assert (
+            await move(store, parked.task_id, Phase.RESTING, posted=0, records=(records[0],))
+            is Verdict.STORED
+        )
+        assert await store.post(parked.task_id, records[1]) is Verdict.STORED
+    async with opened(released_url) as store:
+        assert await store.records(parked.task_id, "") == records
+
+
+async def test_the_tasks_of_every_format_go_on(released_url):
     webhooks = Webhooks()
 
     def has_heard(task, state):
         return any(task.id.encode() in r.body and state in r.body for r in webhooks.requests)
 
-    async with open_runtime(agent, store=sqlite_url, push_sender=webhooks) as host:
+    async with open_runtime(agent, store=released_url, push_sender=webhooks) as host:
         runtime = host.acting_as("zoë", tenant="acme")
         [finished] = (await runtime.list(context_id="finished")).tasks
         [parked] = (await runtime.list(context_id="parked")).tasks

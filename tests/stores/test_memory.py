@@ -6,7 +6,7 @@ from a2a_actors.limits import HandlerLimits
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.log import StatusEntry, TaskLog, encode_task
 from a2a_actors.protocol.types import TaskState
-from a2a_actors.stores.contract import PushEntry, PushQuota, SendKey, StoredContext, Verdict
+from a2a_actors.stores.contract import PushEntry, PushQuota, Record, SendKey, StoredContext, Verdict
 from a2a_actors.stores.memory import MemoryStore
 from a2a_actors.testing.store_contract.helpers import SCOPE, apply, create, listed, load, move, verdicts
 
@@ -60,6 +60,20 @@ async def test_configs_count_towards_the_size_of_their_task():
     assert await listed(store) == (["b", "a"], 2)
     await store.put_push("b", PushEntry("s", LARGE), quota)
     assert await listed(store) == (["b"], 1)
+
+
+async def test_records_and_posts_count_towards_the_size_of_their_task_and_leave_with_it():
+    store = store_with(max_memory_unfinished_size=80_000, max_memory_finished_size=50_000)
+    await apply(store, create("a", Phase.RESTING, records=(Record("kept", LARGE), Record("kept", LARGE))))
+    await apply(store, create("b", Phase.RESTING))
+    await store.post("b", Record("posted", LARGE))
+    assert await verdicts(store, create("c")) == [Verdict.FULL]
+    await move(store, "b", Phase.RESTING, drop_records=("post",))
+    await move(store, "b", Phase.FINISHED)
+    await move(store, "a", Phase.FINISHED)
+    assert await listed(store) == (["b", "a"], 2)
+    await apply(store, create("c", Phase.FINISHED, records=(Record("kept", LARGE),)))
+    assert (await listed(store), await store.records("a", "")) == ((["c"], 1), [])
 
 
 async def test_a_context_outlives_its_tasks_and_says_that_they_are_gone():

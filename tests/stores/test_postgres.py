@@ -6,7 +6,7 @@ import trio
 
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
-from a2a_actors.stores.contract import PushEntry, Verdict
+from a2a_actors.stores.contract import PushEntry, Record, Verdict
 from a2a_actors.testing.store_contract.helpers import ROOMY, apply, create, listed, load, move, step
 from tests.postgres_cluster import execute
 from tests.stores.helpers import eventually, opened, replicas
@@ -42,6 +42,8 @@ async def test_a_replica_hears_of_the_changes_of_others_only(postgres_url):
         assert await hear(mine, 1) == {odd}
         await move(theirs, odd, Phase.RESTING)
         assert await hear(mine, 2) == {odd, odd + "c"}
+        await theirs.post(odd, Record("k", b""))
+        assert await hear(mine, 1) == {odd}
         await theirs.put_push("own", PushEntry("p", b""), ROOMY)
         assert await hear(mine, 1) == {"own"}
         await theirs.delete_push("own", "p")

@@ -5,7 +5,7 @@ from collections import Counter
 
 from a2a_actors.protocol.ids import Scope
 from a2a_actors.protocol.lifecycle import Phase
-from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, SendKey, Start, Verdict
+from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, Record, SendKey, Start, Verdict
 from a2a_actors.testing.store_contract.helpers import LONG, apply, create, listed, move, step, verdicts
 from tests.stores.helpers import replicas, together
 
@@ -45,6 +45,21 @@ async def test_each_race_has_one_winner(sql_url):
             assert await race(stores, take_key) == {Verdict.STORED: 1, Verdict.KEY_TAKEN: 2}
             assert await race(stores, answer) == {Verdict.STORED: 1, Verdict.CONFLICT: 2}
             assert await race(stores, deliver) == {True: 1, False: 2}
+
+
+async def test_a_turn_does_not_finish_past_a_post(sql_url):
+    async def post_or_finish(store, me):
+        if me == "replica-0":
+            return await verdicts(store, finishing)
+        return [await store.post(task_id, Record("answer", me.encode()))]
+
+    async with replicas(sql_url, 3) as stores:
+        for task_id in map(str, ROUNDS):
+            await apply(stores[0], create(task_id, Phase.RUNNING))
+            finishing = await step(stores[0], task_id, Phase.FINISHED, posted=0)
+            assert (await race(stores, post_or_finish))[Verdict.STORED] == 1
+            [task] = await stores[0].load([(task_id, 0)])
+            assert (task.phase, task.posted) in ((Phase.FINISHED, 0), (Phase.RUNNING, 1))
 
 
 async def test_a_tenants_quota_holds(sql_url):

@@ -1,8 +1,8 @@
 import trio
 
 from a2a_actors.protocol.lifecycle import Phase
-from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, SendKey, StoredContext
-from a2a_actors.testing.store_contract.helpers import ME, SCOPE, apply, create, listed, load
+from a2a_actors.stores.contract import PushEntry, PushLease, PushQuota, Record, SendKey, StoredContext
+from a2a_actors.testing.store_contract.helpers import ME, SCOPE, apply, create, listed, load, move
 from tests.stores.helpers import eventually, microseconds_ago, opened, replicas
 
 HOUR = 3600
@@ -47,6 +47,16 @@ async def test_a_task_stays_while_webhooks_are_due_then_leaves_nothing_behind(sq
         again = create("watched", **extras)
         await apply(store, again)
         assert (await load(store, "watched")).entries == again.entries
+
+
+async def test_records_and_posts_go_with_their_task(sql_url):
+    async with opened(sql_url, retention=0.05) as store:
+        await apply(store, create("a", Phase.RESTING, records=(Record("committed", b""),)))
+        await store.post("a", Record("posted", b""))
+        await move(store, "a", Phase.FINISHED)
+        await until_left(store, 0)
+        await apply(store, create("a", Phase.RESTING))
+        assert ((await load(store, "a")).posted, await store.records("a", "")) == (0, [])
 
 
 async def test_a_context_goes_after_its_last_task(sql_url):

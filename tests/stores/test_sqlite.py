@@ -5,7 +5,9 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ import trio
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.types import PARKED
+from a2a_actors.stores.contract import Record
 from a2a_actors.testing.store_contract.helpers import apply, chunk, create, listed, load, output
 from tests.stores.helpers import opened
 
@@ -110,14 +113,35 @@ async def test_opening_and_idling_write_nothing(sqlite_url, sqlite_path):
         assert watcher.execute("PRAGMA data_version").fetchall() == before
 
 
-async def test_chunks_leave_the_row_of_their_task_alone(sqlite_url, sqlite_path):
+async def test_chunks_and_records_leave_the_row_of_their_task_alone(sqlite_url, sqlite_path):
     async with opened(sqlite_url) as store:
         await apply(store, create("a", Phase.RUNNING, note=b"note"))
         with connect(sqlite_path) as watcher:
             before = watcher.execute("SELECT * FROM a2a_tasks").fetchall()
             await apply(store, await output(store, "a", [chunk(1), chunk(2)]))
+            await apply(store, await output(store, "a", [], records=(Record("k", b"v"),), posted=0))
             assert watcher.execute("SELECT * FROM a2a_tasks").fetchall() == before
-            assert watcher.execute("SELECT count(*) FROM a2a_log").fetchall() == [(2,)]
+            tables = "log", "records", "posts"
+            assert [watcher.execute(f"SELECT count(*) FROM a2a_{t}").fetchone()[0] for t in tables] == [
+                2,
+                1,
+                0,
+            ]
+
+
+async def test_only_chunks_wait_for_more_to_gather(sqlite_url, monkeypatch):
+    monkeypatch.setattr("a2a_actors.stores.sql.store._TRICKLE_INTERVAL", 1000)
+    pauses = []
+    monkeypatch.setattr(
+        "a2a_actors.stores.sql.store.time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append)
+    )
+    async with opened(sqlite_url) as store:
+        await apply(store, create("a", Phase.RUNNING))
+        for entries in ([], [chunk(1)]):
+            await apply(store, await output(store, "a", entries, records=(Record("k", b"v"),)))
+        assert not pauses
+        await apply(store, await output(store, "a", [chunk(2)]))
+        assert len(pauses) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts the process's reads")

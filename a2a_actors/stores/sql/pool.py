@@ -1,4 +1,4 @@
-"""Runs blocking database calls on trio's threads, each with a connection of its own.
+"""Runs blocking database calls on threads, each with a connection of its own.
 
 A cancelled call returns at once. Its thread keeps its connection until it ends, so abandoned work cannot pile
 up. If it is still running at its deadline, it is interrupted.
@@ -6,10 +6,13 @@ up. If it is still running at its deadline, it is interrupted.
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import trio
 
+from ...portal.future import Future
+from ...portal.waits import trio_call_queue, wait
 from .connection import PATIENCE, Connection
 
 C = TypeVar("C", bound=Connection)
@@ -19,20 +22,6 @@ Args = TypeVarTuple("Args")
 _CLOSE_TIMEOUT = 2
 
 
-class _Call:
-    """Serves as the `limiter` of its thread, which trio releases when the thread ends, even if abandoned."""
-
-    def __init__(self, pool: "Pool[Any]", deadline: float) -> None:
-        self.deadline = deadline
-        self._pool = pool
-
-    async def acquire_on_behalf_of(self, _: object) -> None:
-        await self._pool.lend(self)
-
-    def release_on_behalf_of(self, _: object) -> None:
-        self._pool.take_back(self)
-
-
 class Pool(Generic[C]):
     def __init__(self, connect: Callable[[], C], size: int, timeout: float, nursery: trio.Nursery) -> None:
         self._connect = connect
@@ -40,53 +29,46 @@ class Pool(Generic[C]):
         self._nursery = nursery
         self._limiter = trio.CapacityLimiter(size)
         self._idle: list[C] = []
-        self._busy: dict[_Call, C] = {}
+        self._busy: dict[object, C] = {}  # by call
         self._is_closed = False
 
-    async def run(self, job: Callable[[C, *Args], T], *args: *Args) -> T:
-        call = _Call(self, time.monotonic() + self._patience)
-
-        def work() -> T:
-            db = self._busy[call]
-            try:
-                return job(db, *args)
-            except BaseException:
-                db.reset()
-                raise
-
-        limiter: Any = call
+    async def run(self, function: Callable[[C, *Args], T], *args: *Args) -> T:
+        call, deadline = object(), time.monotonic() + self._patience
+        done: Future[Any] = Future()  # of the thread's outcome
+        await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            return await trio.to_thread.run_sync(
-                work, thread_name="a2a_actors", abandon_on_cancel=True, limiter=limiter
-            )
-        finally:
-            if db := self._busy.get(call):  # the call was cancelled, and its thread runs on
-                db.deadline = 0  # so a write that has not been sent yet never will be
-                if not self._is_closed:
-                    self._nursery.start_soon(self._interrupt_if_late, call)
-
-    async def lend(self, call: _Call) -> None:
-        try:
-            self._limiter.acquire_on_behalf_of_nowait(call)
+            self._limiter.acquire_on_behalf_of_nowait(call)  # spares a round of the scheduler
         except trio.WouldBlock:
             await self._limiter.acquire_on_behalf_of(call)
         try:
             if self._is_closed:
                 raise trio.ClosedResourceError("The store is closed.")
-            db = self._busy[call] = self._idle.pop() if self._idle else self._connect()
+            db = self._idle.pop() if self._idle else self._connect()
+            db.deadline = deadline
+            # `portal.start_thread` would add a context and a cancel token, which no query needs.
+            trio.lowlevel.start_thread_soon(partial(_attempt, function, db, *args), done.set)
         except BaseException:
             self._limiter.release_on_behalf_of(call)
             raise
-        db.deadline = call.deadline
+        self._busy[call] = db
+        done.add_callback(partial(trio_call_queue().post, self._take_back, call))
+        await wait(done, partial(self._abandon, call, deadline))
+        result: T = done.value.unwrap()
+        return result
 
-    def take_back(self, call: _Call) -> None:
+    def _take_back(self, call: object) -> None:
         self._idle.append(self._busy.pop(call))
         self._limiter.release_on_behalf_of(call)
 
-    async def _interrupt_if_late(self, call: _Call) -> None:
+    def _abandon(self, call: object, deadline: float) -> None:
+        if call in self._busy and not self._is_closed:
+            self._busy[call].deadline = 0  # A write that has not been sent yet never will be.
+            self._nursery.start_soon(self._interrupt_if_late, call, deadline)
+
+    async def _interrupt_if_late(self, call: object, deadline: float) -> None:
         # An interrupt costs the connection, which is probably healthy if the caller merely went away.
         while db := self._busy.get(call):
-            if time.monotonic() >= call.deadline:
+            if time.monotonic() >= deadline:
                 db.interrupt()
             await trio.sleep(0.05)
 
@@ -103,3 +85,11 @@ class Pool(Generic[C]):
         with trio.CancelScope(shield=True):
             while self._idle:
                 await trio.to_thread.run_sync(self._idle.pop().close, limiter=trio.CapacityLimiter(1))
+
+
+def _attempt(function: Callable[[C, *Args], T], db: C, *args: *Args) -> T:
+    try:
+        return function(db, *args)
+    except BaseException:
+        db.reset()
+        raise

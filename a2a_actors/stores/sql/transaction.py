@@ -1,13 +1,12 @@
-"""One write to some tasks: lock them and read their rows, let the rules change those, write the differences.
+"""One write to some tasks: lock them and read their rows, let the rules change those, and save them.
 
 Tasks and live push configs are counted as they change, so that no listing or quota has to count rows. No lock
 of `Connection.begin` covers the counts. To rule out deadlock, every writer updates them in one order: tenants
 first, and each kind sorted.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import copy
 
 from ...protocol.lifecycle import Phase
 from .. import rules
@@ -53,7 +52,7 @@ def _task_row(row: Row) -> TaskRow:
         posts_seen=seen,
         push_configs=configs,
         push_revision=revision,
-        push_owner=text_from_hex(push_owner),
+        push_owner=text_from_hex(push_owner) if push_owner else "",
         push_due_at=push_due_at and push_due_at / 1e6,
     )
 
@@ -73,13 +72,26 @@ class Transaction:
         rows, *results = db.begin([*keys, *more_locks], [heads, *queries.values()], blobs)
         self.now = db.now / 1e6
         self.found = dict(zip(queries, results, strict=True))
-        self.stored = {row[0]: _task_row(row) for row in rows}  # as they were; `tasks` is for changing
-        self.tasks = {key: copy(self.stored[key]) if key in self.stored else TaskRow(key=key) for key in keys}
-        self.writes = defaultdict[str, list[Row]](list)  # the rows of each statement, run in this order
+        stored = {row[0]: _task_row(row) for row in rows}
+        self.tasks = {key: stored.get(key) or TaskRow(key=key) for key in keys}
+        self.writes: defaultdict[str, list[Row]] = defaultdict(
+            list
+        )  # the rows of each statement, run in this order
         self.changed: list[str] = []  # ids to tell other runtimes of
-        self.added_configs = Counter[str]()  # live ones, by tenant
-        self._added_tasks = defaultdict[str, list[int]](lambda: [0] * len(COUNT_COLUMNS))
+        self.added_configs: defaultdict[str, int] = defaultdict(int)  # live ones, by tenant
+        self._added_tasks: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(COUNT_COLUMNS))
+        self._by_push_state: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
         self._db = db
+
+    def save_posts(self, task: TaskRow) -> None:
+        due_at = self._db.now if rules.is_due_for_posts(task) else None
+        self.writes[_PUT_POSTS].append((task.key, task.posted, task.posts_seen, due_at))
+
+    def save_push(self, task: TaskRow) -> None:
+        """Call this once for a task, when its `push_` fields are final."""
+        due_at = None if task.push_due_at is None else microseconds(task.push_due_at)
+        state = task.push_configs, task.push_revision, to_blob(task.push_owner), due_at
+        self._by_push_state[state].append(task.key)
 
     def count_configs(self, task: TaskRow, added: int) -> None:
         self.added_configs[tenant_key(task.scope)] += added
@@ -94,39 +106,15 @@ class Transaction:
         task.state = state
 
     def commit(self) -> None:
-        """Run `writes`, and save the tasks' posts, their push state and the counts."""
-        writes = [*map(Write._make, self.writes.items()), *self._posts_and_push(), *self._counts()]
-        self._db.commit([write for write in writes if write.rows], self.changed)
+        push: list[Row] = [(*state, each(keys)) for state, keys in self._by_push_state.items()]
+        writes = *self.writes.items(), (_SET_PUSH, push), *self._counts()
+        self._db.commit([Write(sql, rows) for sql, rows in writes if rows], self.changed)
 
-    def _posts_and_push(self) -> Iterator[Write]:
-        posts: list[Row] = []
-        by_push_state = defaultdict[tuple[int, int, bytes, int | None], list[str]](list)
-        for key, task in self.tasks.items():
-            stored = self.stored.get(key) or TaskRow()
-            if task.posted and _post_state(task) != _post_state(stored):
-                due_at = self._db.now if rules.is_due_for_posts(task) else None
-                posts.append((key, task.posted, task.posts_seen, due_at))
-            if _push_state(task) != _push_state(stored):
-                due_at = None if task.push_due_at is None else microseconds(task.push_due_at)
-                by_push_state[task.push_configs, task.push_revision, to_blob(task.push_owner), due_at].append(
-                    key
-                )
-        yield Write(_PUT_POSTS, posts)
-        yield Write(_SET_PUSH, [(*state, each(keys)) for state, keys in by_push_state.items()])
-
-    def _counts(self) -> Iterator[Write]:
+    def _counts(self) -> Iterator[tuple[str, Sequence[Row]]]:
         """These come last, because other replicas wait for their rows."""
-        yield Write(_COUNT_CONFIGS, sorted(row for row in self.added_configs.items() if row[1]))
+        yield _COUNT_CONFIGS, sorted(row for row in self.added_configs.items() if row[1])
         if shrunk := [tenant for tenant, added in self.added_configs.items() if added < 0]:
-            yield Write(_DROP_IDLE_TENANTS, [[each(shrunk)]])
-        yield Write(_COUNT_TASKS, [(key, *added) for key, added in sorted(self._added_tasks.items())])
+            yield _DROP_IDLE_TENANTS, [[each(shrunk)]]
+        yield _COUNT_TASKS, [(key, *added) for key, added in sorted(self._added_tasks.items())]
         if shrunk := [key for key, added in self._added_tasks.items() if sum(added) < 0]:
-            yield Write(_DROP_EMPTY_COUNTS, [[each(shrunk)]])
-
-
-def _post_state(task: TaskRow) -> object:
-    return task.posted, task.posts_seen, rules.is_due_for_posts(task)
-
-
-def _push_state(task: TaskRow) -> object:
-    return task.push_revision, task.push_owner, task.push_due_at
+            yield _DROP_EMPTY_COUNTS, [[each(shrunk)]]

@@ -5,10 +5,10 @@ A quota is checked against running counts, and only a writer that checks one tak
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...protocol.lifecycle import Phase
 from .. import rules
@@ -34,7 +34,7 @@ from .transaction import TaskRow, Transaction
 
 _NEW, _QUEUED, _RUNNING, _, _ = Phase
 
-# A lease is rewritten once this share of it has passed.
+# A lease is rewritten only if that adds more than this share to what is left of it.
 _LEASE_SLACK = 0.1
 
 _TURNS = "FROM a2a_tasks t WHERE t.context = w.key AND t.ticket IS NOT NULL"
@@ -74,22 +74,6 @@ class _Change(Struct, gc=False):
     send_key: str | None
     log_row: LogRow | None
 
-    def blobs(self) -> Iterator[bytes | None]:
-        commit = self.commit
-        yield from (commit.note, commit.memory, commit.push[0].config if commit.push else None)
-        yield from (record.value for record in commit.records)
-        if self.log_row:
-            yield from (self.log_row.statuses, self.log_row.chunks)
-
-    def more_locks(self) -> Iterator[str]:
-        commit = self.commit
-        if not (commit.was is commit.phase is _RUNNING and commit.memory is None):
-            yield self.context
-        if self.send_key:
-            yield self.send_key
-        if commit.push:
-            yield tenant_key(self.scope)
-
 
 def _prepare(commit: Commit) -> _Change:
     scope = scope_key(commit.scope)
@@ -108,18 +92,26 @@ class _Batch(Transaction):
             queries["send_keys"] = Query("t.key", rows_by_key("a2a_send_keys"), [each(send_keys)])
         if puts := [(c.task, c.scope, c.commit.push[0]) for c in changes if c.commit.push]:
             queries |= _config_queries(puts)
-        locks = [lock for change in changes for lock in change.more_locks()]
-        super().__init__(db, keys, queries, locks, [b for change in changes for b in change.blobs() if b])
+        locks = [*send_keys, *(tenant_key(scope) for _, scope, _ in puts)]
+        blobs: list[bytes | None] = [entry.config for _, _, entry in puts]
+        for change in changes:
+            commit, row = change.commit, change.log_row
+            if not (commit.was is commit.phase is _RUNNING and commit.memory is None):
+                locks.append(change.context)
+            blobs += commit.note, commit.memory, row.statuses if row else None, row.chunks if row else None
+            if commit.records:
+                blobs += [record.value for record in commit.records]
+        super().__init__(db, keys, queries, locks, [*filter(None, blobs)])
         self._owner = owner
         self._taken_keys = {key for [key] in self.found.get("send_keys", ())}
         self._queues = _turn_queues(self, db.now)
         self._memory: dict[str, bytes] = {}
-        self._renewals = defaultdict[int, list[str]](list)
+        self._renewals: defaultdict[int, list[str]] = defaultdict(list)
         self.writes[_DROP_RECORDS] = []  # entered first, so that it runs before any records are added
 
     def apply(self, change: _Change) -> Receipt:
         commit, task = change.commit, self.tasks[change.task]
-        was, last_event = task.phase, task.last_event
+        before, was = structs.replace(task), task.phase
         if was is _NEW:
             task.scope, task.context = change.scope, change.context
         refusal = rules.check_commit(task, commit, self._owner, self.now, change.send_key in self._taken_keys)
@@ -128,8 +120,8 @@ class _Batch(Transaction):
         receipt = rules.apply_commit(task, self._queues[task.context], commit, self._owner, self.now)
         row = change.log_row
         if commit.entries:
-            if row is None or commit.after != last_event:
-                row = pack_entries(last_event, commit.entries)
+            if row is None or commit.after != before.last_event:
+                row = pack_entries(before.last_event, commit.entries)
             self.writes["INSERT INTO a2a_log VALUES {rows}"].append((task.key, *row))
         for prefix in commit.drop_records:
             self.writes[_DROP_RECORDS].append((task.key, *prefix_range(prefix)))
@@ -141,32 +133,31 @@ class _Batch(Transaction):
             self._taken_keys.add(change.send_key)
             send_key = change.send_key, task.key, commit.send_key.digest
             self.writes["INSERT INTO a2a_send_keys VALUES {rows}"].append(send_key)
-        keeps_row = (
-            was is task.phase is _RUNNING and not (row and row.has_status) and self._renew(task, commit)
-        )
+        if task.posted and (task.posts_seen != before.posts_seen or task.phase is not was):
+            self.save_posts(task)
+        if commit.push or task.push_due_at != before.push_due_at:
+            self.save_push(task)
+        keeps_row = not (row and row.has_status) and self._only_renews(before, task, commit)
         if not keeps_row:
             self._put_task(task, commit, is_new=was is _NEW)
-        # Nobody is watching a task that did not exist, and records are nothing to a watcher.
+        # Nobody is watching a task that did not exist, and watchers do not see records.
         if was is not _NEW and (row or commit.push or not keeps_row):
             self.changed.append(commit.task_id)
             if was <= _RUNNING < task.phase:
                 self.changed.append(commit.context_id)
         return receipt
 
-    def _renew(self, task: TaskRow, commit: Commit) -> bool:
-        """If the commit changes nothing in the row but the lease, renew that if it has aged, and say so."""
-        stored = self.stored[task.key]
-        if commit.note is not None or commit.due_in is None or stored.due_at is None:
-            return False
-        if (stored.owner, stored.updated, stored.state) != (
-            task.owner,
-            commit.updated,
-            STATES.index(commit.state),
+    def _only_renews(self, before: TaskRow, task: TaskRow, commit: Commit) -> bool:
+        """Whether the commit changes nothing in the row but the lease. If so, an aged lease is renewed."""
+        if not (
+            before.phase is task.phase is _RUNNING
+            and (before.owner == task.owner and before.updated == commit.updated and commit.note is None)
+            and (before.state is not None and STATES[before.state] is commit.state)
+            and (before.due_at is not None and task.due_at is not None)
         ):
             return False
-        due_at = microseconds(self.now + commit.due_in)
-        if not 0 <= due_at - microseconds(stored.due_at) <= microseconds(commit.due_in) * _LEASE_SLACK:
-            self._renewals[due_at].append(task.key)
+        if not 0 <= task.due_at - before.due_at <= (before.due_at - self.now) * _LEASE_SLACK:
+            self._renewals[microseconds(task.due_at)].append(task.key)
         return True
 
     def _put_task(self, task: TaskRow, commit: Commit, *, is_new: bool) -> None:
@@ -199,9 +190,9 @@ class _Batch(Transaction):
 
 def _turn_queues(batch: Transaction, first_ticket: int) -> dict[str, rules.TurnQueue]:
     """The queue of each context: the batch's own tasks, and a summary of the others."""
-    queues = defaultdict[str, rules.TurnQueue](lambda: rules.TurnQueue({}, first_ticket))
+    queues: defaultdict[str, rules.TurnQueue] = defaultdict(lambda: rules.TurnQueue({}, first_ticket))
     turns = [
-        (task.ticket, task.key, task.context, task.phase) for task in batch.stored.values() if task.ticket
+        (task.ticket, task.key, task.context, task.phase) for task in batch.tasks.values() if task.ticket
     ]
     for context, running, first_queued, last_queued, last_running in batch.found.get("queues", ()):
         queues[context] = rules.TurnQueue(
@@ -229,6 +220,7 @@ def post(db: Connection, task_id: str, record: Record) -> Verdict:
     transaction = Transaction(db, [key], {"taken": taken}, blobs=[record.value])
     verdict = rules.post(transaction.tasks[key], bool(transaction.found["taken"]))
     if verdict is Verdict.STORED:
+        transaction.save_posts(transaction.tasks[key])
         transaction.writes[_ADD_RECORDS].append((key, record.key, record.value))
         transaction.changed.append(task_id)
     transaction.commit()
@@ -277,6 +269,7 @@ def put_push(db: Connection, task_id: str, entry: PushEntry, quota: PushQuota) -
     task = transaction.tasks[key]
     refusal = Verdict.CONFLICT if task.phase is _NEW else _put_config(transaction, task, entry, quota)
     if not refusal:
+        transaction.save_push(task)
         transaction.changed.append(task_id)
     transaction.commit()
     return refusal or Verdict.STORED
@@ -289,6 +282,7 @@ def delete_push(db: Connection, task_id: str, config_id: str) -> None:
     if transaction.found["config"]:
         task = transaction.tasks[key]
         transaction.count_configs(task, rules.revise_configs(task, -1))
+        transaction.save_push(task)
         transaction.writes["DELETE FROM a2a_push_configs WHERE key = ?"].append(config)
         transaction.changed.append(task_id)
     transaction.commit()
@@ -298,7 +292,7 @@ def lease_push(db: Connection, owner: str, leases: Sequence[PushLease]) -> list[
     keys = [key_of(lease.task_id) for lease in leases]
     released = each(key_of(lease.task_id) for lease in leases if lease.release)
     transaction = Transaction(db, keys, {"behind": Query("t.key, c.key", _CONFIGS_BEHIND, [released])})
-    behind = defaultdict[str, list[str]](list)
+    behind: defaultdict[str, list[str]] = defaultdict(list)
     for key, config in transaction.found["behind"]:
         behind[key].append(config)
     positions: dict[str, int] = {}
@@ -310,6 +304,8 @@ def lease_push(db: Connection, owner: str, leases: Sequence[PushLease]) -> list[
             positions[config] = max(position, positions.get(config, 0))
         is_behind = any(positions.get(config, 0) < task.last_event for config in behind[key])
         transaction.count_configs(task, rules.lease_push(task, lease, owner, transaction.now, is_behind))
+    for key in dict.fromkeys(compress(keys, granted)):
+        transaction.save_push(transaction.tasks[key])
     if positions:
         transaction.writes[_ADVANCE_CONFIGS].append([each_with(positions)])
     transaction.commit()
