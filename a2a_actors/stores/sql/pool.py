@@ -51,8 +51,8 @@ class Pool(Generic[C]):
             self._limiter.release_on_behalf_of(call)
             raise
         self._busy[call] = db
-        done.add_callback(partial(trio_call_queue().post, self._take_back, call))
-        await wait(done, partial(self._abandon, call, deadline))
+        await wait(done, partial(self._abandon, call, done, deadline))
+        self._take_back(call)
         result: T = done.value.unwrap()
         return result
 
@@ -60,9 +60,10 @@ class Pool(Generic[C]):
         self._idle.append(self._busy.pop(call))
         self._limiter.release_on_behalf_of(call)
 
-    def _abandon(self, call: object, deadline: float) -> None:
-        if call in self._busy and not self._is_closed:
-            self._busy[call].deadline = 0  # A write that has not been sent yet never will be.
+    def _abandon(self, call: object, done: Future[Any], deadline: float) -> None:
+        self._busy[call].deadline = 0  # A write that has not been sent yet never will be.
+        done.add_callback(partial(trio_call_queue().post, self._take_back, call))
+        if not self._is_closed:
             self._nursery.start_soon(self._interrupt_if_late, call, deadline)
 
     async def _interrupt_if_late(self, call: object, deadline: float) -> None:

@@ -74,9 +74,8 @@ class Transaction:
         self.found = dict(zip(queries, results, strict=True))
         stored = {row[0]: _task_row(row) for row in rows}
         self.tasks = {key: stored.get(key) or TaskRow(key=key) for key in keys}
-        self.writes: defaultdict[str, list[Row]] = defaultdict(
-            list
-        )  # the rows of each statement, run in this order
+        # The rows for each statement. Statements run in the order in which they were entered.
+        self.writes: defaultdict[str, list[Row]] = defaultdict(list)
         self.changed: list[str] = []  # ids to tell other runtimes of
         self.added_configs: defaultdict[str, int] = defaultdict(int)  # live ones, by tenant
         self._added_tasks: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(COUNT_COLUMNS))

@@ -188,16 +188,18 @@ class _Batch(Transaction):
         super().commit()
 
 
-def _turn_queues(batch: Transaction, first_ticket: int) -> dict[str, rules.TurnQueue]:
-    """The queue of each context: the batch's own tasks, and a summary of the others."""
-    queues: defaultdict[str, rules.TurnQueue] = defaultdict(lambda: rules.TurnQueue({}, first_ticket))
+def _turn_queues(batch: Transaction, now: int) -> dict[str, rules.TurnQueue]:
+    """The queue of each context: the batch's own tasks, and a summary of the others.
+
+    Tickets start from the time in microseconds, so they keep rising after a context has been idle.
+    """
+    queues: defaultdict[str, rules.TurnQueue] = defaultdict(lambda: rules.TurnQueue({}, now))
     turns = [
         (task.ticket, task.key, task.context, task.phase) for task in batch.tasks.values() if task.ticket
     ]
     for context, running, first_queued, last_queued, last_running in batch.found.get("queues", ()):
-        queues[context] = rules.TurnQueue(
-            {}, max(first_ticket, last_queued or 0, last_running or 0), running or 0
-        )
+        last_ticket = max(now, last_queued or 0, last_running or 0)
+        queues[context] = rules.TurnQueue({}, last_ticket, running or 0)
         if first_queued:
             turns.append((first_queued, _OTHER_TASK, context, _QUEUED))
     for ticket, key, context, phase in sorted(turns):
