@@ -79,7 +79,9 @@ class AsgiApp:
                 self._running = runtime, site
                 grace = runtime.limits.shutdown_grace
                 # A server waits for open responses before it ends the lifespan, and a stream may never end.
-                with _on_stop_signal(lambda: loop.call_soon_threadsafe(loop.call_later, grace, site.cut_all)):
+                with _on_stop_signal(
+                    lambda: loop.call_soon_threadsafe(loop.call_later, grace, site.abort_all)
+                ):
                     yield
         finally:
             self._is_entered, self._running = False, None

@@ -1,4 +1,4 @@
-"""Bindings: they translate bytes to operations and back, and decide nothing."""
+"""The server admits callers, and translates their requests to operations and the results back."""
 
 from ..net.pem import PemContext
 from ..protocol.card import SecurityScheme

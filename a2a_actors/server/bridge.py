@@ -76,7 +76,7 @@ class BridgedRequest(Generic[T]):
             if isinstance(stream, Subscriber):
                 with closing(BatchReader(stream)) as reader:
                     await self._channel.put(answer)
-                    await self._pass_on(reader)
+                    await self._forward(reader)
             else:
                 await self._channel.put(answer)
         except A2AError:
@@ -87,7 +87,7 @@ class BridgedRequest(Generic[T]):
             load.connections -= 1
             load.requests_in_flight -= 1
 
-    async def _pass_on(self, reader: BatchReader) -> None:
+    async def _forward(self, reader: BatchReader) -> None:
         while True:
             batch = None
             with self._load.supervisor.deadline(self._heartbeat):

@@ -54,7 +54,7 @@ class AsgiSite:
         self._portal, self._has_websocket = portal, websocket
         self._load, self._limits = self._site.load, self._site.load.limits
         self._under_way: set[BridgedRequest[Any] | AsgiWebSocket] = set()
-        # ASGI does not show connections, so the client's address and port stand for one.
+        # ASGI does not show connections, so the client's address and port stand in for one.
         self._identities_of = lru_cache(maxsize=256)(lambda *_client: IdentityCache())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +67,7 @@ class AsgiSite:
             else:
                 await self._serve_websocket(route, scope, receive, send)
 
-    def cut_all(self) -> None:
+    def abort_all(self) -> None:
         """End every open request and stream with an error that tells its caller to try again."""
         for each in self._under_way:
             each.abort(stopping())
@@ -183,7 +183,7 @@ class AsgiSite:
 
 
 async def _hold(upload: Upload, size: int) -> None:
-    """On trio, which keeps the count."""
+    """Runs on trio, where the count is kept."""
     upload.hold(size)
 
 
@@ -193,10 +193,8 @@ class _PeerWatch:
     __slots__ = ("_pending",)
 
     def __init__(self, receive: Receive, bridged: BridgedRequest[Any]) -> None:
-        self._pending: asyncio.Handle | asyncio.Task[None]
-        self._pending = asyncio.get_running_loop().call_later(
-            _PEER_CHECK_DELAY, self._begin, receive, bridged
-        )
+        timer = asyncio.get_running_loop().call_later(_PEER_CHECK_DELAY, self._begin, receive, bridged)
+        self._pending: asyncio.Handle | asyncio.Task[None] = timer
 
     def _begin(self, receive: Receive, bridged: BridgedRequest[Any]) -> None:
         self._pending = asyncio.create_task(self._watch(receive, bridged))

@@ -50,10 +50,10 @@ class AsgiWebSocket(WebSocket):
 
     async def _read(self, receive: Receive) -> None:
         while (event := await receive())["type"] == "websocket.receive":
-            await self._pass_on(event.get("text"))
+            await self._forward(event.get("text"))
             del event  # Otherwise it stays in memory while the connection is quiet.
 
-    async def _pass_on(self, text: str | None) -> None:
+    async def _forward(self, text: str | None) -> None:
         if text is None:
             self._outbox.put_nowait(NOT_TEXT)
         elif len(message := text.encode()) > (most := self._limits.max_request_size):
@@ -62,12 +62,12 @@ class AsgiWebSocket(WebSocket):
             await self._incoming.put(message, fills=len(message) > PAUSE_STREAMS_AT)
 
     async def _write(self) -> None:
-        while isinstance(mail := await self._outbox.get(), list):
-            for message in mail:
+        while isinstance(item := await self._outbox.get(), list):
+            for message in item:
                 await self._send({"type": "websocket.send", "text": message.decode()})
-            self._trio.post(self._count_sent, sum(map(len, mail)))
-            del mail, message
-        await self._send({"type": "websocket.close", "code": mail[0], "reason": mail[1]})
+            self._trio.post(self._count_sent, sum(map(len, item)))
+            del item, message
+        await self._send({"type": "websocket.close", "code": item[0], "reason": item[1]})
 
     # On trio.
 

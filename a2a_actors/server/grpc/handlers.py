@@ -132,15 +132,13 @@ class Handlers:
 
 
 async def _convert(function: Callable[[bytes, Any], T], payload: bytes, kind: type) -> T:
-    return (
-        function(payload, kind)
-        if len(payload) <= _LARGE
-        else await asyncio.to_thread(function, payload, kind)
-    )
+    if len(payload) > _LARGE:
+        return await asyncio.to_thread(function, payload, kind)
+    return function(payload, kind)
 
 
 def _messages(batch: Batch) -> tuple[bytes, ...]:
-    """Up to the first event that gRPC cannot carry."""
+    """The events up to the first one that gRPC cannot carry."""
     messages = []
     for event in batch.events:
         try:

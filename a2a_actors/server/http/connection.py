@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection: requests in order, all under one alarm and one cancel scope.
 
-An event stream needs nothing of the connection's task. Its subscriber writes to the socket in the
-publisher's step, while the task waits for the next request, which is also how it sees the peer leave.
+An event stream does not use the connection's trio task. Its subscriber writes to the socket as each event is
+published. Meanwhile the task waits for the next request, which is also how it sees the peer leave.
 """
 
 from contextlib import suppress
@@ -35,7 +35,7 @@ class _Awaiting(Enum):
     REQUEST = auto()
     REST_OF_REQUEST = auto()
     ANSWER = auto()
-    ROOM = auto()
+    WRITABLE = auto()
     EVENTS = auto()
 
 
@@ -87,7 +87,7 @@ class Connection:
                 self._stream_done = Promise()
                 await self._stream_done.wait()
             if self._closes:
-                await self._leave()
+                await self._close()
             try:
                 body = parser.next_body()
                 self._upload.hold(parser.body_size)
@@ -124,9 +124,8 @@ class Connection:
             parser.wants_continue = False
             self._transport.write(CONTINUE)
         # The whole head has one deadline, while that of a body is renewed by each read.
-        if not parser.is_between_requests and (
-            self._awaiting is _Awaiting.REQUEST or parser.head is not None
-        ):
+        is_first_read = self._awaiting is _Awaiting.REQUEST
+        if not parser.is_between_requests and (is_first_read or parser.head is not None):
             self._await(_Awaiting.REST_OF_REQUEST, self._limits.read_timeout)
 
     async def _answer(self, head: RequestHead, body: bytes) -> None:
@@ -155,17 +154,17 @@ class Connection:
         self._await_next_request()
 
     async def _become_websocket(self, head: RequestHead, upgrade: Upgrade) -> NoReturn:
-        from .websocket import NativeWebSocket, refuse_handshake  # its library is slow to import
+        from .websocket import NativeWebSocket, refuse_handshake  # wsproto is slow to import.
 
         if refusal := refuse_handshake(head):
             await self._refuse(refusal, _LINGER)
         self._alarm.clear()
         self._end_request()
         await NativeWebSocket(upgrade.endpoint, self._transport).run(self._parser.buffer)
-        await self._leave()
+        await self._close()
 
     async def _flush(self) -> None:
-        self._await(_Awaiting.ROOM, inf)
+        self._await(_Awaiting.WRITABLE, inf)
         await self._transport.flush(self._supervisor)
 
     async def _refuse(self, response: Response, linger: float, *, with_body: bool = True) -> NoReturn:
@@ -175,9 +174,9 @@ class Connection:
         await self._flush()
         with self._supervisor.deadline(linger):
             await self._transport.linger()
-        await self._leave()
+        await self._close()
 
-    async def _leave(self) -> NoReturn:
+    async def _close(self) -> NoReturn:
         self._scope.cancel()
         await trio.sleep_forever()
 
@@ -254,8 +253,8 @@ class Connection:
         except OSError:
             self._scope.cancel()
             return False
-        if self._awaiting is not _Awaiting.ROOM:
-            self._await(_Awaiting.ROOM, inf)
+        if self._awaiting is not _Awaiting.WRITABLE:
+            self._await(_Awaiting.WRITABLE, inf)
             self._supervisor.spawn(self._drain)
         return False
 

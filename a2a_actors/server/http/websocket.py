@@ -55,8 +55,8 @@ class NativeWebSocket(WebSocket):
         self._unfinished = bytearray()  # the message that is arriving
         self._upload = Upload(self._load)
         self._outbox: list[bytes] = []
-        self._has_mail: Promise[None] = Promise()
-        self._sign_of_life = trio.Event()
+        self._has_queued: Promise[None] = Promise()
+        self._peer_is_alive = trio.Event()
 
     async def run(self, early: bytes) -> None:
         """Call it once `refuse_handshake` has passed. `early` arrived behind the head. Raises OSError."""
@@ -85,13 +85,13 @@ class NativeWebSocket(WebSocket):
         offers = head.headers.get("sec-websocket-protocol", "").split(",")
         subprotocol = SUBPROTOCOL if SUBPROTOCOL in map(str.strip, offers) else None
         acceptance = AcceptConnection(subprotocol, extra_headers=encoded_headers(self._endpoint.headers))
-        self._post(self._protocol.send(acceptance))
+        self._queue(self._protocol.send(acceptance))
 
     async def _read(self, early: bytes) -> None:
         self._receive(early)
         try:
             while data := await self._transport.receive():
-                self._sign_of_life.set()
+                self._peer_is_alive.set()
                 self._receive(data)
                 del data  # Otherwise it stays in memory while the connection is quiet.
                 if self._unsent > PAUSE_READING_AT:
@@ -109,7 +109,7 @@ class NativeWebSocket(WebSocket):
             if isinstance(event, TextMessage):
                 self._receive_text(event)
             elif isinstance(event, Ping):
-                self._post(self._protocol.send(event.response()))
+                self._queue(self._protocol.send(event.response()))
             elif isinstance(event, BytesMessage):
                 self.close(*NOT_TEXT)
             elif isinstance(event, CloseConnection):  # the peer's own, or a fault in its frames
@@ -133,13 +133,13 @@ class NativeWebSocket(WebSocket):
     async def _write_forever(self) -> None:
         while True:
             if not self._outbox:
-                self._has_mail = Promise()
-                await self._has_mail.wait()
+                self._has_queued = Promise()
+                await self._has_queued.wait()
             data, self._outbox = b"".join(self._outbox), []
             try:
                 if not self._transport.write(data):
                     await self._transport.flush(self._supervisor)
-                    self._sign_of_life.set()
+                    self._peer_is_alive.set()
             except OSError:
                 self._abandon()
                 return
@@ -157,29 +157,29 @@ class NativeWebSocket(WebSocket):
             await trio.sleep(self._limits.heartbeat_interval)
             if self._unsent:
                 continue
-            self._sign_of_life = trio.Event()
-            self._post(self._protocol.send(Ping()))
+            self._peer_is_alive = trio.Event()
+            self._queue(self._protocol.send(Ping()))
             with self._supervisor.deadline(self._limits.read_timeout):
-                await self._sign_of_life.wait()
+                await self._peer_is_alive.wait()
             await trio.lowlevel.checkpoint()  # if the loop was late, the answer may be about to be read
             # While a write is blocked, the write timeout watches the peer.
-            if not self._sign_of_life.is_set() and self._transport.unsent is None:
+            if not self._peer_is_alive.is_set() and self._transport.unsent is None:
                 self.close(GOING_AWAY, "No answer to a ping within read_timeout.")
 
     def send(self, messages: list[bytes]) -> None:
-        self._post(b"".join([_text_frame(message) for message in messages]))
+        self._queue(b"".join([_text_frame(message) for message in messages]))
 
     def close(self, code: int, reason: str) -> None:
         if not self._is_closed:
-            self._post(self._protocol.send(CloseConnection(code, reason)))
+            self._queue(self._protocol.send(CloseConnection(code, reason)))
             self._is_closed = True
             self._scope.cancel()
 
-    def _post(self, frames: bytes) -> None:
+    def _queue(self, frames: bytes) -> None:
         if frames and not self._is_closed:
             self._outbox.append(frames)
             self._count_queued(len(frames))
-            self._has_mail.give(None)
+            self._has_queued.give(None)
 
 
 def _text_frame(payload: bytes) -> bytes:

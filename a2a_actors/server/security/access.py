@@ -13,6 +13,7 @@ from .identity import Authenticator, Credentials, Identity
 logger = logging.getLogger("a2a_actors")
 
 _ANONYMOUS = Identity("")
+_NO_ENTRY = None, _ANONYMOUS, -inf
 _FEW_CALLERS = 1024
 
 
@@ -51,7 +52,7 @@ class IdentityCache:
 
     def __init__(self) -> None:
         # One tuple, because ASGI and gRPC read it from another thread.
-        self.entry: tuple[Credentials | None, Identity, float] = None, _ANONYMOUS, -inf
+        self.entry: tuple[Credentials | None, Identity, float] = _NO_ENTRY
 
     def get(self, credentials: Credentials, now: float) -> Identity | None:
         checked, identity, expiry = self.entry

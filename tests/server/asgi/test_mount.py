@@ -1,4 +1,4 @@
-"""What is particular to the ASGI app. test_bindings.py and test_callers.py run over it too."""
+"""What is particular to the ASGI app. test_operations.py and test_access.py run over it too."""
 
 import json
 import runpy
