@@ -1,4 +1,4 @@
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import pytest
@@ -6,8 +6,9 @@ import trio
 
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
-from a2a_actors.stores.contract import PushEntry, Record, Verdict
-from a2a_actors.testing.store_contract.helpers import ROOMY, apply, create, listed, load, move, step
+from a2a_actors.stores.contract import PushEntry, Record, TaskQuery, Verdict
+from a2a_actors.stores.sql.reads import list_tasks
+from a2a_actors.testing.store_contract.helpers import ROOMY, SCOPE, apply, create, listed, load, move, step
 from tests.postgres_cluster import execute
 from tests.stores.helpers import eventually, opened, replicas
 
@@ -116,6 +117,21 @@ async def test_a_replica_frozen_in_a_write_holds_up_nobody_for_long(postgres_url
             assert await listed(store) == (["unrelated", "a"], 2)
     finally:
         frozen.close()
+
+
+async def test_a_page_reads_only_its_own_tasks(postgres_url):
+    from a2a_actors.stores.sql.postgres.connection import PostgresConnection
+
+    async with opened(postgres_url) as store:
+        await apply(store, *(create(str(n), Phase.FINISHED, updated=n) for n in range(2000)))
+    with closing(PostgresConnection({"conninfo": postgres_url}, 30, "reader")) as db:
+        db.start([("BEGIN", ())])  # The server counts the rows that one transaction has read.
+        page = list_tasks(db, TaskQuery(scope=SCOPE, limit=50, with_total=False))
+        counts = (
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'a2a_tasks'"
+        )
+        [[[rows_read]]] = db.start([(counts, ())])
+    assert len(page.tasks) == 50 <= rows_read < 500
 
 
 async def test_large_values_go_ahead_of_their_write_and_leave_nothing_behind(postgres_url):

@@ -38,11 +38,12 @@ def rows_by_key(table: str) -> str:
     return f"json_each(?) w CROSS JOIN {table} t WHERE t.key = w.key"
 
 
-_WITH_POSTS = "a2a_tasks t LEFT JOIN a2a_posts p ON p.task = t.key"
-TASKS = f"json_each(?) w CROSS JOIN {_WITH_POSTS} WHERE t.key = w.key"
+TASKS = rows_by_key("a2a_tasks")
 IN_KEYS = "IN (SELECT key FROM json_each(?))"
 RECORDS = "a2a_records WHERE task = ? AND key >= ? AND key < ?"
-POSTS = "coalesce(p.posted, 0), coalesce(p.seen, 0)"
+# Subqueries, because with an outer join PostgreSQL walks every task to make a page of a listing.
+_POSTED = "coalesce((SELECT p.posted FROM a2a_posts p WHERE p.task = t.key), 0)"
+POSTS = f"{_POSTED}, coalesce((SELECT p.seen FROM a2a_posts p WHERE p.task = t.key), 0)"
 
 
 def _task_columns(after: str, with_chunks: bool) -> str:
@@ -151,7 +152,7 @@ def list_tasks(db: Connection, query: TaskQuery) -> TaskPage:
     queries = [
         Query(
             f"s.found, {_task_columns('0', query.with_chunks)}",
-            f"({sized}) s CROSS JOIN {_WITH_POSTS} WHERE t.key = s.key AND coalesce(s.ahead, 0) <= ?",
+            f"({sized}) s CROSS JOIN a2a_tasks t WHERE t.key = s.key AND coalesce(s.ahead, 0) <= ?",
             [*of_newest, query.max_size or 0],
         )
     ]
@@ -187,19 +188,17 @@ def records(db: Connection, task_id: str, prefix: str) -> list[Record]:
 
 def marks(db: Connection, task_ids: Sequence[str]) -> list[Mark | None]:
     keys = [*map(key_of, task_ids)]
-    [rows] = db.read(
-        [Query(f"t.key, {LAST_EVENT}, t.push_revision, coalesce(p.posted, 0)", TASKS, [each(keys)])]
-    )
+    [rows] = db.read([Query(f"t.key, {LAST_EVENT}, t.push_revision, {_POSTED}", TASKS, [each(keys)])])
     found = {key: Mark(*mark) for key, *mark in rows}
     return [*map(found.get, keys)]
 
 
 def due(db: Connection, limit: int) -> list[str]:
-    soonest = "(SELECT {0} AS due, t.id FROM {1} {0} <= clock() ORDER BY {0} LIMIT ?) d"
+    soonest = "(SELECT {0} AS due, {1} AS id FROM {2} WHERE {0} <= clock() ORDER BY {0} LIMIT ?) d"
     sources = (
-        soonest.format("t.due_at", "a2a_tasks t WHERE"),
-        soonest.format("t.push_due_at", "a2a_tasks t WHERE"),
-        soonest.format("p.due_at", "a2a_posts p CROSS JOIN a2a_tasks t WHERE t.key = p.task AND"),
+        soonest.format("due_at", "id", "a2a_tasks"),
+        soonest.format("push_due_at", "id", "a2a_tasks"),
+        soonest.format("p.due_at", "(SELECT t.id FROM a2a_tasks t WHERE t.key = p.task)", "a2a_posts p"),
     )
     results = db.read([Query("due, hex(id)", source, [limit]) for source in sources])
     overdue = sorted(tuple(row) for rows in results for row in rows)
