@@ -7,11 +7,11 @@ import click
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def section(heading: str, *options: click.Option) -> list[click.Parameter]:
+def section(heading: str, *options: click.Option) -> tuple[click.Option, ...]:
     """Options for the `params` of a `SectionedCommand`."""
     for option in options:
         vars(option)["heading"] = heading
-    return list(options)
+    return options
 
 
 class SectionedCommand(click.Command):

@@ -34,7 +34,7 @@ _HELLO = (
 )
 
 
-@click.command(cls=SectionedCommand, params=GROUPED_OPTIONS, short_help="Serve an Agent, or several.")
+@click.command(cls=SectionedCommand, params=[*GROUPED_OPTIONS], short_help="Serve an Agent, or several.")
 @click.argument("targets", metavar="[/PREFIX=]FILE_OR_MODULE:NAME...", nargs=-1, required=True)
 @option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @option(

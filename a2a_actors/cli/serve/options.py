@@ -43,7 +43,7 @@ def _limit(field: structs.FieldInfo) -> Option:
     return Option([flag], type=field.type, metavar=metavar, help=f"Default: {field.default}.")
 
 
-GROUPED_OPTIONS = [
+GROUPED_OPTIONS = (
     *section(
         "Bindings",
         Option(
@@ -118,7 +118,7 @@ GROUPED_OPTIONS = [
         Option(["--limits"], type=click.Path(path_type=Path), help="A TOML file of the limits below."),
         *map(_limit, structs.fields(HandlerLimits)),
     ),
-]
+)
 
 
 def take_site_options(values: dict[str, Any]) -> dict[str, Any]:
