@@ -1,57 +1,86 @@
-"""An actor-model runtime, on trio, for agents that speak A2A."""
+"""An actor-model runtime, on trio, for agents that speak A2A.
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+`name as name` marks an import as public, to type checkers too. `__all__` is made from these imports.
+"""
 
-from .actors.logs import add_task_ids
-from .behaviour.agent import Agent
-from .behaviour.artifact import ArtifactWriter
-from .behaviour.outcomes import Ask, Done, Fail, NeedAuth, Reject, Reply, Wait
-from .behaviour.turn import Turn
-from .limits import HandlerLimits
-from .observability.metrics import Metrics, Statistics
-from .observability.prometheus import PrometheusMetrics
-from .protocol.card import AgentCard, AgentExtension, AgentProvider, AgentSkill
-from .protocol.content import Content
-from .protocol.conversation import Conversation
-from .protocol.errors import (
-    A2AError,
-    BehaviourError,
-    ConfigError,
-    ContentTypeNotSupported,
-    ExtendedCardNotConfigured,
-    ExtensionSupportRequired,
-    InternalError,
-    InvalidAgentResponse,
-    InvalidParams,
-    InvalidRequest,
-    LimitExceeded,
-    MethodNotFound,
-    ParseError,
-    PermissionDenied,
-    PushNotificationNotSupported,
-    RateLimited,
-    RequestTooLarge,
-    StillWorking,
-    TaskNotCancelable,
-    TaskNotFound,
-    TurnEnded,
-    Unauthenticated,
-    Unavailable,
-    UnsupportedOperation,
-    VersionNotSupported,
+import importlib.util
+import types
+import typing
+
+from .actors.logs import add_task_ids as add_task_ids
+from .behaviour.agent import Agent as Agent
+from .behaviour.artifact import ArtifactWriter as ArtifactWriter
+from .behaviour.outcomes import (
+    Ask as Ask,
+    Done as Done,
+    Fail as Fail,
+    NeedAuth as NeedAuth,
+    Reject as Reject,
+    Reply as Reply,
+    Wait as Wait,
 )
-from .protocol.requests import AuthenticationInfo, TaskPushNotificationConfig
-from .protocol.types import Artifact, Event, Message, Part, Role, Task, TaskState, TaskStatus
-from .runtime.embedded import Runtime
-from .runtime.handle import AgentHandle, EventStream
-from .runtime.lifespan import open_runtime
-from .stores.contract import Store
-from .stores.memory import MemoryStore
-from .webhooks.contract import PushRequest, PushSender
-from .webhooks.sender import HttpPushSender
+from .behaviour.turn import Turn as Turn
+from .limits import HandlerLimits as HandlerLimits
+from .observability.metrics import Metrics as Metrics, Statistics as Statistics
+from .observability.prometheus import PrometheusMetrics as PrometheusMetrics
+from .protocol.card import (
+    AgentCard as AgentCard,
+    AgentExtension as AgentExtension,
+    AgentProvider as AgentProvider,
+    AgentSkill as AgentSkill,
+)
+from .protocol.content import Content as Content
+from .protocol.conversation import Conversation as Conversation
+from .protocol.errors import (
+    A2AError as A2AError,
+    BehaviourError as BehaviourError,
+    ConfigError as ConfigError,
+    ContentTypeNotSupported as ContentTypeNotSupported,
+    ExtendedCardNotConfigured as ExtendedCardNotConfigured,
+    ExtensionSupportRequired as ExtensionSupportRequired,
+    InternalError as InternalError,
+    InvalidAgentResponse as InvalidAgentResponse,
+    InvalidParams as InvalidParams,
+    InvalidRequest as InvalidRequest,
+    LimitExceeded as LimitExceeded,
+    MethodNotFound as MethodNotFound,
+    ParseError as ParseError,
+    PermissionDenied as PermissionDenied,
+    PushNotificationNotSupported as PushNotificationNotSupported,
+    RateLimited as RateLimited,
+    RequestTooLarge as RequestTooLarge,
+    StillWorking as StillWorking,
+    TaskNotCancelable as TaskNotCancelable,
+    TaskNotFound as TaskNotFound,
+    TurnEnded as TurnEnded,
+    Unauthenticated as Unauthenticated,
+    Unavailable as Unavailable,
+    UnsupportedOperation as UnsupportedOperation,
+    VersionNotSupported as VersionNotSupported,
+)
+from .protocol.requests import (
+    AuthenticationInfo as AuthenticationInfo,
+    TaskPushNotificationConfig as TaskPushNotificationConfig,
+)
+from .protocol.types import (
+    Artifact as Artifact,
+    Event as Event,
+    Message as Message,
+    Part as Part,
+    Role as Role,
+    Task as Task,
+    TaskState as TaskState,
+    TaskStatus as TaskStatus,
+)
+from .runtime.embedded import Runtime as Runtime
+from .runtime.handle import AgentHandle as AgentHandle, EventStream as EventStream
+from .runtime.lifespan import open_runtime as open_runtime
+from .stores.contract import Store as Store
+from .stores.memory import MemoryStore as MemoryStore
+from .webhooks.contract import PushRequest as PushRequest, PushSender as PushSender
+from .webhooks.sender import HttpPushSender as HttpPushSender
 
-if TYPE_CHECKING:
+if typing.TYPE_CHECKING:
     from .client import *
     from .integrations import *
     from .server import *
@@ -59,115 +88,21 @@ else:
 
     def __getattr__(name: str) -> object:
         """The client, the server and the integrations are imported on first use, for a quick start."""
-        if name in __all__:
+        # Python also asks here for a submodule that is not imported yet, and tools ask for special names.
+        may_be_public = name.isidentifier() and name[0] != "_"
+        if name == "__all__" or (may_be_public and not importlib.util.find_spec(f".{name}", __name__)):
+            public = _exports(globals())
             for part in ("client", "server", "integrations"):
-                if name in (module := import_module(f".{part}", __name__)).__all__:
-                    return getattr(module, name)
+                public |= _exports(vars(importlib.import_module(f".{part}", __name__)))
+                if name in public:
+                    return globals().setdefault(name, public[name])
+            if name == "__all__":
+                return sorted(public)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-
-__all__ = [
-    "A2AError",
-    "Agent",
-    "AgentCard",
-    "AgentConfig",
-    "AgentExtension",
-    "AgentHandle",
-    "AgentProvider",
-    "AgentSkill",
-    "AgentTool",
-    "Artifact",
-    "ArtifactWriter",
-    "AsgiApp",
-    "Ask",
-    "AsyncioHandle",
-    "AsyncioRemote",
-    "AsyncioRuntime",
-    "AuthenticationInfo",
-    "Authenticator",
-    "BehaviourError",
-    "BlockingArtifactWriter",
-    "BlockingHandle",
-    "BlockingRemote",
-    "BlockingRuntime",
-    "BlockingTurn",
-    "CardSigner",
-    "ClientCertificates",
-    "ClientLimits",
-    "ConfigError",
-    "ConnectionFailed",
-    "Content",
-    "ContentTypeNotSupported",
-    "Conversation",
-    "Credentials",
-    "Dialogue",
-    "Done",
-    "Event",
-    "EventStream",
-    "ExtendedCardNotConfigured",
-    "ExtensionSupportRequired",
-    "Fail",
-    "HandlerLimits",
-    "HttpPushSender",
-    "Identity",
-    "InternalError",
-    "InvalidAgentResponse",
-    "InvalidParams",
-    "InvalidRequest",
-    "InvalidSignature",
-    "JwtAuthenticator",
-    "LimitExceeded",
-    "MemoryStore",
-    "Message",
-    "MethodNotFound",
-    "Metrics",
-    "NeedAuth",
-    "ParseError",
-    "Part",
-    "PemContext",
-    "PermissionDenied",
-    "PrometheusMetrics",
-    "PushNotificationNotSupported",
-    "PushRequest",
-    "PushSender",
-    "RateLimited",
-    "Reject",
-    "RemoteAgent",
-    "Reply",
-    "RequestTooLarge",
-    "Role",
-    "Runtime",
-    "Secret",
-    "SecurityScheme",
-    "Statistics",
-    "StillWorking",
-    "Store",
-    "Task",
-    "TaskNotCancelable",
-    "TaskNotFound",
-    "TaskPushNotificationConfig",
-    "TaskState",
-    "TaskStatus",
-    "ThreadCancelled",
-    "TimedOut",
-    "Tokens",
-    "Turn",
-    "TurnEnded",
-    "Unauthenticated",
-    "Unavailable",
-    "UnsupportedOperation",
-    "VersionNotSupported",
-    "Wait",
-    "add_task_ids",
-    "agent_from_executor",
-    "connect",
-    "connect_asyncio",
-    "connect_blocking",
-    "load_agents",
-    "open_asyncio_runtime",
-    "open_blocking_runtime",
-    "open_runtime",
-    "serve",
-    "tls_context",
-    "verify_card",
-]
+    def _exports(members: dict[str, object]) -> dict[str, object]:
+        return {
+            name: value
+            for name, value in members.items()
+            if not (name[0] == "_" or isinstance(value, types.ModuleType))
+        }

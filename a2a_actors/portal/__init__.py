@@ -26,28 +26,20 @@ What holds for all of them:
 Nothing here takes a lock: what two threads share is a flag or a collection with atomic operations.
 """
 
-from .channel import ThreadChannel
-from .future import Future, PortalClosed
-from .job import ContextProxy, Job
-from .loop import Portal, TrioPortal, open_trio_portal, trio_portal, use_trio_portal
-from .threads import Threads, enter_in_thread
-from .waits import ThreadCancelled, check_cancelled, wait, wait_blocking
-
-__all__ = [
-    "ContextProxy",
-    "Future",
-    "Job",
-    "Portal",
-    "PortalClosed",
-    "ThreadCancelled",
-    "ThreadChannel",
-    "Threads",
-    "TrioPortal",
-    "check_cancelled",
-    "enter_in_thread",
-    "open_trio_portal",
-    "trio_portal",
-    "use_trio_portal",
-    "wait",
-    "wait_blocking",
-]
+from .channel import ThreadChannel as ThreadChannel
+from .future import Future as Future, PortalClosed as PortalClosed
+from .job import ContextProxy as ContextProxy, Job as Job
+from .loop import (
+    Portal as Portal,
+    TrioPortal as TrioPortal,
+    open_trio_portal as open_trio_portal,
+    trio_portal as trio_portal,
+    use_trio_portal as use_trio_portal,
+)
+from .threads import Threads as Threads, enter_in_thread as enter_in_thread
+from .waits import (
+    ThreadCancelled as ThreadCancelled,
+    check_cancelled as check_cancelled,
+    wait as wait,
+    wait_blocking as wait_blocking,
+)

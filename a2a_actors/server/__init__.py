@@ -1,26 +1,16 @@
 """The server admits callers, and translates their requests to operations and the results back."""
 
-from ..net.pem import PemContext
-from ..protocol.card import SecurityScheme
-from ..protocol.errors import InvalidSignature
-from ..signatures import CardSigner, verify_card
-from .http.tls import tls_context
-from .listener import serve
-from .security.identity import Authenticator, ClientCertificates, Credentials, Identity, Tokens
-from .security.jwt import JwtAuthenticator
-
-__all__ = [
-    "Authenticator",
-    "CardSigner",
-    "ClientCertificates",
-    "Credentials",
-    "Identity",
-    "InvalidSignature",
-    "JwtAuthenticator",
-    "PemContext",
-    "SecurityScheme",
-    "Tokens",
-    "serve",
-    "tls_context",
-    "verify_card",
-]
+from ..net.pem import PemContext as PemContext
+from ..protocol.card import SecurityScheme as SecurityScheme
+from ..protocol.errors import InvalidSignature as InvalidSignature
+from ..signatures import CardSigner as CardSigner, verify_card as verify_card
+from .http.tls import tls_context as tls_context
+from .listener import serve as serve
+from .security.identity import (
+    Authenticator as Authenticator,
+    ClientCertificates as ClientCertificates,
+    Credentials as Credentials,
+    Identity as Identity,
+    Tokens as Tokens,
+)
+from .security.jwt import JwtAuthenticator as JwtAuthenticator
