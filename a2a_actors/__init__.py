@@ -103,6 +103,6 @@ else:
     def _exports(members: dict[str, object]) -> dict[str, object]:
         return {
             name: value
-            for name, value in members.items()
+            for name, value in members.copy().items()  # another thread may be importing
             if not (name[0] == "_" or isinstance(value, types.ModuleType))
         }
