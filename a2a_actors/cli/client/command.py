@@ -1,11 +1,11 @@
 """What the commands that call an agent share: how they are made and run, and their exit codes."""
 
-import inspect
 import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import wraps
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -15,6 +15,7 @@ from ...client import ConnectionFailed, RemoteAgent
 from ...protocol.errors import A2AError, ConfigError, InvalidAgentResponse, Unauthenticated, Unavailable
 from ...protocol.types import Task, TaskState
 from ..help import SectionedCommand
+from .attachments import prepare_folder
 from .options import CONNECTION_OPTIONS, open_connection
 from .terminal import Terminal
 
@@ -44,23 +45,22 @@ class Session(NamedTuple):
     remote: RemoteAgent
     terminal: Terminal
     agent: str  # as it may be printed in a suggested command
+    folder: Path | None  # of `--save`
 
 
 def agent_command(name: str) -> Callable[[Callable[..., Awaitable[Exit]]], click.Command]:
     """Make a command of `async def (session, **its own parameters)`. Its first argument is the agent."""
 
     def decorate(function: Callable[..., Awaitable[Exit]]) -> click.Command:
-        own = list(inspect.signature(function).parameters)[1:]
-
         async def run(terminal: Terminal, agent: str, values: dict[str, Any]) -> Exit:
-            arguments = {key: values.pop(key) for key in own}
+            connection = {str(each.name): values.pop(str(each.name)) for each in CONNECTION_OPTIONS}
             terminal.spin("Connecting")
-            async with open_connection(agent, **values) as remote:
+            async with open_connection(agent, **connection) as remote:
                 terminal.spin("Waiting")
+                prepare_folder(folder := values.pop("folder", None))
                 # A URL's query may hold a secret, so such a URL is not repeated in hints.
-                return await function(
-                    Session(remote, terminal, "AGENT" if "?" in agent else agent), **arguments
-                )
+                session = Session(remote, terminal, "AGENT" if "?" in agent else agent, folder)
+                return await function(session, **values)
 
         @click.command(name, SectionedCommand, params=[click.Argument(["agent"])], epilog=_EPILOG)
         @wraps(function)  # which carries its help and its click parameters over

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterable
-from pathlib import Path
 from typing import final
 
 from ...protocol.types import SETTLED, Artifact, Event, Part, Task, TaskState, TaskStatus
@@ -12,10 +11,9 @@ from .command import Session
 
 @final
 class Transcript:
-    def __init__(self, session: Session, folder: Path | None) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
         self._terminal = session.terminal
-        self._folder = folder
         self._artifact_ids: set[str] = set()
         self._last_artifact_id = ""
         self._answer: list[str] = []
@@ -81,8 +79,8 @@ class Transcript:
 
     def _show_part(self, part: Part) -> None:
         terminal = self._terminal
-        if part.raw is not None and self._folder is not None:
-            terminal.note(f"Saved {save(part, self._folder)} ({len(part.raw):,} bytes).")
+        if part.raw is not None and self._session.folder is not None:
+            terminal.note(f"Saved {save(part, self._session.folder)} ({len(part.raw):,} bytes).")
         elif terminal.as_json:
             return
         elif part.text is not None:

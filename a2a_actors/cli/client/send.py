@@ -5,6 +5,7 @@ import sys
 from contextlib import AbstractAsyncContextManager, suppress
 from math import inf
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
@@ -15,7 +16,7 @@ from ...client.remote import no_task_named
 from ...protocol.errors import A2AError, ConfigError, UnsupportedOperation
 from ...protocol.types import Event, Part
 from ...runtime.handle import EventStream
-from .attachments import file_part, prepare_folder
+from .attachments import file_part
 from .command import Exit, Session, agent_command, report_error, until_interrupted
 from .render import Transcript
 
@@ -44,7 +45,9 @@ _max_wait_option = click.option(
 @click.option("--data", metavar="JSON", help="Attach a data part.")
 @_task_option
 @_context_option
-@click.option("--key", default="", help="An idempotency key: sends with the same one run once.")
+@click.option(
+    "--key", "idempotency_key", default="", help="An idempotency key: sends with the same one run once."
+)
 @click.option("--no-wait", is_flag=True, help="Print the task's id as soon as it is accepted.")
 @_max_wait_option
 @save_option
@@ -53,12 +56,9 @@ async def send(
     words: tuple[str, ...],
     files: tuple[Path, ...],
     data: str | None,
-    task_id: str,
-    context_id: str,
-    key: str,
     no_wait: bool,
     max_wait: float,
-    folder: Path | None,
+    **ids: Any,
 ) -> Exit:
     """Send a message, and print the answer as it comes.
 
@@ -68,19 +68,16 @@ async def send(
     terminal.close()  # stops the spinner, since the text may now be typed
     parts = _parts(words, files, data)
     terminal.spin("Waiting")
-    prepare_folder(folder)
     if no_wait:
-        task = await remote.send(
-            parts, wait=False, task_id=task_id, context_id=context_id, idempotency_key=key
-        )
+        task = await remote.send(parts, wait=False, **ids)
         terminal.result(task, task.id or task.text)
         return Exit.after(task) if task.state.is_finished else Exit.OK
-    stream = remote.stream(parts, task_id=task_id, context_id=context_id, idempotency_key=key)
-    transcript = Transcript(session, folder)
+    stream = remote.stream(parts, **ids)
+    transcript = Transcript(session)
     with until_interrupted():
         with trio.move_on_after(max_wait):
             try:
-                await _show_turn(stream, transcript, is_answer=bool(task_id))
+                await _show_turn(stream, transcript, is_answer=bool(ids["task_id"]))
             except A2AError:
                 if stream.has_task:
                     transcript.suggest_next(stream.task)
@@ -99,10 +96,9 @@ async def send(
 @_task_option
 @_context_option
 @save_option
-async def chat(session: Session, task_id: str, context_id: str, folder: Path | None) -> Exit:
+async def chat(session: Session, task_id: str, context_id: str) -> Exit:
     """Talk with an agent, a line at a time."""
     remote, terminal = session.remote, session.terminal
-    prepare_folder(folder)
     dialogue = Dialogue(remote, context_id=context_id, task_id=task_id)
     is_interactive = sys.stdin.isatty()
     if is_interactive:
@@ -122,7 +118,7 @@ async def chat(session: Session, task_id: str, context_id: str, folder: Path | N
                 files.append(file_part(Path(line.removeprefix("/file").strip().strip("'\"")).expanduser()))
                 terminal.note(f"{files[-1].filename} goes with your next message.")
             elif line:
-                code = await _chat_turn(session, dialogue, [Part(text=line), *files], folder)
+                code = await _chat_turn(session, dialogue, [Part(text=line), *files])
                 files = []
         except (A2AError, ConfigError) as error:
             code = report_error(terminal, error)
@@ -139,13 +135,10 @@ async def chat(session: Session, task_id: str, context_id: str, folder: Path | N
 @click.option("--after", metavar="EVENT_ID", help="Start from the task as it stood at this event.")
 @_max_wait_option
 @save_option
-async def watch(
-    session: Session, task_id: str, after: str | None, max_wait: float, folder: Path | None
-) -> Exit:
+async def watch(session: Session, task_id: str, after: str | None, max_wait: float) -> Exit:
     """Follow a task, across its turns, until it finishes. Ctrl-C leaves it running."""
     remote, terminal = session.remote, session.terminal
-    prepare_folder(folder)
-    transcript = Transcript(session, folder)
+    transcript = Transcript(session)
 
     def show(event: Event) -> None:
         transcript.show_event(event)
@@ -200,13 +193,11 @@ async def _show_turn(
                 transcript.show_event(event)
 
 
-async def _chat_turn(session: Session, dialogue: Dialogue, parts: list[Part], folder: Path | None) -> Exit:
+async def _chat_turn(session: Session, dialogue: Dialogue, parts: list[Part]) -> Exit:
     session.terminal.spin("Waiting")
     stream = session.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
     with until_interrupted() as scope:
-        await _show_turn(
-            dialogue.follow(stream), Transcript(session, folder), is_answer=bool(dialogue.task_id)
-        )
+        await _show_turn(dialogue.follow(stream), Transcript(session), is_answer=bool(dialogue.task_id))
     if scope.cancelled_caught:
         await _cancel(session, stream.task_id)
         dialogue.task_id = ""

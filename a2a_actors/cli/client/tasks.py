@@ -1,7 +1,5 @@
 """`a2a-actors card`, `get`, `list` and `cancel`."""
 
-from pathlib import Path
-
 import click
 from msgspec import structs
 
@@ -9,7 +7,7 @@ from ...net.url import redacted
 from ...protocol import codec
 from ...protocol.card import AgentCard
 from ...protocol.types import Message, Part, Task, TaskState
-from .attachments import prepare_folder, safe_name
+from .attachments import safe_name
 from .command import Exit, Session, agent_command
 from .render import Transcript
 from .send import save_option
@@ -40,10 +38,9 @@ async def card(session: Session, extended: bool) -> Exit:
 @click.argument("task_id")
 @click.option("--history", is_flag=True, help="Print its messages too.")
 @save_option
-async def get(session: Session, task_id: str, history: bool, folder: Path | None) -> Exit:
+async def get(session: Session, task_id: str, history: bool) -> Exit:
     """Show a task as it stands. The exit code tells its state."""
     terminal = session.terminal
-    prepare_folder(folder)
     task = await session.remote.get(task_id)
     if terminal.as_json:
         terminal.json(task)
@@ -51,7 +48,7 @@ async def get(session: Session, task_id: str, history: bool, folder: Path | None
         terminal.note(f"Task {task.id} of context {task.context_id} is {task.state}.")
         for message in task.history if history else ():
             terminal.line(f"{message.role.name.lower()}: {_summary(message)}")
-    transcript = Transcript(session, folder)
+    transcript = Transcript(session)
     transcript.show_task(task)
     if task.state.is_parked:
         transcript.suggest_next(task)

@@ -1,4 +1,4 @@
-"""`a2a-actors serve`: its options, what it does with them, and what it prints once it listens."""
+"""`a2a-actors serve`: what it does with its options, and what it prints once it listens."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 import trio
-from click import option
 
 from ...exception_groups import without_lone_groups
 from ...observability.prometheus import PrometheusMetrics
@@ -22,7 +21,7 @@ from ...server.security.identity import ClientCertificates
 from ..help import SectionedCommand
 from .files import read_limits
 from .loader import Served, load_targets
-from .options import GROUPED_OPTIONS, take_site_options
+from .options import OPTIONS, take_site_options
 from .process import tune_process
 from .runner import serve_agents, supervise
 from .telemetry import export_spans, publish_metrics, share_metrics
@@ -34,47 +33,11 @@ _HELLO = (
 )
 
 
-@click.command(cls=SectionedCommand, params=[*GROUPED_OPTIONS], short_help="Serve an Agent, or several.")
+@click.command(cls=SectionedCommand, params=[*OPTIONS], short_help="Serve an Agent, or several.")
 @click.argument("targets", metavar="[/PREFIX=]FILE_OR_MODULE:NAME...", nargs=-1, required=True)
-@option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@option(
-    "--port",
-    default=8000,
-    show_default=True,
-    type=click.IntRange(0, 65535),
-    metavar="PORT",
-    help="0 picks a free one.",
-)
-@option(
-    "--store",
-    envvar="A2A_ACTORS_STORE",
-    show_envvar=True,
-    help="memory, sqlite:///PATH or postgresql://..., where {agent} stands for the agent's name. "
-    "Default: a SQLite file here, named after the agent.",
-)
-@option("--retention", type=float, metavar="SECONDS", help="Delete finished tasks at this age.")
-@option(
-    "--allow-webhook",
-    "allow_webhooks",
-    multiple=True,
-    metavar="HOST_OR_CIDR",
-    help="Admit webhooks here, though it is not public. Repeatable.",
-)
-@option(
-    "--workers",
-    default=1,
-    type=click.IntRange(1),
-    metavar="N",
-    help="Processes on this port. Needs a SQL store.",
-)
-@option("--reload", is_flag=True, help="Restart when a Python file is saved. For development.")
 def serve(
     targets: tuple[str, ...],
-    host: str,
-    port: int,
     store: str | None,
-    retention: float | None,
-    allow_webhooks: tuple[str, ...],
     workers: int,
     reload: bool,
     log_level: str,
@@ -86,13 +49,9 @@ def serve(
 ) -> None:
     """Serve an Agent, or several under path prefixes, until Ctrl-C or SIGTERM."""
     try:
-        site = take_site_options(values) | {"host": host, "port": port, "grpc_shares_port": workers > 1}
-        opener = partial(
-            open_runtime,
-            limits=read_limits(limits, values),
-            retention=retention,
-            allow_webhooks=allow_webhooks,
-        )
+        site = take_site_options(values) | {"grpc_shares_port": workers > 1}
+        runtime = {name: values.pop(name) for name in ("retention", "allow_webhooks")}
+        opener = partial(open_runtime, limits=read_limits(limits, values), tracing=trace, **runtime)
         worker = this_worker()
         with ExitStack() as stack:
             if worker is None and (reload or workers > 1):
@@ -113,7 +72,7 @@ def serve(
                 export_spans(stack, agents[0].agent.card.name)
             on_ready = partial(_print_banner, agents, site, metrics_port)
             with suppress(KeyboardInterrupt), without_lone_groups():
-                trio.run(serve_agents, agents, partial(opener, tracing=trace), site, on_ready, worker)
+                trio.run(serve_agents, agents, opener, site, on_ready, worker)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 

@@ -1,4 +1,4 @@
-"""The options of `a2a-actors serve` that stand in groups, and the settings of a site that they make."""
+"""The options of `a2a-actors serve`, and the settings of a site that they make."""
 
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,10 @@ def _file(flag: str, text: str) -> Option:
     return Option([flag], type=EXISTING_FILE, help=text)
 
 
+def _port(flag: str, text: str, *, lowest: int = 0, **settings: Any) -> Option:
+    return Option([flag], type=click.IntRange(lowest, 65535), metavar="PORT", help=text, **settings)
+
+
 def _repeatable(flag: str, name: str, metavar: str, text: str) -> Option:
     return Option([flag, name], multiple=True, metavar=metavar, help=f"{text} Repeatable.")
 
@@ -43,15 +47,31 @@ def _limit(field: structs.FieldInfo) -> Option:
     return Option([flag], type=field.type, metavar=metavar, help=f"Default: {field.default}.")
 
 
-GROUPED_OPTIONS = (
+OPTIONS = (
+    Option(["--host"], default="127.0.0.1", show_default=True, help="The address to listen on."),
+    _port("--port", "0 picks a free one.", default=8000, show_default=True),
+    Option(
+        ["--store"],
+        envvar="A2A_ACTORS_STORE",
+        show_envvar=True,
+        help="memory, sqlite:///PATH or postgresql://..., where {agent} stands for the agent's name. "
+        "Default: a SQLite file here, named after the agent.",
+    ),
+    Option(["--retention"], type=float, metavar="SECONDS", help="Delete finished tasks at this age."),
+    _repeatable(
+        "--allow-webhook", "allow_webhooks", "HOST_OR_CIDR", "Admit webhooks here, though it is not public."
+    ),
+    Option(
+        ["--workers"],
+        default=1,
+        type=click.IntRange(1),
+        metavar="N",
+        help="Processes on this port. Needs a SQL store.",
+    ),
+    Option(["--reload"], is_flag=True, help="Restart when a Python file is saved. For development."),
     *section(
         "Bindings",
-        Option(
-            ["--grpc-port"],
-            type=click.IntRange(0, 65535),
-            metavar="PORT",
-            help="Serve gRPC too. 0 picks one.",
-        ),
+        _port("--grpc-port", "Serve gRPC too. 0 picks one."),
         Option(["--grpc-public-address"], metavar="HOST:PORT", help="What the card names for gRPC."),
         Option(
             ["--max-websocket-calls"],
@@ -104,11 +124,8 @@ GROUPED_OPTIONS = (
             help="debug, info, warning or error. Default: warning.",
         ),
         Option(["--metrics"], is_flag=True, help="Serve /metrics for Prometheus."),
-        Option(
-            ["--metrics-port"],
-            type=click.IntRange(1, 65535),
-            metavar="PORT",
-            help="Serve them on this loopback port instead, without authentication.",
+        _port(
+            "--metrics-port", "Serve them on this loopback port instead, without authentication.", lowest=1
         ),
         Option(["--trace"], is_flag=True, help="Send spans to $OTEL_EXPORTER_OTLP_ENDPOINT."),
         Option(["--inspect"], is_flag=True, help="Serve /inspect, on loopback only."),
@@ -128,7 +145,7 @@ def take_site_options(values: dict[str, Any]) -> dict[str, Any]:
         if own[name] is not None and not own[needed]:
             raise ConfigError(f"--{name} needs --{needed}.".replace("_", "-"))
     options = {name: values.pop(name) for name in values.keys() & SiteOptions.__optional_keys__}
-    options |= {name: values.pop(name) for name in ("grpc_port", "grpc_public_address")}
+    options |= {name: values.pop(name) for name in ("host", "port", "grpc_port", "grpc_public_address")}
     options["authenticator"] = _authenticator(own)
     if own["tls_cert"]:
         options["tls"] = tls_context(own["tls_cert"], own["tls_key"], client_ca=own["tls_client_ca"])
