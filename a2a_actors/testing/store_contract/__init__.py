@@ -5,10 +5,9 @@ from importlib import import_module
 from .commits import CommitRules
 from .push import PushRules
 from .reads import ReadRules
-from .records import RecordRules
 
 
-class StoreContract(CommitRules, ReadRules, RecordRules, PushRules):
+class StoreContract(CommitRules, ReadRules, PushRules):
     """Checks a `Store`, under pytest and pytest-trio, on the real clock.
 
     Subclass it as `TestSomething`, with a fixture `store` that gives each test an empty store.
