@@ -18,7 +18,7 @@ import trio
 from typing_extensions import TypeVar
 
 from ..exception_groups import without_lone_groups
-from ..portal import ContextProxy, ThreadChannel, TrioPortal, trio_portal
+from ..portal import ContextProxy, Future, Job, ThreadChannel, TrioPortal, trio_portal
 from ..protocol.types import Event
 from ..runtime.handle import EventStream
 
@@ -65,25 +65,33 @@ class Events:
         return event
 
 
-class _WithIds(AsyncIterator[_Numbered]):
-    """Each event travels with its id, because the trio side reads ahead."""
-
-    def __init__(self, events: EventStream) -> None:
-        self._events = events
-
-    async def __anext__(self) -> _Numbered:
-        return await anext(self._events), self._events.last_event_id
-
-
-def _follow(
-    portal: TrioPortal, make: Callable[[], AbstractAsyncContextManager[EventStream]]
+def follow(
+    portal: TrioPortal, make: Callable[[], AbstractAsyncContextManager[EventStream]], ahead: int = 64
 ) -> ContextProxy[ThreadChannel[_Numbered]]:
-    @asynccontextmanager
-    async def numbered() -> AsyncIterator[_WithIds]:
-        async with make() as events:
-            yield _WithIds(events)
+    """Read a stream on trio, up to `ahead` events before its reader. Leaving cancels the reading.
 
-    return portal.follow(numbered)
+    Each event travels with its id, because the stream's own has moved on by the time that it is read.
+    """
+    channel: ThreadChannel[_Numbered] = ThreadChannel(ahead)
+
+    async def pump(opened: Future[ThreadChannel[_Numbered]]) -> None:
+        try:
+            async with make() as events:
+                opened.set(channel)
+                async for event in events:
+                    await channel.put((event, events.last_event_id))
+        except Exception as error:
+            if not opened.is_set:
+                raise
+            channel.close(error)
+
+    def start(opened: Future[ThreadChannel[_Numbered]], leave: Future[None]) -> Job[None]:
+        job = portal.start(pump, opened)
+        leave.add_callback(job.cancel)
+        job.done.add_callback(lambda: channel.close(job.done.value[1]))
+        return job
+
+    return ContextProxy(start)
 
 
 def awaited(method: _Method[P, Awaitable[T]]) -> _Method[P, Coroutine[Any, Any, T]]:
@@ -107,7 +115,7 @@ def awaited_stream(
 ) -> _Method[P, AbstractAsyncContextManager[Events]]:
     @wraps(method, updated=())  # or `__isabstractmethod__` would be copied too
     async def call(self: Proxy, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
-        async with _follow(self.portal, self._bind(method, args, kwargs)) as channel:
+        async with follow(self.portal, self._bind(method, args, kwargs)) as channel:
             yield Events(channel, kwargs.get("last_event_id"))
 
     return asynccontextmanager(call)
@@ -118,7 +126,7 @@ def blocking_stream(
 ) -> _Method[P, AbstractContextManager[Events]]:
     @wraps(method, updated=())
     def call(self: Proxy, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
-        with _follow(self.portal, self._bind(method, args, kwargs)) as channel:
+        with follow(self.portal, self._bind(method, args, kwargs)) as channel:
             yield Events(channel, kwargs.get("last_event_id"))
 
     return contextmanager(call)

@@ -77,8 +77,6 @@ class Tracer:
 
 @final
 class RequestSpan:
-    __slots__ = ("_span", "goes_on")
-
     def __init__(self, span: Span) -> None:
         self._span = span
         self.goes_on = False  # set for a stream, which ends the span itself
@@ -94,8 +92,6 @@ class RequestSpan:
 
 @final
 class TurnSpan:
-    __slots__ = ("_span",)
-
     def __init__(self, span: Span) -> None:
         self._span = span
 

@@ -11,7 +11,6 @@ and use it from trio, asyncio or a thread alike:
 
     await portal.run(function, *args)               # or portal.run_blocking(...)
     async with portal.enter(make_manager) as value  # or a plain `with`; one task there enters and leaves it
-    async with portal.follow(make_manager) as channel  # likewise, for a manager that yields an async iterable
     portal.post(function, *args)                    # a plain call with no answer: the cheapest kind
 
 What holds for all of them:

@@ -62,13 +62,12 @@ class Job(Generic[T]):
             raise
         return self.result()
 
-    def join_blocking(self, grace: float = inf) -> T:
+    def join_blocking(self) -> T:
         try:
             wait_blocking(self.done)
         except BaseException:
             self.cancel()
-            wait_blocking(self.done, grace, shield=True)
-            self.has_ended_within(grace)
+            wait_blocking(self.done, shield=True)
             raise
         return self.result()
 

@@ -2,7 +2,7 @@
 
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from math import inf
@@ -10,7 +10,6 @@ from typing import Any, TypeVar, TypeVarTuple, final
 
 import trio
 
-from .channel import ThreadChannel
 from .future import CallQueue, Future, PortalClosed
 from .job import ContextProxy, Job
 from .threads import context_to_carry, start_thread
@@ -33,7 +32,7 @@ class Portal(ABC):
     def start(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> Job[T]:
         """Start a task on this loop, without waiting for it."""
         queue = self._queue
-        job: Job[T] = Job(function, self._post_stop)
+        job: Job[T] = Job(function, lambda job: queue.post(self._stop, job))
         queue.jobs[job.done] = None
         queue.post(self._begin, job, partial(function, *args), context_to_carry())
         if queue.is_closed:
@@ -44,11 +43,11 @@ class Portal(ABC):
         """Run an async function on this loop, from another loop."""
         return await self.start(function, *args).join(grace)
 
-    def run_blocking(self, function: Callable[[*Args], Awaitable[T]], *args: *Args, grace: float = inf) -> T:
+    def run_blocking(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         """Run an async function on this loop, from a plain thread."""
         check_may_block()
         check_cancelled()
-        return self.start(function, *args).join_blocking(grace)
+        return self.start(function, *args).join_blocking()
 
     def enter(
         self, make: Callable[[], AbstractAsyncContextManager[T]], *, grace: float = inf
@@ -61,36 +60,6 @@ class Portal(ABC):
                 await wait(leave)
 
         return ContextProxy(lambda *signals: self.start(hold, *signals), grace)
-
-    def follow(
-        self, make: Callable[[], AbstractAsyncContextManager[AsyncIterable[T]]], *, ahead: int = 64
-    ) -> ContextProxy[ThreadChannel[T]]:
-        """Read a stream on this loop, up to `ahead` items before its reader. Leaving cancels the reading."""
-        channel: ThreadChannel[T] = ThreadChannel(ahead)
-
-        async def pump(opened: Future[ThreadChannel[T]]) -> None:
-            try:
-                async with make() as items:
-                    opened.set(channel)
-                    async for item in items:
-                        await channel.put(item)
-            except Exception as error:
-                if not opened.is_set:
-                    raise
-                channel.close(error)
-            else:
-                channel.close()
-
-        def start(opened: Future[ThreadChannel[T]], leave: Future[None]) -> Job[None]:
-            job = self.start(pump, opened)
-            leave.add_callback(job.cancel)
-            job.done.add_callback(lambda: channel.close(job.done.value[1]))
-            return job
-
-        return ContextProxy(start)
-
-    def _post_stop(self, job: Job[Any]) -> None:
-        self.post(self._stop, job)
 
     def _stop(self, job: Job[Any]) -> None:
         if cancel := self._queue.jobs.get(job.done):

@@ -26,8 +26,6 @@ class ThreadCancelled(BaseException):
 class CancelToken:
     """The cancellation of one thread's work."""
 
-    __slots__ = ("is_pending", "wake")
-
     def __init__(self) -> None:
         self.is_pending = False
         self.wake: Callable[[], object] = _nothing

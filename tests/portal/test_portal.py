@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 import trio
 
+from a2a_actors.integrations.wrappers import follow
 from a2a_actors.portal import (
     PortalClosed,
     ThreadCancelled,
@@ -242,14 +243,16 @@ class Counting:
         if self.made == self.end:
             raise LookupError
         self.made += 1
+        self.last_event_id = str(self.made)
         return self.made
 
 
 def test_a_followed_stream_keeps_order_reads_a_bounded_way_ahead_and_ends_with_its_error():
     source, read = Counting(5000), []
-    with open_trio_portal() as portal, portal.follow(lambda: nullcontext(source), ahead=8) as channel:  # noqa: SIM117
+    with open_trio_portal() as portal, follow(portal, lambda: nullcontext(source), ahead=8) as channel:  # noqa: SIM117
         with pytest.raises(LookupError):
-            for number in channel:
+            for number, event_id in channel:
+                assert event_id == str(number)
                 read.append(number)
                 assert source.made - number <= 9
     assert read == list(range(1, 5001))
