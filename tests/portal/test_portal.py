@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 import trio
 
-from a2a_actors.integrations.wrappers import follow
+from a2a_actors.integrations.handles import follow
 from a2a_actors.portal import (
     PortalClosed,
     ThreadCancelled,
