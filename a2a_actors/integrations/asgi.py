@@ -15,7 +15,7 @@ from ..behaviour.agent import Agent
 from ..protocol.errors import ConfigError
 from ..runtime.lifespan import open_runtime
 from ..server.asgi.scope import AsgiOriginPolicy
-from ..server.options import SiteOptions
+from ..server.security.options import SiteOptions
 from .handles import AsyncioRuntime, open_asyncio_runtime
 
 if TYPE_CHECKING:

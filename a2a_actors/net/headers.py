@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from email.utils import mktime_tz, parsedate_tz
 from typing import TypeAlias, final
 
 _HEADER_VALUE = re.compile(r"[\t -~]+")
@@ -35,6 +36,14 @@ Headers: TypeAlias = Iterable[tuple[str, str | Secret]]
 def revealed(headers: Headers) -> list[tuple[str, str]]:
     """Keep the result out of local variables, which a traceback could show."""
     return [(name, (value if isinstance(value, str) else value.reveal()).strip()) for name, value in headers]
+
+
+def http_date(text: str) -> int:
+    """Seconds since the epoch, or 0 if it is no date."""
+    try:
+        return mktime_tz(fields) if (fields := parsedate_tz(text)) else 0
+    except (ValueError, OverflowError):
+        return 0
 
 
 def is_header_value(value: object) -> bool:

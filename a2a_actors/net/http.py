@@ -33,8 +33,6 @@ _END = h11.EndOfMessage()
 class _Connection:
     """Plain TCP bypasses trio's stream, which saves a failed read and two checkpoints for each event."""
 
-    __slots__ = ("_headers", "_socket", "_target_prefix", "_tls", "idle_since", "origin", "parser")
-
     def __init__(self, url: Url, stream: trio.abc.Stream, proxy: Proxy | None) -> None:
         self.origin = url.scheme, url.host, url.port
         self._headers: Headers = (("Host", url.authority), *(proxy.headers if proxy else ()))

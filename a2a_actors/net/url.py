@@ -67,7 +67,7 @@ class Url(Struct, frozen=True):
 
     @property
     def host_and_port(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return host_and_port(self.host, self.port)
 
     @property
     def authority(self) -> str:
@@ -80,6 +80,10 @@ class Url(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"<Url {self.origin}>"
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def redacted(url: str) -> str:

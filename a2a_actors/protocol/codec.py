@@ -3,9 +3,10 @@
 import math
 import re
 from array import array
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from itertools import accumulate
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -22,6 +23,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?([eE][+-]?\d{1,4})?", re.ASCII)
 _NANOSECONDS = re.compile(r"(?<=\.\d{6})\d{1,3}(?!\d)")
+_ZEROS: Mapping[type, Any] = MappingProxyType(
+    {inspect.StrType: "", inspect.IntType: 0, inspect.VarTupleType: (), inspect.DictType: {}}
+)
 
 
 @cache
@@ -112,7 +116,7 @@ def _rewrite_for(info: inspect.Type) -> _Rewrite:
             entry = _rewrite_for(info.value_type)
             return lambda value: {k: entry(v) for k, v in value.items()} if type(value) is dict else value
         case inspect.EnumType():
-            return _enum(tuple(member.value for member in info.cls))
+            return partial(_enum, tuple(member.value for member in info.cls))
         case inspect.IntType():
             return _integer
         case inspect.BytesType():
@@ -148,27 +152,12 @@ def _struct(info: inspect.StructType) -> _Rewrite:
 
 
 def _zero(info: inspect.Type) -> Any:
-    match info:
-        case inspect.StrType():
-            return ""
-        case inspect.IntType():
-            return 0
-        case inspect.VarTupleType():
-            return ()
-        case inspect.DictType():
-            return {}
-        case inspect.EnumType():
-            return next(iter(info.cls)).value
-        case _:
-            return None
+    return next(iter(info.cls)).value if isinstance(info, inspect.EnumType) else _ZEROS.get(type(info))
 
 
-def _enum(names: tuple[str, ...]) -> _Rewrite:
-    def rewrite(value: Any) -> Any:
-        number = _integer(value)
-        return names[number] if type(number) is int and 0 <= number < len(names) else value
-
-    return rewrite
+def _enum(names: tuple[str, ...], value: Any) -> Any:
+    number = _integer(value)
+    return names[number] if type(number) is int and 0 <= number < len(names) else value
 
 
 def _integer(value: Any) -> Any:

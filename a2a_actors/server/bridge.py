@@ -30,8 +30,6 @@ class BridgedRequest(Generic[T]):
     None in place of a batch means that the stream has been quiet for `heartbeat` seconds.
     """
 
-    __slots__ = ("_channel", "_heartbeat", "_job", "_load")
-
     def __init__(
         self, portal: Portal, load: Load, respond: Callable[[], Awaitable[T]], heartbeat: float = inf
     ) -> None:

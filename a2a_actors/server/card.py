@@ -3,12 +3,14 @@
 import hashlib
 import time
 from collections.abc import Mapping
-from email.utils import formatdate, mktime_tz, parsedate_tz
+from email.utils import formatdate
 from functools import lru_cache
 from urllib.parse import urlsplit
 
 from msgspec import structs
 
+from ..net.headers import http_date
+from ..net.url import host_and_port
 from ..protocol import codec, grpc, rest, v03, websocket
 from ..protocol.card import (
     PROTOCOL_VERSION,
@@ -20,7 +22,7 @@ from ..protocol.card import (
 )
 from ..protocol.v03.card import card_for_both
 from ..signatures import CardSigner
-from .messages import JSON, Headers, RequestHead, Response, host_and_port
+from .messages import JSON, Headers, RequestHead, Response
 
 _MAX_AGE = 300
 
@@ -85,13 +87,5 @@ class Cards:
         if (known_tags := head.headers.get("if-none-match")) is not None:
             is_current = tag in known_tags or known_tags == "*"
         else:
-            is_current = _seconds(head.headers.get("if-modified-since", "")) >= self._modified
+            is_current = http_date(head.headers.get("if-modified-since", "")) >= self._modified
         return Response(304, headers) if is_current else Response(200, JSON + headers, body)
-
-
-def _seconds(http_date: str) -> int:
-    try:
-        fields = parsedate_tz(http_date)
-        return mktime_tz(fields) if fields else 0
-    except (ValueError, OverflowError):
-        return 0

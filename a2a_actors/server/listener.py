@@ -16,14 +16,14 @@ from typing import Unpack
 import trio
 
 from ..extras import require_extra
+from ..net.url import host_and_port
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
 from .http.connection import Connection
 from .http.tls import TlsTransport
 from .http.transport import Transport
 from .load import MAX_REFUSALS
-from .messages import host_and_port
-from .options import SiteOptions, check_options
+from .security.options import SiteOptions
 from .security.origins import OriginPolicy
 from .site import Site
 
@@ -67,7 +67,11 @@ async def serve(
                 raise ConfigError("The listener must be a TCP socket.")
             address = listener.getsockname()
             host = address[0]
-        site = Site(runtimes, _checked_policy(str(address[0]), options), options)
+        # The settings are checked before a socket is opened, so that an unsafe site never listens.
+        policy = OriginPolicy(str(address[0]), options)
+        if options.get("card_signer") and not policy.public_url and ip_address(address[0]).is_unspecified:
+            raise ConfigError("A signed card names one address. Give it as --public-url, or public_url=.")
+        site = Site(runtimes, policy, options)
         if listener is None:
             listener = stack.enter_context(socket.create_server(address, family=family, backlog=BACKLOG))
         listener.setblocking(False)
@@ -84,15 +88,6 @@ async def serve(
             raise ConfigError("grpc_public_address needs a grpc_port.")
         task_status.started(site.own_url)
         await _accept_forever(listener, site, tls)
-
-
-def _checked_policy(address: str, options: SiteOptions) -> OriginPolicy:
-    """Raises ConfigError. Call it before opening a socket, so that an unsafe site never listens."""
-    check_options(options)
-    policy = OriginPolicy(address, options)
-    if options.get("card_signer") and not policy.public_url and ip_address(address).is_unspecified:
-        raise ConfigError("A signed card names one address. Give it as --public-url, or public_url=.")
-    return policy
 
 
 @trio.lowlevel.enable_ki_protection

@@ -64,10 +64,6 @@ def encoded_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in headers]
 
 
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def text_response(status: int, text: str, headers: Headers = ()) -> Response:
     plain_text = (("content-type", "text/plain; charset=utf-8"), *NO_SNIFF)
     return Response(status, plain_text + headers, f"{text}\n".encode())

@@ -13,15 +13,15 @@ from ..runtime.embedded import Runtime
 from .bindings import jsonrpc
 from .bindings.endpoint import Mount, encode_status, error_headers, version_of
 from .bindings.rest import RestEndpoint
-from .bindings.websocket import Upgrade, WebSocketEndpoint
+from .bindings.websocket import WebSocketEndpoint
 from .card import Cards
 from .console.inspector import inspector_pages
 from .console.metrics import metrics_pages
 from .load import Load
 from .messages import JSON, NO_STORE, EventResponse, Headers, RequestHead, Response, text_response
-from .options import MAX_WEBSOCKET_CALLS, SiteOptions
 from .security.access import AccessControl, IdentityCache, RateLimit
 from .security.identity import Credentials
+from .security.options import MAX_WEBSOCKET_CALLS, SiteOptions
 from .security.origins import ClientInfo, OriginPolicy, preflight_headers
 
 _PREFIX = re.compile(r"(/(?!\.)[\w.~-]+)*", re.ASCII)
@@ -36,7 +36,7 @@ class Route(Protocol):
     async def precheck(self) -> Response | None:
         """The response, if the head alone decides it. A transport may ask before it reads the body."""
 
-    async def respond(self, body: bytes) -> Response | EventResponse | Upgrade: ...
+    async def respond(self, body: bytes) -> Response | EventResponse | WebSocketEndpoint: ...
 
     def refuse(self, error: A2AError) -> Response:
         """An error in the format of the request's binding."""
@@ -85,7 +85,7 @@ class Site:
 
     def route(self, head: RequestHead, cache: IdentityCache) -> Route:
         """`cache` is that of the request's connection. Any thread may call this."""
-        mount = self._mount_at(head.path)
+        mount = next((m for m in self._longest_first if f"{head.path}/".startswith(f"{m.prefix}/")), None)
         path = head.path.removeprefix(mount.prefix) if mount else head.path
         is_read = head.method in ("GET", "HEAD")
         headers: Headers = ()
@@ -116,12 +116,6 @@ class Site:
         """The response to a request that reached no binding."""
         headers += error_headers(error, self._access)
         return Response(error.codes.http, JSON + headers, encode_status(error))
-
-    def _mount_at(self, path: str) -> Mount | None:
-        for mount in self._longest_first:
-            if f"{path}/".startswith(f"{mount.prefix}/"):
-                return mount
-        return None
 
     def _route_to_agent(
         self, mount: Mount, path: str, head: RequestHead, client: ClientInfo, cache: IdentityCache

@@ -10,9 +10,9 @@ from msgspec import structs
 from ...limits import HandlerLimits
 from ...protocol.errors import ConfigError
 from ...server.http.tls import tls_context
-from ...server.options import MAX_WEBSOCKET_CALLS, SiteOptions
 from ...server.security.identity import Authenticator, ClientCertificates
 from ...server.security.jwt import JwtAuthenticator
+from ...server.security.options import MAX_WEBSOCKET_CALLS, SiteOptions
 from ...signatures import CardSigner
 from ..help import EXISTING_FILE, section
 from .files import read_tokens

@@ -13,7 +13,7 @@ import trio
 from ...protocol.errors import ConfigError
 from ...runtime.embedded import Runtime
 from ...server import listener as serving
-from ...server.options import SiteOptions
+from ...server.security.options import SiteOptions
 from ...server.security.origins import OriginPolicy
 from .loader import Served, split_target
 from .process import exit_at_the_latest

@@ -5,7 +5,8 @@ Work per chunk is constant: text is joined only when the task is asked for.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import final
+from itertools import groupby
+from typing import Any, final
 
 from msgspec import structs
 
@@ -31,8 +32,6 @@ _OVERHEAD = 64
 class _ArtifactBuilder:
     """One artifact. A `str` among its pieces is plain text that joins the plain text next to it."""
 
-    __slots__ = ("first", "pieces", "size")
-
     def __init__(self, first: Artifact) -> None:
         self.first = first
         self.pieces: list[str | Part] = []
@@ -40,16 +39,9 @@ class _ArtifactBuilder:
 
     def parts(self) -> tuple[Part, ...]:
         parts: list[Part] = []
-        run: list[str] = []
-        for piece in (*self.pieces, None):
-            if isinstance(piece, str):
-                run.append(piece)
-                continue
-            if run:
-                parts.append(Part(text="".join(run)))
-                run = []
-            if piece is not None:
-                parts.append(piece)
+        for is_text, run in groupby(self.pieces, lambda piece: isinstance(piece, str)):
+            pieces: list[Any] = list(run)
+            parts += [Part(text="".join(pieces))] if is_text else pieces
         return tuple(parts)
 
 

@@ -5,11 +5,10 @@ Nothing that a peer wrote gets into an error's `str`: it goes to `remote_message
 
 import time
 from collections.abc import Iterable, Mapping
-from email.utils import mktime_tz, parsedate_tz
 from types import MappingProxyType
 
 from ...net.errors import LONGEST_REMOTE_MESSAGE, ConnectionFailed, invalid_response
-from ...net.headers import Secret
+from ...net.headers import Secret, http_date
 from ...protocol import errors
 from ...protocol.errors import CODES, ERROR_INFO, A2AError, InternalError, InvalidAgentResponse, Unavailable
 
@@ -79,7 +78,4 @@ def redact(error: A2AError, secrets: Iterable[Secret]) -> None:
 def _seconds(retry_after: str) -> float:
     if retry_after.isascii() and retry_after.replace(".", "", 1).isdigit():
         return float(retry_after)
-    try:
-        return max(0, mktime_tz(date) - time.time()) if (date := parsedate_tz(retry_after)) else 0
-    except (ValueError, OverflowError):
-        return 0
+    return max(0, http_date(retry_after) - time.time())

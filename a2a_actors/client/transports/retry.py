@@ -29,8 +29,6 @@ _LONGEST_PAUSE = 10
 class TimedReply:
     """A reply under its time limit: one for the whole of a call, or one for each silence of a stream."""
 
-    __slots__ = ("_deadline", "_reply", "_rpc", "operation")
-
     def __init__(self, rpc: "RpcClient", operation: Operation, reply: Reply, deadline: float) -> None:
         self.operation = operation
         self._rpc = rpc

@@ -13,8 +13,6 @@ _FIELD_NAME_ROOM = len(BOM_UTF8 + b"data: ")
 class EventParser:
     """An event without an `id:` has no id: the last one's would mark the wrong place to resume from."""
 
-    __slots__ = ("_data", "_follows_cr", "_id", "_is_named", "_max_event_bytes", "_partial", "_size")
-
     def __init__(self, max_event_bytes: int) -> None:
         self._max_event_bytes = max_event_bytes
         self._partial = bytearray()

@@ -198,15 +198,12 @@ class WebSocketTransport(Transport):
                 try:
                     yield transport
                 finally:
-                    await transport._close()
-
-    async def _close(self) -> None:
-        self._is_closed = True
-        with trio.move_on_after(_CLOSE_TIMEOUT, shield=True):
-            for calls in self._multiplexers:
-                await calls.socket.send_close()
-        for calls in self._multiplexers:
-            calls.socket.stop()
+                    transport._is_closed = True
+                    with trio.move_on_after(_CLOSE_TIMEOUT, shield=True):
+                        for calls in transport._multiplexers:
+                            await calls.socket.send_close()
+                    for calls in transport._multiplexers:
+                        calls.socket.stop()
 
     async def start(self, operation: Operation, request: Any, headers: Headers) -> Reply:
         if self._is_closed:
@@ -221,7 +218,7 @@ class WebSocketTransport(Transport):
 
 
 @final
-class _Socket(trio.abc.Stream):
+class _Socket:
     """One connection, read all the time so that pings are answered. It ends with one error that says why.
 
     It poses as the stream under trio-websocket, so that it can count bytes and move its one deadline:
@@ -274,7 +271,7 @@ class _Socket(trio.abc.Stream):
         async with trio.open_nursery() as nursery:
             connection = self._connection = await wrap_client_stream(
                 nursery,
-                self,  # type: ignore[arg-type]  # any stream does
+                self,  # type: ignore[arg-type]  # it has the three methods that are used
                 url.authority,
                 url.target,
                 subprotocols=[SUBPROTOCOL],
@@ -358,9 +355,6 @@ class _Socket(trio.abc.Stream):
         assert self._stream is not None
         with suppress(*STREAM_ERRORS):  # The reader notices too, and may first get the peer's reason.
             await self._stream.send_all(data)
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await trio.lowlevel.checkpoint()
 
     async def aclose(self) -> None:
         if self._connection is None:

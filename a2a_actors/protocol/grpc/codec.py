@@ -205,9 +205,7 @@ def _field_reader(field: Any) -> _Reader | None:
     if not kind.GetOptions().map_entry:
         read = _reader_of(kind)
         return lambda repeated: [read(item) for item in repeated]
-    if (value_kind := kind.fields_by_name["value"].message_type) is None:
-        return lambda mapping: {key: mapping[key] for key in sorted(mapping)}
-    read = _reader_of(value_kind)
+    read = _field_reader(kind.fields_by_name["value"]) or str
     return lambda mapping: {key: read(mapping[key]) for key in sorted(mapping)}
 
 

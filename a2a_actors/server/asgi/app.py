@@ -12,7 +12,7 @@ from typing import Any, final
 from ...portal import Portal, PortalClosed
 from ...protocol.errors import A2AError, MethodNotFound
 from ...runtime.embedded import Runtime
-from ..bindings.websocket import POLICY_VIOLATION, Upgrade
+from ..bindings.websocket import POLICY_VIOLATION, WebSocketEndpoint
 from ..bridge import BridgedRequest, ask, stopping
 from ..load import Upload, check_body_size
 from ..messages import (
@@ -24,8 +24,8 @@ from ..messages import (
     stalled_request,
     text_response,
 )
-from ..options import SiteOptions
 from ..security.access import IdentityCache
+from ..security.options import SiteOptions
 from ..site import Route, Site
 from .scope import AsgiHead, AsgiOriginPolicy, Scope, head_of
 from .websocket import AsgiWebSocket, Receive, Send
@@ -123,7 +123,7 @@ class AsgiSite:
             finally:
                 self._under_way.discard(bridged)
                 watch.close()
-        if isinstance(response, Upgrade):
+        if isinstance(response, WebSocketEndpoint):
             return text_response(501, "The ASGI server before this agent does not speak WebSocket.")
         return response
 
@@ -169,8 +169,8 @@ class AsgiSite:
             response = await ask(self._portal, self._load, partial(route.respond, b""))
         except A2AError as error:
             response = route.refuse(error)
-        if isinstance(response, Upgrade):
-            socket = AsgiWebSocket(response.endpoint, self._portal, partial(self._send_in_time, send=send))
+        if isinstance(response, WebSocketEndpoint):
+            socket = AsgiWebSocket(response, self._portal, partial(self._send_in_time, send=send))
             self._under_way.add(socket)
             try:
                 await socket.run(scope.get("subprotocols", ()), receive)
@@ -189,8 +189,6 @@ async def _hold(upload: Upload, size: int) -> None:
 
 class _PeerWatch:
     """Aborts a request when its peer leaves."""
-
-    __slots__ = ("_pending",)
 
     def __init__(self, receive: Receive, bridged: BridgedRequest[Any]) -> None:
         timer = asyncio.get_running_loop().call_later(_PEER_CHECK_DELAY, self._begin, receive, bridged)

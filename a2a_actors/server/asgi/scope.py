@@ -7,7 +7,7 @@ from urllib.parse import quote
 from ...net.url import ip_of, is_loopback
 from ...protocol.errors import ConfigError, PermissionDenied
 from ..messages import RequestHead, decoded_headers
-from ..options import SiteOptions, check_options
+from ..security.options import SiteOptions
 from ..security.origins import ClientInfo, OriginPolicy
 
 Scope: TypeAlias = MutableMapping[str, Any]
@@ -50,7 +50,6 @@ class AsgiOriginPolicy(OriginPolicy):
     """An app cannot know where its server listens, so this judges the address that each request came to."""
 
     def __init__(self, options: SiteOptions) -> None:
-        check_options(options)
         super().__init__("127.0.0.1", options)
         self._from_outside = None
         if options.get("authenticator") or options.get("public"):

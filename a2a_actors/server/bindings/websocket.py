@@ -7,7 +7,7 @@ Streams that find the connection full wait in one queue, so none starves another
 import re
 from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import trio
 from msgspec import structs
@@ -42,14 +42,9 @@ def too_big(max_request_size: int) -> tuple[int, str]:
     return 1009, f"A message is past the limit max_request_size={max_request_size}."
 
 
-class Upgrade(NamedTuple):
-    """The answer to a handshake that may become a WebSocket."""
-
-    endpoint: Endpoint
-
-
 class WebSocketEndpoint(Endpoint):
-    async def respond(self, body: bytes) -> Response | Upgrade:
+    async def respond(self, body: bytes) -> Response | Self:
+        """Returns itself if the handshake may become a WebSocket."""
         try:
             self.call = self.call or await self.admit()
             self.check_version()
@@ -57,7 +52,7 @@ class WebSocketEndpoint(Endpoint):
             return self.refuse(error)
         if self.head.method != "GET" or self.head.headers.get("upgrade", "").lower() != "websocket":
             return text_response(426, "Open a WebSocket here.", (*self.headers, ("upgrade", "websocket")))
-        return Upgrade(self)
+        return self
 
 
 class WebSocket(ABC):

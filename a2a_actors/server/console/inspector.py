@@ -14,9 +14,9 @@ from ...protocol.errors import ConfigError, PermissionDenied
 from ...protocol.ids import Scope
 from ..bindings.endpoint import Mount
 from ..messages import JSON, NO_SNIFF, NO_STORE, Response
-from ..options import SiteOptions
 from ..security.access import AccessControl
 from ..security.identity import Credentials
+from ..security.options import SiteOptions
 from ..security.origins import OriginPolicy
 
 INSPECTOR_PATH = "/inspect"

@@ -6,9 +6,9 @@ import trio
 
 from ...protocol.errors import ConfigError, PermissionDenied
 from ..messages import NO_SNIFF, NO_STORE, Response
-from ..options import SiteOptions
 from ..security.access import AccessControl
 from ..security.identity import Credentials
+from ..security.options import SiteOptions
 from ..security.origins import OriginPolicy
 
 METRICS_PATH = "/metrics"

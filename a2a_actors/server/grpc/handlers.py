@@ -94,7 +94,7 @@ class Handlers:
                 return None
         if endpoint.headers:
             await context.send_initial_metadata(endpoint.headers)
-        return await _convert(_encode, result, operation.response_type)
+        return await _convert(len(result), _encode, result, operation.response_type)
 
     async def _read(self, operation: Operation, context: _Context) -> Any:
         payload = await self._uploads.bounded(context.read())
@@ -102,7 +102,7 @@ class Handlers:
             raise InvalidRequest("The call has no request.")
         if self._calls_under_way > 1:
             await self._batcher.join()
-        request = await _convert(protobuf.decode, payload, operation.request_type)
+        request = await _convert(len(payload), protobuf.decode, payload, operation.request_type)
         if (most := self._mount.service.limits.max_json_depth) < _DEEPEST:
             codec.check_depth(codec.encode(request), most)
         return request
@@ -114,10 +114,7 @@ class Handlers:
             if not has_begun:
                 has_begun = True
                 await context.send_initial_metadata((*endpoint.headers, (FIRST_EVENT_ID, str(batch.first))))
-            is_large = sum(map(len, batch.events)) > _LARGE
-            messages = (
-                await asyncio.to_thread(batch.rendered, _messages) if is_large else batch.rendered(_messages)
-            )
+            messages = await _convert(sum(map(len, batch.events)), batch.rendered, _messages)
             try:
                 async with asyncio.timeout(None) as writing:
                     for message in messages:
@@ -131,10 +128,8 @@ class Handlers:
                 _encode(batch.events[len(messages)], Event)  # raises the reason why it was left out
 
 
-async def _convert(function: Callable[[bytes, Any], T], payload: bytes, kind: type) -> T:
-    if len(payload) > _LARGE:
-        return await asyncio.to_thread(function, payload, kind)
-    return function(payload, kind)
+async def _convert(size: int, function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.to_thread(function, *arguments) if size > _LARGE else function(*arguments)
 
 
 def _messages(batch: Batch) -> tuple[bytes, ...]:

@@ -17,12 +17,12 @@ import trio
 
 from ...limits import HandlerLimits
 from ...net.pem import PemContext
+from ...net.url import host_and_port
 from ...portal import Future, Portal, trio_portal, wait
 from ...portal.asyncio_loop import shared_asyncio_portal
 from ...protocol.errors import ConfigError
 from ...protocol.grpc import SERVICE
 from ..load import MAX_REFUSALS
-from ..messages import host_and_port
 from ..site import Site
 from .handlers import Handlers
 
@@ -50,15 +50,13 @@ async def serving_grpc(
     credentials, portal = _credentials(tls), await shared_asyncio_portal()
     async with AsyncExitStack() as stack:
         for offset, mount in enumerate(site.mounts):
-            server, handlers = _Server(), Handlers(site, mount, trio_portal(), has_tls=bool(credentials))
+            server = _Server(site.load.limits, credentials, is_shared)
+            handlers = Handlers(site, mount, trio_portal(), has_tls=bool(credentials))
             wanted = first_port and first_port + offset
             if not 0 <= wanted <= _LAST_PORT:  # gRPC would wrap it around.
                 raise ConfigError(f"grpc_port must be from 0 to {_LAST_PORT}, not {wanted}.")
-            target = host_and_port(address, wanted)
             with trio.CancelScope(shield=True):  # Otherwise a server could start that nobody stops.
-                port = await portal.run(
-                    server.start, handlers, site.load.limits, target, credentials, is_shared
-                )
+                port = await portal.run(server.start, handlers, host_and_port(address, wanted))
             stack.push_async_callback(_shielded, portal, server.stop_listening)
             site.load.supervisor.spawn(_stop_with_the_runtime, server, portal)
             mount.cards.grpc_host = public_host
@@ -90,29 +88,21 @@ async def _stop_with_the_runtime(server: "_Server", portal: Portal) -> None:
 class _Server:
     """Its methods run on the asyncio loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: HandlerLimits, tls: grpc.ServerCredentials | None, is_shared: bool) -> None:
+        self._options, self._tls = _options(limits, is_shared), tls
+        self._most_calls = min(limits.max_connections + MAX_REFUSALS, _INT32)
         self.stopped: Future[None] = Future()
         self._server: grpc.aio.Server
         self._draining: asyncio.Task[None]
 
-    async def start(
-        self,
-        handlers: Handlers,
-        limits: HandlerLimits,
-        target: str,
-        credentials: grpc.ServerCredentials | None,
-        is_shared: bool,
-    ) -> int:
-        most_calls = min(limits.max_connections + MAX_REFUSALS, _INT32)
+    async def start(self, handlers: Handlers, target: str) -> int:
         server = self._server = grpc.aio.server(
-            options=_options(limits, is_shared), maximum_concurrent_rpcs=most_calls
+            options=self._options, maximum_concurrent_rpcs=self._most_calls
         )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers.by_method())])
         try:
             port = (
-                server.add_secure_port(target, credentials)
-                if credentials
-                else server.add_insecure_port(target)
+                server.add_secure_port(target, self._tls) if self._tls else server.add_insecure_port(target)
             )
         except RuntimeError:
             raise ConfigError(f"Cannot listen for gRPC on {target}. Is that port in use?") from None

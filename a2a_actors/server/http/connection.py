@@ -14,7 +14,7 @@ import trio
 from ...actors.actor import Promise
 from ...actors.subscriber import Attach, Batch, Flow
 from ...protocol.errors import A2AError
-from ..bindings.websocket import Upgrade
+from ..bindings.websocket import WebSocketEndpoint
 from ..load import Upload
 from ..messages import HEARTBEAT, EventResponse, RequestHead, Response, stalled_request, text_response
 from ..security.access import IdentityCache
@@ -146,21 +146,21 @@ class Connection:
         if isinstance(response, EventResponse):
             self._open_stream(response, is_chunked=not head.is_http_1_0)
             return
-        if isinstance(response, Upgrade):
+        if isinstance(response, WebSocketEndpoint):
             await self._become_websocket(head, response)
         data = response_bytes(response, closes=self._closes, with_body=head.method != "HEAD")
         if not self._transport.write(data):
             await self._flush()
         self._await_next_request()
 
-    async def _become_websocket(self, head: RequestHead, upgrade: Upgrade) -> NoReturn:
+    async def _become_websocket(self, head: RequestHead, endpoint: WebSocketEndpoint) -> NoReturn:
         from .websocket import NativeWebSocket, refuse_handshake  # wsproto is slow to import.
 
         if refusal := refuse_handshake(head):
             await self._refuse(refusal, _LINGER)
         self._alarm.clear()
         self._end_request()
-        await NativeWebSocket(upgrade.endpoint, self._transport).run(self._parser.buffer)
+        await NativeWebSocket(endpoint, self._transport).run(self._parser.buffer)
         await self._close()
 
     async def _flush(self) -> None:

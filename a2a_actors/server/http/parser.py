@@ -25,18 +25,6 @@ class MalformedHttp(InvalidRequest):
 class RequestParser:
     """Call `feed`, then `next_body` until it returns None. `head` is set as soon as one is complete."""
 
-    __slots__ = (
-        "_body",
-        "_fed",
-        "_h11",
-        "_length",
-        "_max_size",
-        "_transport",
-        "buffer",
-        "head",
-        "wants_continue",
-    )
-
     def __init__(self, max_request_size: int, transport: Transport) -> None:
         self._max_size, self._transport = max_request_size, transport
         self.buffer = b""  # received, and not looked at yet

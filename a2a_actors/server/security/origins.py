@@ -5,15 +5,15 @@ request shows in `Origin`, so both are checked.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from ipaddress import ip_network
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from ...net.url import ip_of, is_local_name, is_loopback
 from ...protocol.errors import ConfigError, InvalidRequest, PermissionDenied
 from ..messages import Headers, RequestHead
-from .identity import Authenticator
+from .options import SiteOptions, check_options
 
 _AUTHORITY = re.compile(
     r"(?P<host>[\w.-]{1,253}|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?", re.ASCII | re.I
@@ -37,19 +37,11 @@ class ClientInfo(NamedTuple):
     cors_headers: Headers
 
 
-class OriginOptions(TypedDict, total=False):
-    authenticator: Authenticator | None
-    public: bool  # anonymous callers from beyond this machine are wanted
-    public_url: str | None
-    allowed_hosts: Sequence[str]
-    cors_origins: Sequence[str]
-    trusted_proxies: Sequence[str]
-
-
 class OriginPolicy:
     """`address` is the one that the server listens on. Raises ConfigError for settings that are not safe."""
 
-    def __init__(self, address: str, options: OriginOptions) -> None:
+    def __init__(self, address: str, options: SiteOptions) -> None:
+        check_options(options)
         self.is_on_loopback = is_loopback(address)
         if not (self.is_on_loopback or options.get("authenticator") or options.get("public")):
             raise ConfigError(
@@ -95,16 +87,13 @@ class OriginPolicy:
             scheme = scheme.lower().replace("ws", "http") or head.scheme
             _, origin, base_url = _requested_url(scheme, host or authority, prefix)
             own_origins.append(origin)
-            address = self._client_behind(head)
+            address = self.client_address(head)
         cors_headers = self._cors_headers(head.headers.get("origin"), own_origins)
         return ClientInfo(self.public_url or base_url, address, cors_headers)
 
     def fixed_url(self, head: RequestHead, own_url: str) -> str:
         """The site's configured address, whichever host the request names."""
         return self.public_url or own_url
-
-    def client_address(self, head: RequestHead) -> str:
-        return self._client_behind(head) if self._is_proxy(head.peer) else head.peer
 
     def _cors_headers(self, origin: str | None, own_origins: list[str]) -> Headers:
         vary: Headers = (("vary", "origin"),) if self._origins else ()
@@ -120,17 +109,14 @@ class OriginPolicy:
             return False
         return any(ip in network for network in self._proxies)
 
-    def _client_behind(self, head: RequestHead) -> str:
+    def client_address(self, head: RequestHead) -> str:
         """Each proxy appends its peer, so only what trusted ones appended counts."""
-        address = head.peer
-        for hop in reversed(head.headers.get("x-forwarded-for", "").split(",")):
-            with_port = _AUTHORITY.fullmatch(hop.strip())
-            ip = ip_of(_host(with_port) if with_port else hop.strip())
-            if ip is None:
+        address, hops = head.peer, head.headers.get("x-forwarded-for", "").split(",")
+        while hops and self._is_proxy(address):
+            with_port = _AUTHORITY.fullmatch(hop := hops.pop().strip())
+            if (ip := ip_of(_host(with_port) if with_port else hop)) is None:
                 break
             address = str(ip)
-            if not self._is_proxy(address):
-                break
         return address
 
 
@@ -163,7 +149,7 @@ def _origin(url: re.Match[str]) -> str:
     return f"{scheme}://{url['host'].lower()}" + ("" if is_implied else f":{port}")
 
 
-def _listed(options: OriginOptions, name: str) -> Iterable[str]:
+def _listed(options: SiteOptions, name: str) -> Iterable[str]:
     values = options.get(name) or ()
     assert isinstance(values, Iterable)
     return (values,) if isinstance(values, str) else values

@@ -1,15 +1,22 @@
 """The settings of a site, whatever carries its requests. docs/security.md says what each is for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypedDict
 
-from ..protocol.errors import ConfigError
-from ..signatures import CardSigner
-from .security.origins import OriginOptions
+from ...protocol.errors import ConfigError
+from ...signatures import CardSigner
+from .identity import Authenticator
 
 MAX_WEBSOCKET_CALLS = 1000
 
 
-class SiteOptions(OriginOptions, total=False):
+class SiteOptions(TypedDict, total=False):
+    authenticator: Authenticator | None
+    public: bool  # anonymous callers from beyond this machine are wanted
+    public_url: str | None
+    allowed_hosts: Sequence[str]
+    cors_origins: Sequence[str]
+    trusted_proxies: Sequence[str]
     rate_limit: float | None  # calls a second, for each caller
     rate_burst: int | None
     max_websocket_calls: int  # in flight on one connection
