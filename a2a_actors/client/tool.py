@@ -14,6 +14,14 @@ from .config import TOOL_PREFIX
 
 _LONGEST_DESCRIPTION = 1024  # what the strictest model APIs take
 _CUT = "\n[cut: the answer is longer than max_output_bytes]"
+_ARGUMENTS = (
+    (
+        "message",
+        "The request, or the answer to the agent's question. Leave it out only to go on waiting for task_id.",
+    ),
+    ("task_id", "From an earlier result, to answer its question or to go on waiting."),
+    ("context_id", "From an earlier result, to continue that conversation."),
+)
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,21 +39,7 @@ class AgentTool:
         self.description = _description(agent.card)
         self.input_schema: dict[str, Any] = {
             "type": "object",
-            "properties": {
-                "message": {
-                    "type": "string",
-                    "description": "The request, or the answer to the agent's question. "
-                    "Leave it out only to go on waiting for task_id.",
-                },
-                "task_id": {
-                    "type": "string",
-                    "description": "From an earlier result, to answer its question or to go on waiting.",
-                },
-                "context_id": {
-                    "type": "string",
-                    "description": "From an earlier result, to continue that conversation.",
-                },
-            },
+            "properties": {key: {"type": "string", "description": text} for key, text in _ARGUMENTS},
             "additionalProperties": False,
         }
 

@@ -21,25 +21,18 @@ from ..protocol.card import (
     StringList,
 )
 from ..protocol.v03.card import card_for_both
-from ..signatures import CardSigner
 from .messages import JSON, Headers, RequestHead, Response
+from .security.options import SiteOptions
 
 _MAX_AGE = 300
 
 
 class Cards:
-    def __init__(
-        self,
-        card: AgentCard,
-        schemes: Mapping[str, SecurityScheme],
-        signer: CardSigner | None,
-        *,
-        speaks_0_3: bool,
-    ) -> None:
+    def __init__(self, card: AgentCard, schemes: Mapping[str, SecurityScheme], options: SiteOptions) -> None:
         self._public = codec.encode(card)
         self._schemes = dict(schemes)
-        self._signer = signer
-        self._speaks_0_3 = speaks_0_3
+        self._signer = options.get("card_signer")
+        self.speaks_0_3 = options.get("protocol_0_3", True)
         self._modified = int(time.time())
         # The listener or the ASGI app sets these before the first request.
         self.has_websocket = True
@@ -56,7 +49,7 @@ class Cards:
             (url, rest.BINDING, PROTOCOL_VERSION),
             *([(socket_url, websocket.BINDING, PROTOCOL_VERSION)] if self.has_websocket else []),
             *([(grpc_address, grpc.BINDING, PROTOCOL_VERSION)] if self.grpc_port else []),
-            *([(f"{url}/", "JSONRPC", v03.VERSION)] if self._speaks_0_3 else []),
+            *([(f"{url}/", "JSONRPC", v03.VERSION)] if self.speaks_0_3 else []),
         ]
         card = structs.replace(
             codec.decode(bare_card, AgentCard),
@@ -71,7 +64,7 @@ class Cards:
         )
         if self._signer is not None:
             card = self._signer.sign(card)
-        return codec.encode(card_for_both(card) if self._speaks_0_3 and version != PROTOCOL_VERSION else card)
+        return codec.encode(card_for_both(card) if self.speaks_0_3 and version != PROTOCOL_VERSION else card)
 
     def respond(self, head: RequestHead, url: str, version: str, extra_headers: Headers) -> Response:
         body = self.finished(

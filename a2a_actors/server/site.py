@@ -19,7 +19,7 @@ from .console.inspector import inspector_pages
 from .console.metrics import metrics_pages
 from .load import Load
 from .messages import JSON, NO_STORE, EventResponse, Headers, RequestHead, Response, text_response
-from .security.access import AccessControl, IdentityCache, RateLimit
+from .security.access import AccessControl, IdentityCache
 from .security.identity import Credentials
 from .security.options import MAX_WEBSOCKET_CALLS, SiteOptions
 from .security.origins import ClientInfo, OriginPolicy, preflight_headers
@@ -52,13 +52,7 @@ class Site:
         self.own_url = ""  # stands in when a request names no host
         self.policy = policy
         self.load = Load(owner.supervisor)
-        rate = options.get("rate_limit")
-        self._access = AccessControl(
-            owner.supervisor,
-            options.get("authenticator"),
-            None if rate is None else RateLimit(rate, options.get("rate_burst")),
-            is_exposed=policy.is_exposed,
-        )
+        self._access = AccessControl(owner.supervisor, options, is_exposed=policy.is_exposed)
         self.mounts = [self._mount(prefix, runtime, options) for prefix, runtime in runtimes.items()]
         if len({mount.prefix for mount in self.mounts}) < len(self.mounts):
             raise ConfigError("Two agents have the same path prefix.")
@@ -78,10 +72,9 @@ class Site:
         prefix = f"/{prefix.strip('/')}".rstrip("/")
         if not _PREFIX.fullmatch(prefix):
             raise ConfigError(f"The path prefix {prefix!r} may hold only ASCII letters, digits and - _ . ~ /")
-        speaks_0_3 = options.get("protocol_0_3", True)
-        cards = Cards(runtime.card, self._access.schemes, options.get("card_signer"), speaks_0_3=speaks_0_3)
+        cards = Cards(runtime.card, self._access.schemes, options)
         most_calls = options.get("max_websocket_calls", MAX_WEBSOCKET_CALLS)
-        return Mount(prefix, runtime.service, cards, self._access, self.load, speaks_0_3, most_calls)
+        return Mount(prefix, runtime.service, cards, self._access, self.load, most_calls)
 
     def route(self, head: RequestHead, cache: IdentityCache) -> Route:
         """`cache` is that of the request's connection. Any thread may call this."""
@@ -125,7 +118,7 @@ class Site:
                 return jsonrpc.JsonRpcEndpoint(mount, head, client, cache)
             hint = f"This is an A2A agent. POST JSON-RPC here; its card is at {mount.prefix}{CARD_PATH}."
             raise MethodNotAllowed(hint, allow="POST")
-        if path == CARD_PATH or (path == _CARD_PATH_0_3 and mount.speaks_0_3):
+        if path == CARD_PATH or (path == _CARD_PATH_0_3 and mount.cards.speaks_0_3):
             if head.method not in ("GET", "HEAD"):
                 raise MethodNotAllowed("The card can only be read.", allow="GET, HEAD")
             url, headers = client.base_url + mount.prefix, self.policy.card_vary + client.cors_headers

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from ...net.headers import Headers
 from ...net.http import Response
@@ -18,10 +18,6 @@ from .http import HttpTransport
 _NO_EVENT = Event()
 
 
-class _ErrorBody(Struct):
-    error: Any = None
-
-
 def rest_error(status: int, headers: Mapping[bytes, bytes], body: bytes) -> A2AError:
     """The error in a body of this binding, or else the one that the status stands for."""
     error = _error_in(body)
@@ -34,7 +30,7 @@ def rest_error(status: int, headers: Mapping[bytes, bytes], body: bytes) -> A2AE
 
 def _error_in(body: bytes) -> dict[str, Any] | None:
     try:
-        error = decoded(body, _ErrorBody).error
+        error = decoded(body, dict).get("error")
     except InvalidAgentResponse:
         return None
     return error if isinstance(error, dict) else None

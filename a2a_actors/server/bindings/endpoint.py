@@ -41,7 +41,6 @@ class Mount(Struct, frozen=True):
     cards: Cards
     access: AccessControl
     load: Load
-    speaks_0_3: bool
     max_websocket_calls: int
 
 

@@ -126,7 +126,7 @@ class JsonRpcEndpoint(Endpoint):
         if (
             envelope.checked_method() in _OPERATIONS
             or self.version != v03.VERSION
-            or not self.mount.speaks_0_3
+            or not self.mount.cards.speaks_0_3
         ):
             raise wrong_version(self.version)
         operation = envelope.operation(_OPERATIONS_0_3)

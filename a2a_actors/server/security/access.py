@@ -8,7 +8,8 @@ from math import ceil, inf
 from ...actors.supervisor import Supervisor
 from ...protocol.card import SecurityScheme
 from ...protocol.errors import A2AError, ConfigError, InternalError, RateLimited, Unavailable
-from .identity import Authenticator, Credentials, Identity
+from .identity import Credentials, Identity
+from .options import SiteOptions
 
 logger = logging.getLogger("a2a_actors")
 
@@ -62,15 +63,10 @@ class IdentityCache:
 class AccessControl:
     """If `is_exposed`, anonymous callers are strangers to each other, and not the one local user."""
 
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        authenticator: Authenticator | None,
-        rate_limit: RateLimit | None,
-        *,
-        is_exposed: bool,
-    ) -> None:
-        self._supervisor, self._authenticator, self._rate_limit = supervisor, authenticator, rate_limit
+    def __init__(self, supervisor: Supervisor, options: SiteOptions, *, is_exposed: bool) -> None:
+        authenticator, rate = options.get("authenticator"), options.get("rate_limit")
+        self._supervisor, self._authenticator = supervisor, authenticator
+        self._rate_limit = None if rate is None else RateLimit(rate, options.get("rate_burst"))
         self._has_strangers = is_exposed or authenticator is not None
         self.schemes = dict(authenticator.security_schemes if authenticator else {})
         self.challenge = _challenge(self.schemes)
