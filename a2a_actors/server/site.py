@@ -78,7 +78,7 @@ class Site:
 
     def route(self, head: RequestHead, cache: IdentityCache) -> Route:
         """`cache` is that of the request's connection. Any thread may call this."""
-        mount = next((m for m in self._longest_first if f"{head.path}/".startswith(f"{m.prefix}/")), None)
+        mount = self._mount_at(head.path)
         path = head.path.removeprefix(mount.prefix) if mount else head.path
         is_read = head.method in ("GET", "HEAD")
         headers: Headers = ()
@@ -109,6 +109,12 @@ class Site:
         """The response to a request that reached no binding."""
         headers += error_headers(error, self._access)
         return Response(error.codes.http, JSON + headers, encode_status(error))
+
+    def _mount_at(self, path: str) -> Mount | None:
+        for mount in self._longest_first:
+            if f"{path}/".startswith(f"{mount.prefix}/"):
+                return mount
+        return None
 
     def _route_to_agent(
         self, mount: Mount, path: str, head: RequestHead, client: ClientInfo, cache: IdentityCache
