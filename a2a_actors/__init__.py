@@ -9,7 +9,6 @@ import typing
 
 from .actors.logs import add_task_ids as add_task_ids
 from .behaviour.agent import Agent as Agent
-from .behaviour.artifact import ArtifactWriter as ArtifactWriter
 from .behaviour.outcomes import (
     Ask as Ask,
     Done as Done,
@@ -19,6 +18,7 @@ from .behaviour.outcomes import (
     Reply as Reply,
     Wait as Wait,
 )
+from .behaviour.output import ArtifactWriter as ArtifactWriter
 from .behaviour.turn import Turn as Turn
 from .limits import HandlerLimits as HandlerLimits
 from .observability.metrics import Metrics as Metrics, Statistics as Statistics

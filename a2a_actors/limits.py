@@ -104,3 +104,8 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     def effective_max_message_id_length(self) -> int:
         """The bound on a message id, which always leaves room for a UUID."""
         return max(self.max_id_length, _UUID_LENGTH)
+
+    @property
+    def lease_renewal_interval(self) -> float:
+        """Short enough that a lease survives two renewals that fail."""
+        return self.lease_duration / 4

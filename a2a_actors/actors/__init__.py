@@ -1,1 +1,1 @@
-"""The actors. Each owns its state alone, and changes it only while it handles a message."""
+"""Everything that changes over time. docs/architecture.md follows one send through these modules."""

@@ -1,157 +1,308 @@
-"""Which id has which actor, and which of them are idle.
+"""The directory: which id has which actor, which of them are idle, and which have a turn.
 
-No method awaits, so looking an actor up and messaging it is one step, as is finding it idle and evicting it.
+It learns all of that from what the tasks report. Since it alone knows every open turn, it also decides
+whether there is room for one more.
 """
 
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeAlias, assert_never, final
 
-from ..protocol.errors import Unavailable
-from ..protocol.ids import Scope, new_id
-from .context import ContextActor, ContextKey, Evict
-from .task.actor import TaskActor
-from .task.log import Journal
-from .task.messages import Request, Signal, TaskMessage
+from msgspec import Struct
 
-if TYPE_CHECKING:
-    from .system import System
+from ..protocol.errors import BehaviourError, Unavailable, UnsupportedOperation
+from .actor import Actor
+from .context import ContextActor, Hold, Leave, Queue
+from .messages import (
+    Address,
+    Admitted,
+    BlockedTurn,
+    Busy,
+    Changed,
+    CheckWait,
+    CloseTurn,
+    ContextKey,
+    Describe,
+    Forward,
+    Hints,
+    Idle,
+    ListTasks,
+    Node,
+    NotAdmitted,
+    OpenTurn,
+    QueueTurn,
+    Request,
+    Retry,
+    Route,
+    Stop,
+    Stopped,
+    TaskRequest,
+    TurnId,
+)
+from .supervisor import Budget, Supervisor
 
-_EVICT = Evict()
-# Idle tasks with a larger copy of their log share room for one `max_task_size`.
-_SMALL_COPY = 64 * 1024
+# Idle tasks whose log is larger than this share room for one `max_task_size`.
+_SMALL_LOG = 64 * 1024
+_ADMITTED = Admitted(has_lock=False), Admitted(has_lock=True)
 
 
-class Directory:
-    def __init__(self, system: "System") -> None:
-        self._system = system
-        self._limits = system.limits
-        self._busy_tasks: dict[str, TaskActor] = {}
-        self._idle_tasks: OrderedDict[str, TaskActor] = OrderedDict()  # longest idle first
-        self._large_copies: OrderedDict[str, int] = OrderedDict()  # the sizes of those idle tasks
-        self._large_copies_size = 0
-        self._busy_contexts: dict[ContextKey, ContextActor] = {}
-        self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
-        self._age_alarm = system.supervisor.alarm(self, Signal.DEADLINE)
+class StartTask(Protocol):
+    def __call__(
+        self, directory: Address, task_id: str, first: TaskRequest | None, lost_turn: bool
+    ) -> Address:
+        """`first` is the request that creates the task, if it is new."""
+
+
+class OwnContext(UnsupportedOperation, BehaviourError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "A turn cannot wait for another in its own context, which starts only after it. "
+            "Use a new context, send with wait=False, or set Agent(serial_contexts=False)."
+        )
+
+
+@final
+class BusyTasks(Request, frozen=True):
+    """Answered with the addresses of the busy tasks."""
+
+
+@final
+class NoTurns(Request, frozen=True):
+    """Answered once no turn is open."""
+
+
+@final
+class _EvictOld(Struct, frozen=True):
+    pass
+
+
+class _Context(Struct, gc=False):
+    """A context that has open turns. One with a generated id has no actor until a second turn comes."""
+
+    key: ContextKey
+    turns: dict[str, TurnId]  # by task id
+    actor: ContextActor | None = None
+
+
+DirectoryMessage: TypeAlias = (
+    Route
+    | Forward
+    | Hints
+    | OpenTurn
+    | QueueTurn
+    | BlockedTurn
+    | CloseTurn
+    | CheckWait
+    | Busy
+    | Idle
+    | Stopped
+    | ListTasks
+    | BusyTasks
+    | NoTurns
+    | Describe
+    | Stop
+    | _EvictOld
+)
+
+
+class Directory(Actor[DirectoryMessage]):
+    kind = "directory"
+
+    def __init__(self, supervisor: Supervisor, start_task: StartTask, *, serial_contexts: bool) -> None:
+        super().__init__(supervisor)
+        supervisor.set_budget(self.kind, Budget())
+        self._limits = supervisor.limits
+        self._start_task = start_task
+        self._serial_contexts = serial_contexts
+        self._tasks: dict[str, Address] = {}
+        self._busy: dict[str, None] = {}
+        self._idle: OrderedDict[str, float] = OrderedDict()  # since when; the longest idle first
+        self._large_logs: OrderedDict[str, int] = OrderedDict()  # the sizes of those idle tasks
+        self._large_logs_size = 0
+        self._age_timer = supervisor.timer(self, _EvictOld(), "max_token_age")
         self._lost_turns: set[str] = set()  # grows only if an actor crashes
-        self._is_closed = False
+        self._turns: dict[str, _Context | None] = {}  # by task id; None if contexts are not serial
+        self._blocked: dict[str, str] = {}  # the contexts of turns that wait behind another runtime's
+        self._contexts: dict[ContextKey, _Context] = {}
+        self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
+        self._no_turns: NoTurns | None = None
 
-    def send(self, task_id: str, message: TaskMessage) -> None:
-        """Give a request or a signal to a task's actor, starting one if there is none. It reports as busy."""
-        if not self._refuses(message):
-            actor = self._busy_tasks.get(task_id) or self._idle_tasks.get(task_id)
-            (actor or TaskActor(self._system, Journal(task_id), is_new=False)).tell(message)
+    def _receive(self, message: DirectoryMessage) -> None:
+        if type(message) is Route:
+            task = self._tasks.get(message.task_id) or self._start(
+                message.task_id, message.request if message.is_new else None
+            )
+            task.tell(message.request)
+        elif type(message) is OpenTurn:
+            self._open_turn(message)
+        elif type(message) is CloseTurn:
+            self._close_turn(message.task_id)
+        elif type(message) is Stopped:
+            self._forget(message)
+        elif type(message) is Busy:
+            self._end_idling(message.task_id)
+            self._busy[message.task_id] = None
+        elif type(message) is Idle:
+            self._begin_idling(message)
+        elif type(message) is Forward:
+            if message.wakes or message.task_id in self._busy:
+                (self._tasks.get(message.task_id) or self._start(message.task_id)).tell(message.message)
+        elif type(message) is QueueTurn:
+            if context := self._turns.get(message.task_id):
+                self._lock_of(context).tell(Queue(self._tasks[message.task_id], message.ticket))
+        elif type(message) is BlockedTurn:
+            if context := self._turns.get(message.task_id):
+                self._blocked[message.task_id] = context.key[1]
+        elif type(message) is Hints:
+            self._pass_on_hints(message.ids)
+        elif type(message) is CheckWait:
+            if _holds_any(self._contexts.get(message.context), message.request.ancestors):
+                message.request.reply.refuse(OwnContext())
+        elif type(message) is ListTasks:
+            message.reply.tell(tuple(self._turns if message.with_turn else self._busy))
+        elif type(message) is BusyTasks:
+            message.reply.tell(tuple(map(self._tasks.__getitem__, self._busy)))
+        elif type(message) is NoTurns:
+            self._no_turns = message
+        elif type(message) is Describe:
+            idle, eviction = len(self._idle), self._age_timer.describe()
+            message.reply.tell(Node(self.kind, waiting=idle, deadline=eviction))
+        elif type(message) is _EvictOld:
+            self._evict_old_tasks()
+        elif isinstance(message, Stop):
+            self._close()
+        else:
+            assert_never(message)
 
-    def send_if_busy(self, task_id: str, message: TaskMessage) -> None:
-        if actor := self._busy_tasks.get(task_id):
-            actor.tell(message)
+    def _after_messages(self) -> None:
+        self._supervisor.report_turns(len(self._turns))
+        while self._idle and len(self._busy) + len(self._idle) > self._limits.max_cancellation_tokens:
+            self._evict(next(iter(self._idle)))
+        while self._free_contexts and (
+            len(self._free_contexts) + len(self._contexts) > self._limits.max_context_locks
+        ):
+            self._free_contexts.popitem(last=False)[1].tell(Stop.EVICT)
+        if self._no_turns is not None and not self._turns:
+            self._no_turns.reply.tell(None)
+            self._no_turns = None
 
-    def create(self, scope: Scope, context_id: str, message: TaskMessage) -> str:
-        """Start a new task with this message, and return its id."""
-        task_id = new_id()
-        if not self._refuses(message):
-            actor = TaskActor(self._system, Journal(task_id, scope, context_id or new_id()), is_new=True)
-            actor.tell(message)
-        return task_id
+    # Tasks.
 
-    def _refuses(self, message: TaskMessage) -> bool:
-        if self._is_closed and isinstance(message, Request):
-            message.promise.refuse(Unavailable("The agent has shut down."))
-        return self._is_closed
+    def _start(self, task_id: str, first: TaskRequest | None = None) -> Address:
+        task = self._tasks[task_id] = self._start_task(self, task_id, first, task_id in self._lost_turns)
+        self._busy[task_id] = None
+        return task
 
-    def task_is_busy(self, actor: TaskActor) -> None:
-        self._busy_tasks[actor.task_id] = actor
-        if self._idle_tasks:
-            self._end_idling(actor.task_id)
-            self._evict_surplus_tasks()
+    def _forget(self, stopped: Stopped) -> None:
+        if stopped.task_id in self._turns:
+            self._close_turn(stopped.task_id)
+        if stopped.lost_turn:
+            self._lost_turns.add(stopped.task_id)
+        del self._tasks[stopped.task_id]
+        if self._busy.pop(stopped.task_id, self) is self:
+            self._end_idling(stopped.task_id)
 
-    def busy_tasks(self) -> tuple[TaskActor, ...]:
-        return tuple(self._busy_tasks.values())
+    def _pass_on_hints(self, ids: frozenset[str]) -> None:
+        for task_id in sorted(self._busy.keys() & ids):
+            self._tasks[task_id].tell(Changed())
+        for task_id, context_id in self._blocked.items():
+            if context_id in ids:
+                self._tasks[task_id].tell(Retry())
 
-    def busy_task(self, task_id: str) -> TaskActor | None:
-        return self._busy_tasks.get(task_id)
-
-    def turn_was_lost(self, task_id: str) -> None:
-        """Its actor has crashed, and the next one must not run that turn again."""
-        self._lost_turns.add(task_id)
-
-    def has_lost_turn(self, task_id: str) -> bool:
-        return task_id in self._lost_turns
-
-    def task_is_idle(self, actor: TaskActor, copy_size: int) -> None:
-        if self._busy_tasks.pop(actor.task_id, None) is None:
-            return
-        if not self._idle_tasks:
-            self._age_alarm.set(self._limits.max_token_age)
-        actor.idle_since = self._system.supervisor.now()
-        self._idle_tasks[actor.task_id] = actor
-        if copy_size > _SMALL_COPY:
-            self._large_copies[actor.task_id] = copy_size
-            self._large_copies_size += copy_size
-            while self._large_copies_size > self._limits.max_task_size:
-                self._evict_task(next(iter(self._large_copies)))
-        self._evict_surplus_tasks()
-
-    def task_has_stopped(self, actor: TaskActor) -> None:
-        if self._busy_tasks.pop(actor.task_id, None) is None:
-            self._end_idling(actor.task_id)
+    def _begin_idling(self, idle: Idle) -> None:
+        self._busy.pop(idle.task_id, None)
+        if not self._idle:
+            self._age_timer.set(self._limits.max_token_age)
+        self._idle[idle.task_id] = self._supervisor.now()
+        if idle.log_size > _SMALL_LOG:
+            self._large_logs[idle.task_id] = idle.log_size
+            self._large_logs_size += idle.log_size
+            while self._large_logs_size > self._limits.max_task_size:
+                self._evict(next(iter(self._large_logs)))
 
     def _end_idling(self, task_id: str) -> None:
-        self._idle_tasks.pop(task_id, None)
-        self._large_copies_size -= self._large_copies.pop(task_id, 0)
+        self._idle.pop(task_id, None)
+        self._large_logs_size -= self._large_logs.pop(task_id, 0)
 
-    def _evict_surplus_tasks(self) -> None:
-        surplus = len(self._busy_tasks) + len(self._idle_tasks) - self._limits.max_cancellation_tokens
-        for _ in range(min(surplus, len(self._idle_tasks))):
-            self._evict_oldest_task()
-
-    def _evict_oldest_task(self) -> None:
-        self._evict_task(next(iter(self._idle_tasks)))
-
-    def _evict_task(self, task_id: str) -> None:
-        actor = self._busy_tasks[task_id] = self._idle_tasks[task_id]  # until it has stopped
+    def _evict(self, task_id: str) -> None:
+        """The task answers that it has stopped, unless it has already said that it is busy again."""
         self._end_idling(task_id)
-        actor.tell(Signal.EVICT)
+        self._tasks[task_id].tell(Stop.EVICT)
 
-    def tell(self, _: Signal) -> None:
-        """The alarm for the oldest idle task."""
-        now = self._system.supervisor.now()
-        while self._idle_tasks:
-            since = next(iter(self._idle_tasks.values())).idle_since
-            if (left := since + self._limits.max_token_age - now) > 0:
-                self._age_alarm.set(left)
+    def _evict_old_tasks(self) -> None:
+        while self._idle:
+            task_id, since = next(iter(self._idle.items()))
+            if (left := since + self._limits.max_token_age - self._supervisor.now()) > 0:
+                self._age_timer.set(left)
                 return
-            self._evict_oldest_task()
+            self._evict(task_id)
 
-    def context(self, scope: Scope, context_id: str) -> ContextActor:
-        """The context's actor, for a turn that joins it in the same step."""
-        key = scope.tenant, scope.caller, context_id
-        actor = self._busy_contexts.get(key)
-        if actor is None:
-            actor = self._free_contexts.pop(key, None) or ContextActor(self._system, key)
-            self._busy_contexts[key] = actor
-            self._evict_surplus_contexts()
-        return actor
+    # Turns.
 
-    def busy_context(self, scope: Scope, context_id: str) -> ContextActor | None:
-        return self._busy_contexts.get((scope.tenant, scope.caller, context_id))
+    def _open_turn(self, opening: OpenTurn) -> None:
+        turn = opening.turn
+        task, key = self._tasks[turn.task_id], (opening.scope, turn.context_id)
+        context = self._contexts.get(key)
+        if refusal := self._refusal(opening, context):
+            task.tell(NotAdmitted(refusal))
+            return
+        is_alone = context is None
+        if self._serial_contexts:
+            if context is None:
+                context = self._contexts[key] = _Context(key, {})
+                if not opening.is_new_context:
+                    context.actor = self._free_contexts.pop(key, None) or ContextActor(self._supervisor)
+                    context.actor.tell(Hold(task))
+            else:
+                self._lock_of(context)
+            context.turns[turn.task_id] = turn
+        self._turns[turn.task_id] = context
+        task.tell(_ADMITTED[is_alone])
 
-    def turns_in(self, scope: Scope, context_id: str) -> int:
-        actor = self.busy_context(scope, context_id)
-        return actor.turns if actor else 0
+    def _refusal(self, opening: OpenTurn, context: _Context | None) -> Exception | None:
+        limits = self._limits
+        if self._supervisor.stopping:
+            return Unavailable("The agent is shutting down.")
+        if opening.is_owned or (opening.is_recovered and context is not None):
+            return None  # nobody else will run it, or the turns that wait behind it would never make room
+        if len(self._turns) >= limits.max_running_turns:
+            return Unavailable(f"The agent is at its limit max_running_turns={limits.max_running_turns}.")
+        if _holds_any(context, opening.ancestors):
+            return OwnContext()
+        if context is not None and len(context.turns) > (most := limits.max_waiting_turns_per_context):
+            return Unavailable(f"This context is at its limit max_waiting_turns_per_context={most}.")
+        return None
 
-    def context_is_free(self, actor: ContextActor) -> None:
-        self._free_contexts[actor.key] = self._busy_contexts.pop(actor.key)
-        self._evict_surplus_contexts()
+    def _lock_of(self, context: _Context) -> ContextActor:
+        if context.actor is None:
+            context.actor = ContextActor(self._supervisor)
+            context.actor.tell(Hold(self._tasks[next(iter(context.turns))]))
+        return context.actor
 
-    def _evict_surplus_contexts(self) -> None:
-        free, room = self._free_contexts, self._limits.max_context_locks - len(self._busy_contexts)
-        while free and (len(free) > room or self._is_closed):
-            free.popitem(last=False)[1].tell(_EVICT)
+    def _close_turn(self, task_id: str) -> None:
+        context = self._turns.pop(task_id, None)
+        if context is None:
+            return
+        self._blocked.pop(task_id, None)
+        del context.turns[task_id]
+        if context.actor is not None:
+            context.actor.tell(Leave(self._tasks[task_id]))
+        if not context.turns:
+            del self._contexts[context.key]
+            if context.actor is not None:
+                self._free_contexts[context.key] = context.actor
 
-    def close(self) -> None:
-        """Stop every actor, in whatever state."""
-        self._is_closed = True
-        self._age_alarm.close()
-        for actor in (*self._busy_tasks.values(), *self._idle_tasks.values()):
-            actor.tell(Signal.ABORT)
-        self._evict_surplus_contexts()
+    # Shutdown.
+
+    def _close(self) -> None:
+        self._stop()
+        self._age_timer.close()
+        self._supervisor.report_turns(0)
+        locks = [context.actor for context in self._contexts.values() if context.actor]
+        for actor in (*self._tasks.values(), *locks, *self._free_contexts.values()):
+            actor.tell(Stop.ABORT)
+        for table in (self._tasks, self._contexts, self._free_contexts, self._turns):
+            table.clear()
+
+
+def _holds_any(context: _Context | None, turns: tuple[TurnId, ...]) -> bool:
+    return context is not None and any(context.turns.get(turn.task_id) == turn for turn in turns)

@@ -2,13 +2,11 @@
 
 import logging
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .task.runner import TurnRun
+from .messages import TurnId
 
 # The running turn, after those that are waiting for it. Waiting on any of their contexts would never end.
-CALLING_TURNS: ContextVar[tuple["TurnRun", ...]] = ContextVar("calling_turns", default=())
+CALLING_TURNS: ContextVar[tuple[TurnId, ...]] = ContextVar("calling_turns", default=())
 
 
 def add_task_ids(record: logging.LogRecord) -> bool:
@@ -19,14 +17,14 @@ def add_task_ids(record: logging.LogRecord) -> bool:
     """
     fields = vars(record)
     if "task_id" not in fields and (turns := CALLING_TURNS.get()):
-        fields.update(ids(turns[-1].message.task_id, turns[-1].message.context_id))
+        fields.update(log_ids(turns[-1].task_id, turns[-1].context_id))
     fields.setdefault("task_id", "-")
     fields.setdefault("context_id", "-")
     return True
 
 
-def ids(task_id: str, context_id: str) -> dict[str, str]:
-    """For `extra=`. A caller chooses a context's id, so it is escaped, or it could forge a line."""
+def log_ids(task_id: str, context_id: str) -> dict[str, str]:
+    """For `extra=`. A caller chooses a context's id, so it is escaped to keep it from forging a log line."""
     if not context_id.isprintable():
         context_id = context_id.encode("unicode_escape").decode()
     return {"task_id": task_id, "context_id": context_id}

@@ -6,20 +6,21 @@ so a slow reader misses nothing, costs no memory and delays nobody.
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, Protocol, TypeAlias, TypeVar, assert_never
+from typing import Any, Protocol, TypeAlias, TypeVar, assert_never, final
 
 from msgspec import Struct
 
 from ..protocol.errors import A2AError, InternalError
 from ..protocol.types import FINISHED, PARKED, TaskState
 from .actor import Actor
+from .messages import Address, Describe, Node
 from .supervisor import Supervisor
-from .task.messages import Fetch, Unsubscribe
-from .timers import Alarm, Recipient
+from .timers import Timer
 
 T = TypeVar("T")
 
 
+@final
 class Batch:
     """Consecutive events, each an encoded StreamResponse. Only the last may settle the task."""
 
@@ -52,22 +53,41 @@ class Sink(Protocol):
         """Nothing more will come."""
 
 
+@final
 class Attach(Struct, frozen=True):
     sink: Sink
 
 
+@final
 class Cut(Struct, frozen=True):
     error: A2AError
+
+
+@final
+class OnEnd(Struct, frozen=True):
+    callback: Callable[[A2AError | None], None]
 
 
 class Flow(Enum):
     DRAINED = auto()
     CLOSE = auto()  # the reader has gone
-    BEHIND = auto()  # the log goes on past the page that was fetched
     IDLE = auto()
 
 
-SubscriberMessage: TypeAlias = Batch | Attach | Cut | Flow
+SubscriberMessage: TypeAlias = Batch | Attach | Cut | OnEnd | Flow | Describe
+
+
+@final
+class Fetch(Struct, frozen=True):
+    """To the task: a subscriber that fell behind can take more."""
+
+    subscriber: Address
+    after: int
+
+
+@final
+class Unsubscribe(Struct, frozen=True):
+    subscriber: Address
 
 
 class Subscriber(Actor[SubscriberMessage]):
@@ -77,90 +97,106 @@ class Subscriber(Actor[SubscriberMessage]):
         "_cut",
         "_idle",
         "_is_full",
+        "_latest",
         "_on_end",
         "_opening",
+        "_position",
         "_sink",
         "_task",
+        "_task_id",
         "_until_settled",
-        "position",
     )
 
     kind = "subscriber"
 
-    def __init__(self, supervisor: Supervisor, task: Recipient, opening: Batch, until_settled: bool) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        task: Address,
+        task_id: str,
+        opening: Batch,
+        latest: int,
+        until_settled: bool,
+    ) -> None:
         super().__init__(supervisor)
         self._task = task
+        self._task_id = task_id
         self._opening: Batch | None = opening
-        self.position = opening.last
+        self._position = opening.last
+        self._latest = latest  # the last event that it knows the log to have
         self._until_settled = until_settled
         self._is_full = True
         self._sink: Sink | None = None
-        self._idle: Alarm | None = None
+        self._idle: Timer | None = None
         self._cut: A2AError | None = None
         self._on_end: Callable[[A2AError | None], None] | None = None
 
-    def when_ended(self, callback: Callable[[A2AError | None], None]) -> None:
-        if self._stopped:
-            callback(self._cut)
-        else:
-            self._on_end = callback
-
     def _receive(self, message: SubscriberMessage) -> None:
-        if isinstance(message, Batch):
-            if self._is_full or message.last <= self.position:
-                return
-            if message.first == self.position + 1:
+        if type(message) is Batch:
+            if message.first == self._position + 1 and not self._is_full:
                 self._write(message)
-            else:
+            elif message.last > self._position:
+                self._latest = max(self._latest, message.last)
                 self._fetch()
-        elif isinstance(message, Attach):
+        elif type(message) is Attach:
             opening, self._opening = self._opening, None
             assert opening is not None
             self._sink = message.sink
             self._write(opening)
-            self._fetch()
-        elif isinstance(message, Cut):
-            self._end(message.error)
         elif message is Flow.DRAINED:
             self._is_full = False
-            self._fetch()
-        elif message is Flow.BEHIND:
             self._fetch()
         elif message is Flow.IDLE and self._is_full:
             self._watch_for_idleness()  # it may have later events to fetch
         elif message is Flow.CLOSE or message is Flow.IDLE:
             self._end(None)
+        elif type(message) is Cut:
+            self._end(message.error)
+        elif type(message) is OnEnd:
+            self._on_end = message.callback
+        elif type(message) is Describe:
+            behind = max(self._latest - self._position, 0)
+            idle = self._idle.describe() if self._idle else None
+            message.reply.tell(Node(self.kind, "", f"at event {self._position}", behind, idle))
         else:
             assert_never(message)
 
     def _receive_late(self, message: SubscriberMessage) -> None:
-        if isinstance(message, Attach):
+        if type(message) is Attach:
             message.sink.end(self._cut)
+        elif type(message) is OnEnd:
+            message.callback(self._cut)
+        else:
+            super()._receive_late(message)
 
-    def _crashed(self, message: SubscriberMessage) -> None:
+    _receive_after_shutdown = _receive_late
+
+    def _crashed(self, message: SubscriberMessage | None) -> None:
         self._end(InternalError("The stream failed. Subscribe again."))
 
     def _fetch(self) -> None:
-        if not (self._is_full or self._stopped):
-            self._task.tell(Fetch(self, self.position))
+        if self._position < self._latest and not (self._is_full or self._stopped):
+            self._task.tell(Fetch(self, self._position))
 
     def _write(self, batch: Batch) -> None:
         assert self._sink is not None
-        self.position = batch.last
+        self._position = batch.last
         self._is_full = not self._sink.write(batch)
         state = batch.state
         if state is None:
-            return
-        if state in FINISHED or (state in PARKED and self._until_settled):
+            pass
+        elif state in FINISHED or (state in PARKED and self._until_settled):
             self._end(None)
         elif state in PARKED:
             self._watch_for_idleness()
         elif self._idle is not None:
             self._idle.clear()
+        self._fetch()
 
     def _watch_for_idleness(self) -> None:
-        self._idle = self._idle or self.supervisor.alarm(self, Flow.IDLE)
-        self._idle.set(self.supervisor.limits.subscribe_max_idle)
+        supervisor = self._supervisor
+        self._idle = self._idle or supervisor.timer(self, Flow.IDLE, "subscribe_max_idle", self._task_id)
+        self._idle.set(supervisor.limits.subscribe_max_idle)
 
     def _end(self, error: A2AError | None) -> None:
         self._stop()
@@ -170,7 +206,7 @@ class Subscriber(Actor[SubscriberMessage]):
         self._task.tell(Unsubscribe(self))
         if self._on_end is not None:
             on_end, self._on_end = self._on_end, None
-            self.supervisor.contain(on_end, error)
+            self._supervisor.contain(on_end, error)
         sink, self._sink = self._sink, None
         if sink is not None:
             sink.end(error)

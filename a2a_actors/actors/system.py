@@ -1,31 +1,38 @@
 """The actors of one runtime, wired together, and the order in which they stop."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 import trio
 
 from ..behaviour.agent import Agent
 from ..observability.metrics import Statistics
+from ..protocol.errors import A2AError
 from ..protocol.ids import new_id
 from ..stores.contract import Store
 from ..webhooks.contract import PushSender
-from .directory import Directory
-from .push.slots import PushSlots
+from .actor import Promise
+from .directory import BusyTasks, Directory, NoTurns
+from .messages import Address, Milestone, Reach, Shutdown, Stop
+from .push.delivery import Deliveries
+from .push.dispatcher import Dispatcher
 from .store.actor import StoreActor
-from .store.leases import Replication
+from .store.chores import chores
+from .store.client import StoreClient
 from .supervisor import Supervisor
-from .task.actor import TaskActor
-from .task.messages import Signal
-from .task.pool import Runners
+from .task.actor import TaskActor, TaskPeers
+from .task.machine import TaskRules
+from .task.pool import RunnerPool
+from .task.runner import TurnEnvironment
 
 if TYPE_CHECKING:
     from ..observability.otel import Tracer
 
-_RENEWALS_PER_LEASE = 4
-_SHUTDOWN_POLL = 0.01
 # How long the last replies and stream endings get to reach their peers.
-_FAREWELL = 1
+_LINGER = 1
+_LINGER_POLL = 0.01
 
 
 class ServerLoad(Protocol):
@@ -36,6 +43,18 @@ class ServerLoad(Protocol):
 
     @property
     def requests_in_flight(self) -> int: ...
+
+
+class WallClock:
+    def __init__(self, nanoseconds: Callable[[], int]) -> None:
+        self._nanoseconds = nanoseconds
+        self._last = 0
+
+    def now(self) -> int:
+        """Microseconds since the epoch, never the same twice, so that timestamps order our events."""
+        now = self._nanoseconds() // 1000
+        self._last = now if now > self._last else self._last + 1
+        return self._last
 
 
 class System:
@@ -50,61 +69,83 @@ class System:
         tracer: "Tracer | None" = None,
     ) -> None:
         self.supervisor = supervisor
-        self.limits = supervisor.limits
+        self.limits = limits = supervisor.limits
         self.agent = agent
         self.tracer = tracer
-        self.resources = resources
-        self.servers: list[ServerLoad] = []
         self.push_sender = push_sender
-        self.push_slots = PushSlots(self.limits)
-        self.owner = new_id()  # this runtime's name in the store
-        self.renewal_interval = self.limits.lease_duration / _RENEWALS_PER_LEASE
-        self._wall_clock = wall_clock
-        self._last_instant = 0
-        self.store = StoreActor(supervisor, store, self.owner)
-        self.runners = Runners(supervisor)
-        self.directory = Directory(self)
+        self.servers: list[ServerLoad] = []
+        owner, clock = new_id(), WallClock(wall_clock).now  # `owner` is this runtime's name in the store
+        self.store_actor = StoreActor(supervisor, store, owner)
+        self.store = StoreClient(self.store_actor, store)
+        self._pool = RunnerPool(supervisor)
+        deliveries = Deliveries(supervisor, push_sender)
+        peers = TaskPeers(
+            TaskRules(limits, owner, store.shared, agent.serial_contexts, agent.registry.check),
+            self.store_actor,
+            self._pool,
+            TurnEnvironment(supervisor, agent, resources, self.store, tracer),
+            partial(Dispatcher, supervisor, self.store_actor, deliveries, clock, store.shared),
+            clock,
+        )
+        self.directory = Directory(
+            supervisor, partial(TaskActor, supervisor, peers), serial_contexts=agent.serial_contexts
+        )
         if store.shared:
-            self.store.replication = Replication(self)
+            for child in chores(supervisor, self.store, self.directory, owner):
+                supervisor.start_child(child)
 
-    def wall_clock(self) -> int:
-        """Microseconds since the epoch, never the same twice, so that timestamps order our events."""
-        self._last_instant = max(self._wall_clock() // 1000, self._last_instant + 1)
-        return self._last_instant
+    @property
+    def connections(self) -> int:
+        return sum(server.connections for server in self.servers)
 
     def statistics(self) -> Statistics:
         supervisor = self.supervisor
-        waiting = sum(task.mailbox_depth for task in self.directory.busy_tasks())
         return Statistics(
             actors=supervisor.live_actors(),
             turns=supervisor.turns,
-            mailbox_depth=waiting + self.store.commits.depth + self.store.reads.depth,
-            connections=sum(server.connections for server in self.servers),
+            mailbox_depth=supervisor.scheduler.depth + supervisor.put_aside,
+            connections=self.connections,
             counters=supervisor.counters(),
         )
 
     async def shut_down(self) -> None:
         """Let turns finish, settle those that do not, store that, and only then stop the actors."""
-        supervisor, limits, directory = self.supervisor, self.limits, self.directory
+        supervisor, limits = self.supervisor, self.limits
         supervisor.stopping = True
-        await self._until(lambda: not supervisor.turns, limits.shutdown_grace)
-        for task in directory.busy_tasks():
-            if task.holds_lease:
-                task.tell(Signal.SHUT_DOWN)
-        await self._until_no_task(lambda task: not task.is_saved, limits.store_timeout)
-        await self._until(lambda: not supervisor.turns, limits.executor_drain_timeout)
-        for task in directory.busy_tasks():
-            task.tell(Signal.HAND_OVER)
-        await self._until_no_task(lambda task: task.has_webhooks_to_call, limits.push_delivery_timeout)
-        await self._until_no_task(lambda task: task.is_telling_last, _FAREWELL)
-        directory.close()
-        await self._until(lambda: not any(server.requests_in_flight for server in self.servers), _FAREWELL)
+        with supervisor.scope("shutdown_grace", limits.shutdown_grace):
+            await self._no_turns()
+        with supervisor.scope("store_timeout", limits.store_timeout):
+            for task in await self._busy_tasks():
+                task.tell(Shutdown())
+            await self._reach(Milestone.SAVED)
+        with supervisor.scope("executor_drain_timeout", limits.executor_drain_timeout):
+            await self._no_turns()
+        with supervisor.scope("push_delivery_timeout", limits.push_delivery_timeout):
+            await self._reach(Milestone.PUSHED)
+        with supervisor.scope("linger", _LINGER):
+            await self._reach(Milestone.READ)
+        self.store.close()
+        for actor in (self.directory, self._pool, self.store_actor):
+            actor.tell(Stop.ABORT)
+        supervisor.scheduler.close()
+        with supervisor.scope("linger", _LINGER):
+            while any(server.requests_in_flight for server in self.servers):
+                await trio.sleep(_LINGER_POLL)
         supervisor.has_stopped = True
 
-    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
-        with self.supervisor.deadline(seconds):
-            while not condition():
-                await trio.sleep(_SHUTDOWN_POLL)
+    async def _no_turns(self) -> None:
+        self.directory.tell(NoTurns(reply := Promise[None]()))
+        await reply.wait()
 
-    async def _until_no_task(self, is_busy: Callable[[TaskActor], bool], seconds: float) -> None:
-        await self._until(lambda: not any(map(is_busy, self.directory.busy_tasks())), seconds)
+    async def _busy_tasks(self) -> tuple[Address, ...]:
+        self.directory.tell(BusyTasks(reply := Promise[tuple[Address, ...]]()))
+        return await reply.wait()
+
+    async def _reach(self, milestone: Milestone) -> None:
+        replies = []
+        for task in await self._busy_tasks():
+            replies.append(Promise[None]())
+            task.tell(Reach(replies[-1], milestone))
+        for reply in replies:
+            with suppress(A2AError):  # a task that has stopped has nothing left to do
+                await reply.wait()

@@ -1,69 +1,86 @@
-"""Deadlines of actors that rest without a trio task.
+"""Deadline scopes for actors, which rest without a trio task.
 
-They all share one cancel scope, whose deadline is the earliest of them. Moving an alarm later, which is
-what each request on a connection does, costs one assignment.
+One trio cancel scope stands behind them all, set to the earliest deadline. Moving a timer later, which each
+request on a connection does, costs one assignment.
 """
 
 import heapq
 from math import inf
-from typing import Any, Protocol
 
 import trio
+
+from .messages import Address
 
 _SMALL_HEAP = 256
 
 
-class Recipient(Protocol):
-    def tell(self, message: Any, /) -> None: ...
+class Timer:
+    """Like a cancel scope, it has a `deadline` that can be moved. Expiry sends `message` to the recipient."""
 
+    __slots__ = ("_deadline", "_heap", "_queued_for", "_recipient", "limit", "message", "subject")
 
-class Alarm:
-    """Tells its recipient a message when its time comes."""
-
-    __slots__ = ("_clock", "due", "message", "queued_for", "recipient")
-
-    def __init__(self, clock: "AlarmClock", recipient: Recipient, message: object) -> None:
-        self._clock = clock
-        self.recipient: Recipient | None = recipient
+    def __init__(
+        self, heap: "TimerHeap", recipient: Address, message: object, limit: str, subject: str
+    ) -> None:
+        self._heap = heap
+        self._recipient: Address | None = recipient
+        self._deadline = self._queued_for = inf
         self.message = message
-        self.due = self.queued_for = inf
+        self.limit = limit
+        self.subject = subject
+
+    @property
+    def deadline(self) -> float:
+        return self._deadline
+
+    @deadline.setter
+    def deadline(self, deadline: float) -> None:
+        self.set(deadline - self._heap.now())
 
     def set(self, seconds: float) -> None:
-        self.due = due = self._clock.now() + seconds
-        if due < self.queued_for:
-            self._clock.enqueue(self)
+        self._deadline = deadline = self._heap.now() + seconds
+        if deadline < self._queued_for:
+            self._heap.add(self)
 
     def clear(self) -> None:
-        self.due = inf
+        self._deadline = inf
 
     def close(self) -> None:
-        """Also lets go of the recipient, since the alarm itself may stay queued for a while."""
-        self.due = inf
-        self.recipient = None
+        """Also lets go of the recipient, since the timer itself may stay in the heap for a while."""
+        self._deadline = inf
+        self._recipient = self.message = None
+
+    def describe(self) -> tuple[str, float] | None:
+        """Its limit and the seconds that are left, if it is set."""
+        left = self._deadline - self._heap.now()
+        return None if left == inf else (self.limit, round(max(left, 0), 1))
 
 
-class AlarmClock:
+class TimerHeap:
     def __init__(self) -> None:
         self.now = trio.lowlevel.current_clock().current_time
-        self._heap: list[tuple[float, int, Alarm]] = []
-        self._enqueued = 0
+        self._heap: list[tuple[float, int, Timer]] = []
+        self._added = 0
         self._compact_at = _SMALL_HEAP
         self._scope = trio.CancelScope()
 
-    def enqueue(self, alarm: Alarm) -> None:
-        due = alarm.queued_for = alarm.due
-        self._enqueued += 1
-        heapq.heappush(self._heap, (due, self._enqueued, alarm))
-        if due < self._scope.deadline:
-            self._scope.deadline = due
+    def pending(self) -> list[Timer]:
+        return [*{timer: None for _, _, timer in self._heap if timer._deadline < inf}]
+
+    def add(self, timer: Timer) -> None:
+        deadline = timer._queued_for = timer._deadline
+        self._added += 1
+        heapq.heappush(self._heap, (deadline, self._added, timer))
+        if deadline < self._scope.deadline:
+            self._scope.deadline = deadline
         if len(self._heap) > self._compact_at:
             self._compact()
 
     def _compact(self) -> None:
-        for _, _, alarm in self._heap:
-            if alarm.due == inf:
-                alarm.queued_for = inf
-        self._heap[:] = [entry for entry in self._heap if entry[0] == entry[2].queued_for]
+        for _, _, timer in self._heap:
+            if timer._deadline == inf:
+                timer._queued_for = inf
+        self._heap[:] = [entry for entry in self._heap if entry[0] == entry[2]._queued_for]
         heapq.heapify(self._heap)
         self._compact_at = 2 * len(self._heap) + _SMALL_HEAP
 
@@ -76,16 +93,16 @@ class AlarmClock:
             for _ in range(_SMALL_HEAP):  # then let other tasks run
                 if not heap or heap[0][0] > now:
                     break
-                queued_for, _, alarm = heapq.heappop(heap)
-                if queued_for == alarm.queued_for:
-                    self._ring_or_requeue(alarm, now)
+                queued_for, _, timer = heapq.heappop(heap)
+                if queued_for == timer._queued_for:
+                    self._expire_or_requeue(timer, now)
 
-    def _ring_or_requeue(self, alarm: Alarm, now: float) -> None:
-        alarm.queued_for = inf
-        if alarm.recipient is None or alarm.due == inf:
+    def _expire_or_requeue(self, timer: Timer, now: float) -> None:
+        timer._queued_for = inf
+        if timer._recipient is None or timer._deadline == inf:
             return
-        if alarm.due > now:
-            self.enqueue(alarm)
+        if timer._deadline > now:
+            self.add(timer)
         else:
-            alarm.due = inf
-            alarm.recipient.tell(alarm.message)
+            timer._deadline = inf
+            timer._recipient.tell(timer.message)

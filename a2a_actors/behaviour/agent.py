@@ -11,7 +11,7 @@ from ..protocol import codec
 from ..protocol.card import AgentCapabilities, AgentCard, AgentExtension, AgentProvider, AgentSkill
 from ..protocol.errors import ConfigError, InvalidParams
 from .hosts.host import Lifespan, Loop, open_host, open_lifespan
-from .registry import Behaviour, Repertoire
+from .registry import Behaviour, Registry
 
 ANY_MEDIA = ("text/plain", "application/json", "*/*")
 
@@ -58,11 +58,11 @@ class Agent:
         if lifespan is not None and not callable(lifespan):
             raise ConfigError("lifespan must be a function that returns a context manager.")
         self.loop = loop
-        self.repertoire = Repertoire(behaviour, behaviours, loop)
+        self.registry = Registry(behaviour, behaviours, loop)
         self.memory = _checked_memory(memory)
         # What a runtime enters, on trio, and hands to each turn.
         self.lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None
-        if self.repertoire.needs_host:
+        if self.registry.needs_host:
             self.lifespan = partial(open_host, lifespan, loop, max_threads)
         elif lifespan is not None:
             self.lifespan = partial(open_lifespan, lifespan, loop)

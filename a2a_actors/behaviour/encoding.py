@@ -9,7 +9,9 @@ from ..limits import HandlerLimits
 from ..protocol.codec import encode, encode_checked
 from ..protocol.content import Content, as_parts
 from ..protocol.errors import BehaviourError, LimitExceeded
-from ..protocol.types import JsonObject, Part
+from ..protocol.log import StatusEntry
+from ..protocol.types import JsonObject, Message, Part, TaskState
+from .continuation import EMPTY_STATUS
 
 _decode_parts = msgspec.json.Decoder(tuple[Part, ...]).decode
 
@@ -40,6 +42,24 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
 def _on_one_line(payload: bytes) -> bytes:
     """A line break, which only `msgspec.Raw` can bring, would end an SSE event early."""
     return msgspec.json.format(payload, indent=-1) if b"\n" in payload or b"\r" in payload else payload
+
+
+def encode_status(content: Content | None, metadata: JsonObject | None, limits: HandlerLimits) -> StatusEntry:
+    if content is None and metadata is None:
+        return EMPTY_STATUS
+    header = b""
+    if isinstance(content, Message):
+        header = encode_header(
+            "A message",
+            limits,
+            content.metadata,
+            {"messageId": content.message_id},
+            {"extensions": content.extensions, "referenceTaskIds": content.reference_task_ids},
+        )
+        content = content.parts
+    message = b"" if content is None else encode_content(content, limits)[0]
+    of_event = b"" if metadata is None else encode_metadata(metadata, limits)
+    return StatusEntry(TaskState.WORKING, 0, message, b"", False, header, of_event)
 
 
 def encode_header(

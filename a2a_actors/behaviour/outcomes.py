@@ -1,12 +1,23 @@
 """What a behaviour may return beside plain content. Each says what becomes of the task."""
 
+import inspect
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, final
 
+from msgspec import structs
+
 from ..protocol.content import Content
+from ..protocol.errors import BehaviourError
 from ..protocol.lifecycle import Trigger
 from ..protocol.types import JsonObject
+from .continuation import Continuation, Ending
+from .encoding import encode_status, encode_stored
+from .output import ArtifactWriter, Output
+from .registry import Registered, Registry
+
+_COMPLETED = Ending(Trigger.COMPLETE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +92,29 @@ class Wait(Pause):
     """The task rests, still working in its caller's eyes, until the host program calls `resume`."""
 
     trigger = Trigger.WAIT
+
+
+def encode_outcome(result: Any, output: Output, behaviour: Registered, registry: Registry) -> Ending:
+    """How the turn ends, given what `behaviour` returned. Plain content is written as an artifact."""
+    if not isinstance(result, Outcome):
+        if inspect.iscoroutine(result):
+            result.close()
+            raise BehaviourError("The behaviour returned a coroutine. Write `return await ...`.")
+        if isinstance(result, type) and issubclass(result, Outcome):
+            raise BehaviourError(f"The behaviour returned a class. Write `return {result.__name__}(...)`.")
+        if result is not None:
+            ArtifactWriter(output).write_nowait(result, last=True)
+        return _COMPLETED
+    status = encode_status(result.message, result.metadata, output.limits)
+    if not isinstance(result, Pause):
+        return Ending(result.trigger, structs.replace(status, is_reply=isinstance(result, Reply)))
+    timeout = result.timeout
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise BehaviourError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    then = behaviour if result.then is None else registry.find(result.then)
+    state = b""
+    if result.state is not None:
+        hint = f"Annotate the next behaviour's argument as Turn[{type(result.state).__name__}]."
+        state = encode_stored(result.state, then.state_type, "The state", hint, output.limits)
+    note = Continuation(then.name, state.decode()).encode()
+    return Ending(result.trigger, status, note, None if timeout == math.inf else timeout)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from ..protocol.errors import BehaviourError, ConfigError
-from .continuation import Note
+from .continuation import Continuation
 from .hosts.host import Loop, run_in_thread, run_on_asyncio, run_on_trio
 
 Behaviour: TypeAlias = Callable[[Any], object]
@@ -17,7 +17,7 @@ Behaviour: TypeAlias = Callable[[Any], object]
 _RIGHT_FORM = "async def behaviour(turn: Turn) -> str: ..."
 
 
-class Step(NamedTuple):
+class Registered(NamedTuple):
     name: str
     function: Behaviour
     run: Callable[[Any], Awaitable[object]]
@@ -27,44 +27,54 @@ class Step(NamedTuple):
         return msgspec.json.decode(stored, type=self.state_type) if stored else None
 
 
-class Repertoire:
+class Registry:
     """Fixed once built. The first behaviour has the empty name, so that renaming it strands no task."""
 
     def __init__(
         self, first: Behaviour, others: Iterable[Behaviour] | Mapping[str, Behaviour], loop: Loop = "trio"
     ) -> None:
         named = others.items() if isinstance(others, Mapping) else [(_name_of(f), f) for f in others]
-        steps = {"": _step("", first)}
+        behaviours = {"": _register("", first)}
         for name, function in named:
-            if name in steps and steps[name].function != function:
+            if name in behaviours and behaviours[name].function != function:
                 raise ConfigError(
                     f"Two behaviours are named {name!r}. Name them: behaviours={{'a': one, 'b': two}}."
                 )
-            steps[name] = _step(name, function)
-        self.needs_host = loop != "trio" or not all(_is_async(step.function) for step in steps.values())
-        self._steps = (
-            {name: _hosted(step, loop) for name, step in steps.items()} if self.needs_host else steps
+            behaviours[name] = _register(name, function)
+        self.needs_host = loop != "trio" or not all(
+            _is_async(entry.function) for entry in behaviours.values()
+        )
+        self._behaviours = (
+            {name: _hosted(entry, loop) for name, entry in behaviours.items()}
+            if self.needs_host
+            else behaviours
         )
 
-    def find(self, function: Behaviour) -> Step:
-        for step in self._steps.values():
-            if step.function == function:
-                return step
+    def find(self, function: Behaviour) -> Registered:
+        for entry in self._behaviours.values():
+            if entry.function == function:
+                return entry
         if not callable(function):
             raise BehaviourError(f"then= takes the function itself, not a {type(function).__name__}.")
         name = _name_of(function)
         raise BehaviourError(f"then={name} is not listed. Add it: Agent(..., behaviours=[{name}]).")
 
-    def recall(self, note: Note) -> tuple[Step, Any]:
-        """The behaviour and state that a note names."""
-        step = self._steps.get(note.then)
-        if step is None:
-            raise BehaviourError(f"The agent no longer has the behaviour {note.then!r} that this task needs.")
+    def check(self, note: bytes) -> None:
+        """Raises BehaviourError if a turn could not go on from this note."""
+        self.load(Continuation.decode(note))
+
+    def load(self, continuation: Continuation) -> tuple[Registered, Any]:
+        """The behaviour and state that a continuation names."""
+        entry = self._behaviours.get(continuation.then)
+        if entry is None:
+            raise BehaviourError(
+                f"The agent no longer has the behaviour {continuation.then!r} that this task needs."
+            )
         try:
-            return step, step.load_state(note.state)
+            return entry, entry.load_state(continuation.state)
         except msgspec.ValidationError as error:
             # The complaint may quote the state, which is private, so it is only chained.
-            raise BehaviourError(f"The stored state no longer fits {_name_of(step.function)}.") from error
+            raise BehaviourError(f"The stored state no longer fits {_name_of(entry.function)}.") from error
 
 
 def _name_of(function: object) -> str:
@@ -80,13 +90,13 @@ def _is_async(function: Behaviour) -> bool:
     return any(map(inspect.iscoroutinefunction, _forms(function)))
 
 
-def _hosted(step: Step, loop: Loop) -> Step:
-    if not _is_async(step.function):
-        return step._replace(run=partial(run_in_thread, step.function))
-    return step._replace(run=partial(run_on_asyncio if loop == "asyncio" else run_on_trio, step.run))
+def _hosted(entry: Registered, loop: Loop) -> Registered:
+    if not _is_async(entry.function):
+        return entry._replace(run=partial(run_in_thread, entry.function))
+    return entry._replace(run=partial(run_on_asyncio if loop == "asyncio" else run_on_trio, entry.run))
 
 
-def _step(name: str, function: Behaviour) -> Step:
+def _register(name: str, function: Behaviour) -> Registered:
     label = _name_of(function)
     if not callable(function):
         raise ConfigError(f"{function!r} is not a behaviour. Pass the function itself: {_RIGHT_FORM}")
@@ -100,7 +110,7 @@ def _step(name: str, function: Behaviour) -> Step:
         signature.bind(None)
     except TypeError:
         raise ConfigError(f"{label} must take the turn as its one argument: {_RIGHT_FORM}") from None
-    return Step(name, function, function, _state_type(function, signature))  # type: ignore[arg-type]
+    return Registered(name, function, function, _state_type(function, signature))  # type: ignore[arg-type]
 
 
 def _state_type(function: Behaviour, signature: inspect.Signature) -> Any:

@@ -14,10 +14,8 @@ from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError
 from ..protocol.log import encode_task
 from ..protocol.types import JsonObject, Message, Part, Task
-from .artifact import ArtifactWriter
-from .encoding import encode_stored
-from .port import TurnPort
-from .remark import encode_remark
+from .encoding import encode_status, encode_stored
+from .output import ArtifactWriter, Output, TurnInfo
 
 State = TypeVar("State", default=Any)
 Memory = TypeVar("Memory", default=Any)
@@ -30,20 +28,21 @@ _UNREAD: Any = object()
 class TurnInput(Generic[State, Memory, Resources]):
     """What `Turn` and `BlockingTurn` have in common."""
 
-    __slots__ = ("_port", "resources", "state")
+    __slots__ = ("_info", "_output", "resources", "state")
 
-    _port: TurnPort
+    _info: TurnInfo
+    _output: Output
     state: State
     resources: Resources
 
     @property
     def message(self) -> Message:
-        return self._port.message
+        return self._info.message
 
     @property
     def text(self) -> str:
         """The message's text parts, one to a line."""
-        return self._port.message.text
+        return self._info.message.text
 
     @property
     def files(self) -> tuple[Part, ...]:
@@ -69,39 +68,39 @@ class TurnInput(Generic[State, Memory, Resources]):
 
     @property
     def task_id(self) -> str:
-        return self._port.message.task_id
+        return self._info.message.task_id
 
     @property
     def context_id(self) -> str:
-        return self._port.message.context_id
+        return self._info.message.context_id
 
     @property
     def caller(self) -> str:
         """Who the authenticator says is calling; empty if anonymous."""
-        return self._port.scope.caller
+        return self._info.scope.caller
 
     @property
     def tenant(self) -> str:
-        return self._port.scope.tenant
+        return self._info.scope.tenant
 
     @property
     def metadata(self) -> JsonObject:
         """The message's metadata, with the request's over it."""
-        return {**(self.message.metadata or {}), **(self._port.note.metadata or {})}
+        return {**(self.message.metadata or {}), **(self._info.continuation.metadata or {})}
 
     @property
     def extensions(self) -> tuple[str, ...]:
         """The URIs of the extensions that the request asked for."""
-        return self._port.note.extensions
+        return self._info.continuation.extensions
 
     @property
     def accepted_output_modes(self) -> tuple[str, ...]:
-        return self._port.note.accepted_output_modes
+        return self._info.continuation.accepted_output_modes
 
     @property
     def history(self) -> tuple[Message, ...]:
         """This task's messages, ending with the present one."""
-        return codec.decode(encode_task(self._port.task_log(), with_artifacts=False), Task).history
+        return codec.decode(encode_task(self._info.log, with_artifacts=False), Task).history
 
     @staticmethod
     def _check_count(last: int) -> None:
@@ -117,13 +116,14 @@ class Turn(TurnInput[State, Memory, Resources]):
 
     def __init__(
         self,
-        port: TurnPort,
+        output: Output,
         state: State,
         memory_type: type[Memory],
         stored_memory: bytes,
         resources: Resources,
     ) -> None:
-        self._port = port
+        self._info = output.info
+        self._output = output
         self._memory_type = memory_type
         self._stored_memory = stored_memory
         self._memory: Memory = _UNREAD
@@ -136,7 +136,7 @@ class Turn(TurnInput[State, Memory, Resources]):
 
         Under `loop="asyncio"` it has `start_soon` alone, and starts asyncio tasks.
         """
-        return self._port.nursery
+        return self._output.port.nursery
 
     @property
     def memory(self) -> Memory:
@@ -158,13 +158,13 @@ class Turn(TurnInput[State, Memory, Resources]):
     async def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
         self._check_count(last)
-        return await self._port.conversation(last)
+        return await self._output.port.conversation(last)
 
     async def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
         """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""
-        port = self._port
-        if not port.write_status(encode_remark(content, metadata, port.limits)):
-            await port.pause()
+        output = self._output
+        may_go_on = output.write_status(encode_status(content, metadata, output.limits))
+        await (output.port.check_cancelled() if may_go_on else output.pause())
 
     def artifact(
         self,
@@ -176,7 +176,7 @@ class Turn(TurnInput[State, Memory, Resources]):
         extensions: Sequence[str] = (),
     ) -> ArtifactWriter:
         """Start an artifact. One with the `artifact_id` of an earlier one replaces it."""
-        return ArtifactWriter(self._port, name, description, artifact_id, metadata, extensions)
+        return ArtifactWriter(self._output, name, description, artifact_id, metadata, extensions)
 
     async def stream(self, chunks: AsyncIterable[Content], name: str = "") -> None:
         """Write all that `chunks` yields as one artifact."""
@@ -195,5 +195,5 @@ class Turn(TurnInput[State, Memory, Resources]):
         if self._memory is _UNREAD:
             return None
         hint = "Declare it with Agent(memory=YourType)."
-        payload = encode_stored(self._memory, self._memory_type, "turn.memory", hint, self._port.limits)
+        payload = encode_stored(self._memory, self._memory_type, "turn.memory", hint, self._info.limits)
         return None if payload == self._stored_memory else payload

@@ -18,7 +18,7 @@ from ..protocol.errors import ConfigError, PushNotificationNotSupported, StillWo
 from ..protocol.ids import new_id
 from ..protocol.requests import Operation
 from ..protocol.types import Message, Task
-from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, Sighting, outgoing
+from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, TaskRef, outgoing
 from .config import AgentConfig, common_headers, secrets_of
 from .discovery import CardResolver, choose_interface
 from .stream.dedupe import Deduplicator
@@ -130,7 +130,7 @@ class RemoteAgent(AgentHandle):
 
     def subscribe(self, task_id: str, *, last_event_id: str | None = None) -> RemoteStream:
         return self._new_stream(
-            Sighting(task_id), lambda stream: stream.begin_subscribing(last_event_id), until_settled=False
+            TaskRef(task_id), lambda stream: stream.begin_subscribing(last_event_id), until_settled=False
         )
 
     @property
@@ -138,12 +138,12 @@ class RemoteAgent(AgentHandle):
         return self.config.limits.max_wait
 
     async def _within(
-        self, max_wait: float | None, sighting: Sighting, settle: Callable[[], Awaitable[Task]]
+        self, max_wait: float | None, task_ref: TaskRef, settle: Callable[[], Awaitable[Task]]
     ) -> Task:
         try:
-            return await super()._within(max_wait, sighting, settle)
+            return await super()._within(max_wait, task_ref, settle)
         except StillWorking:
-            if sighting.task_id:
+            if task_ref.task_id:
                 raise
         limit = self._default_max_wait if max_wait is None else max_wait
         raise no_task_named(limit)
@@ -153,22 +153,22 @@ class RemoteAgent(AgentHandle):
             self._check_push()
         return await self._rpc.call(operation, request)
 
-    async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
+    async def _send(self, sending: Outgoing, task_ref: TaskRef) -> Task:
         configuration = sending.request.configuration
-        async with self._new_send_stream(sending, sighting, yields_events=False) as stream:
+        async with self._new_send_stream(sending, task_ref, yields_events=False) as stream:
             task = stream.task if configuration.return_immediately else await stream.result()
         if (length := configuration.history_length) is not None:
             return structs.replace(task, history=task.history[-length:] if length else ())
         return task
 
-    async def _wait(self, sighting: Sighting) -> Task:
-        async with self._new_stream(sighting, RemoteStream.begin_waiting, until_settled=True) as stream:
+    async def _wait(self, task_ref: TaskRef) -> Task:
+        async with self._new_stream(task_ref, RemoteStream.begin_waiting, until_settled=True) as stream:
             return await stream.result()
 
     def _stream(self, sending: Outgoing) -> RemoteStream:
-        return self._new_send_stream(sending, Sighting(), yields_events=True)
+        return self._new_send_stream(sending, TaskRef(), yields_events=True)
 
-    def _new_send_stream(self, sending: Outgoing, sighting: Sighting, *, yields_events: bool) -> RemoteStream:
+    def _new_send_stream(self, sending: Outgoing, task_ref: TaskRef, *, yields_events: bool) -> RemoteStream:
         if sending.request.configuration.task_push_notification_config is not None:
             self._check_push()
         runs_once = self._has_idempotency_keys
@@ -179,18 +179,18 @@ class RemoteAgent(AgentHandle):
         if runs_once and not sending.idempotency_key:
             sending = structs.replace(sending, idempotency_key=new_id())
         return self._new_stream(
-            sighting,
+            task_ref,
             lambda stream: stream.begin_sending(sending, runs_once=runs_once, yields_events=yields_events),
             until_settled=True,
         )
 
     def _new_stream(
-        self, sighting: Sighting, begin: Callable[[RemoteStream], Awaitable[None]], *, until_settled: bool
+        self, task_ref: TaskRef, begin: Callable[[RemoteStream], Awaitable[None]], *, until_settled: bool
     ) -> RemoteStream:
         # In 0.3 a subscription need not open with a snapshot. It does where a2a_actors serves it.
         has_snapshots = version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
         can_stream = bool(self.card.capabilities.streaming)
-        dedupe = Deduplicator(sighting, self.config.limits.max_task_bytes, until_settled=until_settled)
+        dedupe = Deduplicator(task_ref, self.config.limits.max_task_bytes, until_settled=until_settled)
         dedupe.can_subscribe = can_stream and has_snapshots
         return RemoteStream(self._rpc, dedupe, begin, can_stream=can_stream)
 

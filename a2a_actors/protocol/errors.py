@@ -155,6 +155,17 @@ class TurnEnded(BehaviourError):
     """Output came after its turn had ended."""
 
 
+def store_is_down(**metadata: str) -> Unavailable:
+    return Unavailable("The agent's store is not answering. Try again shortly.", **metadata)
+
+
+def turn_has_ended(task_id: str) -> TurnEnded:
+    return TurnEnded(
+        f"This turn of task {task_id} has ended, so its output was refused. "
+        "Finish writing before the behaviour returns, or use turn.nursery."
+    )
+
+
 class ErrorCodes(NamedTuple):
     json_rpc: int
     http: int

@@ -6,9 +6,10 @@ bytes. An entry does not know its number, which is its place in the log, counted
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from typing import TypeAlias, final
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct, json, structs
 
 from .codec import encode
 from .types import SETTLED, TaskState
@@ -57,6 +58,69 @@ class TaskLog(Struct, frozen=True):
     task_id: str
     context_id: str
     entries: Sequence[Entry]
+
+
+class Fold:
+    """Keeps a growing log short: `entries()` add up to the same Task, in work that follows its size.
+
+    Runs of plain text become one chunk, and statuses that a later one has replaced are dropped. Event numbers
+    are lost, so the result is for snapshots only.
+    """
+
+    __slots__ = ("_artifacts", "_statuses", "_unmerged", "count")
+
+    def __init__(self) -> None:
+        self.count = 0  # how many entries it has been given
+        self._statuses: list[StatusEntry] = []
+        self._artifacts: dict[bytes, list[ChunkEntry]] = {}
+        self._unmerged: dict[bytes, int] = {}  # for each artifact, where its new chunks begin
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        self.count += len(entries)
+        statuses, artifacts, unmerged = self._statuses, self._artifacts, self._unmerged
+        for entry in entries:
+            if type(entry) is StatusEntry:
+                # The status before a message stays, so that the task as it stood then can still be told.
+                if statuses and not (entry.received or _is_kept(statuses[-1])):
+                    statuses.pop()
+                statuses.append(entry)
+            elif entry.append and (chunks := artifacts.get(entry.artifact_id)):
+                if entry.artifact_id not in unmerged:
+                    unmerged[entry.artifact_id] = len(chunks) - 1
+                chunks.append(entry)
+            else:
+                artifacts[entry.artifact_id] = [entry]
+                unmerged[entry.artifact_id] = 0
+
+    def entries(self) -> tuple[Entry, ...]:
+        while self._unmerged:
+            artifact_id, start = self._unmerged.popitem()
+            chunks = self._artifacts[artifact_id]
+            chunks[start:] = _merge_text(chunks[start:])
+        return (*chain.from_iterable(self._artifacts.values()), *self._statuses)
+
+
+def _is_kept(status: StatusEntry) -> bool:
+    return bool(status.received or status.metadata or (status.message and status.state in SETTLED))
+
+
+def _merge_text(chunks: list[ChunkEntry]) -> list[ChunkEntry]:
+    runs: list[list[ChunkEntry]] = []
+    for chunk in chunks:
+        if runs and chunk.content[0] == _QUOTE == runs[-1][0].content[0] and not chunk.header:
+            runs[-1].append(chunk)
+        else:
+            runs.append([chunk])
+    return [
+        run[0]
+        if len(run) == 1
+        else structs.replace(
+            run[0],
+            content=b'"%b"' % b"".join([chunk.content[1:-1] for chunk in run]),
+            last=all(chunk.last for chunk in run),
+        )
+        for run in runs
+    ]
 
 
 def size_of(entry: Entry) -> int:

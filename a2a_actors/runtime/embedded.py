@@ -1,15 +1,21 @@
 """A runtime as the program that embeds it sees it."""
 
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from collections.abc import AsyncIterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    closing,
+    nullcontext,
+)
 from math import inf
 from typing import Any, TypeVar, final
 
 import trio
 from msgspec import structs
 
+from ..actors.messages import Want
 from ..actors.subscriber import Subscriber
-from ..actors.task.messages import Want
 from ..limits import HandlerLimits
 from ..observability.metrics import Statistics
 from ..protocol import codec
@@ -20,11 +26,10 @@ from ..protocol.ids import Scope
 from ..protocol.log import TaskLog, encode_task
 from ..protocol.requests import Operation, SubscribeToTaskRequest
 from ..protocol.types import Task
-from .caller import Call
-from .handle import AgentHandle, EventStream, Outgoing, Sighting, outgoing
+from .handle import AgentHandle, EventStream, Outgoing, TaskRef, outgoing
 from .reader import BatchReader, LocalStream
+from .request_context import RequestContext
 from .service import Service
-from .traced import in_span
 
 R = TypeVar("R")
 
@@ -62,13 +67,14 @@ class Runtime(AgentHandle):
         """
         await trio.lowlevel.checkpoint()
         request = self._checked(outgoing(content, {"task_id": task_id}, return_immediately=True).request)
-        return _task(await self.service.resume(request, key))
+        with self._span("Resume"):
+            return _task(await self.service.resume(request, key))
 
     def subscribe(
         self, task_id: str, *, last_event_id: str | None = None
     ) -> AbstractAsyncContextManager[EventStream]:
-        call = Call(self._scope.caller, self._extensions, last_event_id=last_event_id or "")
-        return self._follow(Operation.SUBSCRIBE, SubscribeToTaskRequest(id=task_id), call)
+        context = RequestContext(self._scope.caller, self._extensions, last_event_id=last_event_id or "")
+        return self._follow(Operation.SUBSCRIBE, SubscribeToTaskRequest(id=task_id), context)
 
     @property
     def _default_max_wait(self) -> float:
@@ -76,48 +82,53 @@ class Runtime(AgentHandle):
 
     async def _call(self, operation: Operation, request: Any) -> Any:
         await trio.lowlevel.checkpoint()
-        call = Call(self._scope.caller, self._extensions)
-        response = await self.service.handle(operation, self._checked(request), call)
+        context = RequestContext(self._scope.caller, self._extensions)
+        response = await self.service.handle(operation, self._checked(request), context)
         assert isinstance(response, bytes)
         return codec.decode(response, operation.response_type)
 
-    def _send(self, sending: Outgoing, sighting: Sighting) -> Coroutine[Any, Any, Task]:
-        if self.service.tracer is None:
-            return self._deliver(sending, sighting)
-        return in_span(self.service.tracer, Operation.SEND.method, self._deliver, sending, sighting)
+    async def _send(self, sending: Outgoing, task_ref: TaskRef) -> Task:
+        with self._span(Operation.SEND.method):
+            return await self._deliver(sending, task_ref)
 
-    async def _deliver(self, sending: Outgoing, sighting: Sighting) -> Task:
+    def _span(self, method: str) -> AbstractContextManager[object]:
+        tracer = self.service.tracer
+        return nullcontext() if tracer is None else tracer.request(method, ())
+
+    async def _deliver(self, sending: Outgoing, task_ref: TaskRef) -> Task:
         await trio.lowlevel.checkpoint_if_cancelled()
-        service, request, call = self.service, self._checked(sending.request), self._call_for(sending)
+        service, request, context = self.service, self._checked(sending.request), self._context_for(sending)
         configuration = request.configuration
         will_wait = not configuration.return_immediately
-        scope = service.scope_of(Operation.SEND, request, call)
+        scope = service.scope_of(Operation.SEND, request, context)
         # Shielded, or a cancellation could leave a task whose id nobody knows. `store_timeout` bounds it.
         with trio.CancelScope(shield=True):
-            log = await service.deliver(request, scope, call, Want.ACCEPTED, will_wait=will_wait)
-        sighting.task_id, sighting.context_id = log.task_id, log.context_id
+            log = await service.deliver(request, scope, context, Want.ACCEPTED, will_wait=will_wait)
+        task_ref.task_id, task_ref.context_id = log.task_id, log.context_id
         if will_wait:
             log = await service.settled(log.task_id, scope)
         return _task(log, configuration.history_length)
 
-    async def _wait(self, sighting: Sighting) -> Task:
+    async def _wait(self, task_ref: TaskRef) -> Task:
         await trio.lowlevel.checkpoint()
-        return _task(await self.service.settled(sighting.task_id, self._scope))
+        return _task(await self.service.settled(task_ref.task_id, self._scope))
 
     def _stream(self, sending: Outgoing) -> AbstractAsyncContextManager[EventStream]:
-        return self._follow(Operation.STREAM, sending.request, self._call_for(sending))
+        return self._follow(Operation.STREAM, sending.request, self._context_for(sending))
 
     @asynccontextmanager
-    async def _follow(self, operation: Operation, request: Any, call: Call) -> AsyncIterator[EventStream]:
+    async def _follow(
+        self, operation: Operation, request: Any, context: RequestContext
+    ) -> AsyncIterator[EventStream]:
         await trio.lowlevel.checkpoint()
-        subscriber = await self.service.handle(operation, self._checked(request), call)
+        subscriber = await self.service.handle(operation, self._checked(request), context)
         assert isinstance(subscriber, Subscriber)
         with closing(BatchReader(subscriber)) as reader:
             yield LocalStream(reader)
 
-    def _call_for(self, sending: Outgoing) -> Call:
+    def _context_for(self, sending: Outgoing) -> RequestContext:
         extensions = tuple(dict.fromkeys((*sending.extensions, *self._extensions)))
-        return Call(self._scope.caller, extensions, sending.idempotency_key)
+        return RequestContext(self._scope.caller, extensions, sending.idempotency_key)
 
     def _checked(self, request: R) -> R:
         """Through JSON and back, which checks it as a binding would and shares nothing with the caller."""

@@ -45,7 +45,7 @@ class Outgoing(Struct, frozen=True):
     idempotency_key: str
 
 
-class Sighting(Struct):
+class TaskRef(Struct):
     """The ids of the task that is being waited for, filled in as soon as they are known."""
 
     task_id: str = ""
@@ -83,20 +83,20 @@ class AgentHandle(ABC):
         Cancelling this call cancels the task, unless `detach` is set.
         """
         sending = outgoing(content, options, return_immediately=not wait)
-        sighting = Sighting()
+        task_ref = TaskRef()
         try:
-            return await self._within(max_wait, sighting, lambda: self._send(sending, sighting))
+            return await self._within(max_wait, task_ref, lambda: self._send(sending, task_ref))
         except trio.Cancelled:
-            if sighting.task_id and not detach:
+            if task_ref.task_id and not detach:
                 # Shielded, or the cancellation that brought us here would stop the request too.
                 with trio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(A2AError):
-                    await self.cancel(sighting.task_id)
+                    await self.cancel(task_ref.task_id)
             raise
 
     async def wait(self, task_id: str, *, max_wait: float | None = None) -> Task:
         """Return the task once it is finished or parked. Cancelling this call leaves the task alone."""
-        sighting = Sighting(task_id)
-        return await self._within(max_wait, sighting, lambda: self._wait(sighting))
+        task_ref = TaskRef(task_id)
+        return await self._within(max_wait, task_ref, lambda: self._wait(task_ref))
 
     def stream(
         self, content: Content | Message, **options: Unpack[MessageOptions]
@@ -176,12 +176,12 @@ class AgentHandle(ABC):
         return card
 
     async def _within(
-        self, max_wait: float | None, sighting: Sighting, settle: Callable[[], Awaitable[Task]]
+        self, max_wait: float | None, task_ref: TaskRef, settle: Callable[[], Awaitable[Task]]
     ) -> Task:
         max_wait = self._default_max_wait if max_wait is None else max_wait
         with trio.move_on_after(max_wait):
             return await settle()
-        raise StillWorking(sighting.task_id, sighting.context_id, max_wait)
+        raise StillWorking(task_ref.task_id, task_ref.context_id, max_wait)
 
     @property
     @abstractmethod
@@ -192,11 +192,11 @@ class AgentHandle(ABC):
         """Run an operation that has one response, and return that."""
 
     @abstractmethod
-    async def _send(self, sending: Outgoing, sighting: Sighting) -> Task:
+    async def _send(self, sending: Outgoing, task_ref: TaskRef) -> Task:
         """Send, and wait unless the request says not to. Learn the ids even if cancelled meanwhile."""
 
     @abstractmethod
-    async def _wait(self, sighting: Sighting) -> Task: ...
+    async def _wait(self, task_ref: TaskRef) -> Task: ...
 
     @abstractmethod
     def _stream(self, sending: Outgoing) -> AbstractAsyncContextManager[EventStream]: ...

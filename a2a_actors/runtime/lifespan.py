@@ -23,7 +23,6 @@ from ..webhooks.contract import PushSender
 from ..webhooks.sender import HttpPushSender
 from .embedded import Runtime
 from .service import Service
-from .traced import TracedService
 
 
 @asynccontextmanager
@@ -94,7 +93,7 @@ async def open_runtime(
                 with trio.CancelScope() as block:
                     if _is_sigterm_unclaimed():
                         await outer.start(_cancel_on_sigterm, block)
-                    yield Runtime(TracedService(system) if tracer else Service(system), Scope())
+                    yield Runtime(Service(system), Scope())
             finally:
                 leaving.set()
                 outer.cancel_scope.cancel()

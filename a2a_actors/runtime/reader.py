@@ -38,12 +38,10 @@ class BatchReader:
 
     def _wake(self) -> None:
         if self._waiting is not None:
-            self._waiting.give(None)
+            self._waiting.tell(None)
 
     async def receive(self) -> Batch | None:
         """The next batch, or None at the end. Raises if the stream was cut. Cancelling it loses nothing."""
-        if self._batch is None and not self._has_ended:
-            self._subscriber.tell(Flow.DRAINED)
         if self._batch is None and not self._has_ended:
             self._waiting = Promise()
             await self._waiting.wait()
@@ -52,6 +50,8 @@ class BatchReader:
         batch, self._batch = self._batch, None
         if batch is None and self._error is not None:
             raise copy.copy(self._error)
+        if not self._has_ended:
+            self._subscriber.tell(Flow.DRAINED)
         return batch
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ _LONGEST_EVENT_NUMBER = 18
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class Checks:
+class Validator:
     def __init__(self, card: AgentCard, limits: HandlerLimits) -> None:
         self._limits = limits
         modes = (*card.default_input_modes, *(mode for skill in card.skills for mode in skill.input_modes))

@@ -88,7 +88,7 @@ class BridgedRequest(Generic[T]):
     async def _forward(self, reader: BatchReader) -> None:
         while True:
             batch = None
-            with self._load.supervisor.deadline(self._heartbeat):
+            with self._load.supervisor.scope("heartbeat_interval", self._heartbeat):
                 if (batch := await reader.receive()) is None:
                     return
             await self._channel.put(batch)

@@ -56,7 +56,7 @@ class LoadShedder:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._max_lag = supervisor.limits.max_loop_lag
-        self._alarm = supervisor.alarm(self, None)
+        self._timer = supervisor.timer(self, None, "max_loop_lag")
         self._backlog = _Backlog(supervisor)
         self._is_ticking = self._is_rationing = False
         self._last_tick = self._last_busy_tick = self._last_refusal = -inf
@@ -101,4 +101,4 @@ class LoadShedder:
 
     def _start_tick(self) -> None:
         self._is_ticking, self._last_tick = True, self._supervisor.now()
-        self._alarm.set(_TICK * self._max_lag)
+        self._timer.set(_TICK * self._max_lag)

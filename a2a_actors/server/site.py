@@ -59,7 +59,7 @@ class Site:
         self._longest_first = sorted(self.mounts, key=lambda mount: -len(mount.prefix))
         self._is_signed = options.get("card_signer") is not None
         self._probes = {"/healthz": self._health, "/readyz": self._readiness}
-        self._are_stores_up, self._stores_checked = True, -inf
+        self._why_not_ready, self._readiness_checked = "", -inf
         self._pages = {
             **metrics_pages(options, policy, self._access),
             **inspector_pages(options, policy, self._access, self.mounts),
@@ -139,13 +139,14 @@ class Site:
         return text_response(200, "ok", NO_STORE)
 
     async def _readiness(self) -> Response:
-        if (now := self.load.supervisor.now()) - self._stores_checked >= _READINESS_MAX_AGE:
-            self._stores_checked = now
-            self._are_stores_up = all([await mount.service.is_store_up() for mount in self.mounts])
+        if (now := self.load.supervisor.now()) - self._readiness_checked >= _READINESS_MAX_AGE:
+            self._readiness_checked = now
+            reasons = [await mount.service.why_not_ready() for mount in self.mounts]
+            self._why_not_ready = next(filter(None, reasons), "")
         if any(mount.service.supervisor.stopping for mount in self.mounts):
             return text_response(503, "stopping", NO_STORE)
-        if not self._are_stores_up:
-            return text_response(503, "the store does not answer", NO_STORE)
+        if self._why_not_ready:
+            return text_response(503, self._why_not_ready, NO_STORE)
         return text_response(200, "ready", NO_STORE)
 
 

@@ -11,11 +11,17 @@ from ..actors.supervisor import logger
 from ..behaviour.agent import Agent
 from ..behaviour.registry import Behaviour
 from ..protocol.content import Content
-from ..protocol.types import Message, Task
+from ..protocol.ids import Scope
+from ..protocol.types import Message, Task, TaskState
 from ..runtime.lifespan import open_runtime
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+_WAITS_FOR_EVER = (
+    "The behaviour returned Wait() with no timeout, and converse has nobody to resume it. "
+    "Give it a timeout, or test it with open_runtime and runtime.resume."
+)
 
 
 def run_virtual(function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
@@ -37,7 +43,11 @@ def converse(agent: Agent | Behaviour, *messages: Content | Message, **runtime_o
         task_id = context_id = ""
         async with open_runtime(subject, **runtime_options) as runtime:
             for message in messages:
-                task = await runtime.send(message, task_id=task_id, context_id=context_id)
+                task = await runtime.send(message, task_id=task_id, context_id=context_id, wait=False)
+                stored = await runtime.service.at_rest(task.id, Scope())
+                if stored.state is TaskState.WORKING and stored.due_in is None:
+                    raise RuntimeError(_WAITS_FOR_EVER)
+                task = await runtime.wait(task.id)
                 if task.id in raised.by_task:
                     raise raised.by_task[task.id]
                 tasks.append(task)
@@ -46,7 +56,7 @@ def converse(agent: Agent | Behaviour, *messages: Content | Message, **runtime_o
 
     logger.addHandler(raised)
     try:
-        return trio.run(talk) if subject.repertoire.needs_host else run_virtual(talk)
+        return trio.run(talk) if subject.registry.needs_host else run_virtual(talk)
     finally:
         logger.removeHandler(raised)
 

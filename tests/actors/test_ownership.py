@@ -1,5 +1,6 @@
 """No mutable collection is shared: between actors, through messages, or at the top of a module."""
 
+import asyncio
 import collections
 import gc
 import importlib
@@ -7,48 +8,53 @@ import pkgutil
 import typing
 from enum import Enum
 
+import pytest
 import trio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 import a2a_actors
-from a2a_actors import Agent, MemoryStore, TaskPushNotificationConfig
+from a2a_actors import Agent, AsyncioRuntime, BlockingRuntime, MemoryStore, TaskPushNotificationConfig
 from a2a_actors.actors.actor import Actor, Promise
 from a2a_actors.actors.context import ContextMessage
-from a2a_actors.actors.directory import Directory
-from a2a_actors.actors.push.dispatcher import CourierMessage
-from a2a_actors.actors.push.slots import PushSlots
-from a2a_actors.actors.store.actor import StoreActor
-from a2a_actors.actors.store.leases import Replication
+from a2a_actors.actors.directory import DirectoryMessage
+from a2a_actors.actors.push.actor import PushMessage
+from a2a_actors.actors.push.delivery import Deliveries
+from a2a_actors.actors.push.dispatcher import DispatcherMessage
+from a2a_actors.actors.store.actor import StoreMessage
 from a2a_actors.actors.subscriber import Batch, SubscriberMessage
 from a2a_actors.actors.supervisor import Supervisor
-from a2a_actors.actors.system import System
-from a2a_actors.actors.task.messages import TaskMessage
-from a2a_actors.actors.task.runner import TurnRun
-from a2a_actors.actors.timers import AlarmClock
+from a2a_actors.actors.task.actor import TaskMessage
+from a2a_actors.actors.task.runner import TurnRunner
+from a2a_actors.actors.timers import TimerHeap
+from a2a_actors.portal import Portal
+from tests.actors.helpers import actors
 from tests.actors.push.test_push import Webhooks
-from tests.support import running
+from tests.support import agent_of, eventually, running
 
 MUTABLE = (list, dict, set, bytearray, collections.deque)
-OWNERS = (
-    Actor,
-    Supervisor,
-    AlarmClock,
-    Directory,
-    StoreActor,
-    Replication,
-    PushSlots,
-    MemoryStore,
-    System,
-    Agent,
-)
+OWNERS = (Actor, TurnRunner, Supervisor, TimerHeap, Deliveries, MemoryStore, Agent, Portal)
+HOOK = TaskPushNotificationConfig(url="https://hooks.test/")
+MESSAGES = {
+    kind
+    for union in (
+        TaskMessage,
+        DirectoryMessage,
+        StoreMessage,
+        ContextMessage,
+        SubscriberMessage,
+        DispatcherMessage,
+        PushMessage,
+    )
+    for kind in typing.get_args(union)
+}
 
 
-def collections_of(owner):
+def collections_of(owner, stop_at=OWNERS):
     """Every mutable collection that it reaches through our own objects without passing another owner."""
     found, seen, queue = {}, set(), [owner]
     while queue:
         for item in gc.get_referents(queue.pop()):
-            if id(item) in seen or isinstance(item, (*OWNERS, type, Enum, Promise)):
+            if id(item) in seen or isinstance(item, (*stop_at, type, Enum, Promise)):
                 continue
             seen.add(id(item))
             if isinstance(item, MUTABLE):
@@ -60,41 +66,73 @@ def collections_of(owner):
 
 def shared_collections(runtime):
     supervisor = runtime.service.supervisor
-    system = runtime.service.system
-    owners = [o for o in gc.get_objects() if isinstance(o, Actor) and o.supervisor is supervisor]
-    owners += [supervisor, system.directory, system.store, system.store.backend, system.push_slots]
-    owners.append(system.store.replication)
+    everything = gc.get_objects()
+    owners = [o for o in everything if isinstance(o, Actor | Deliveries) and o._supervisor is supervisor]
+    owners += [o for o in everything if isinstance(o, TurnRunner) and o.limits is supervisor.limits]
+    owners += [supervisor, runtime.service.system.store._store]
     holders, shared = {}, []
     for owner in owners:
         for key, collection in collections_of(owner).items():
             if holders.setdefault(key, (owner, collection))[0] is not owner:
                 shared.append((holders[key][0], owner, collection))
-    return {type(owner).__name__ for owner in owners}, shared
+    return owners, shared
 
 
-async def test_no_mutable_collection_has_two_owners(autojump_clock):
-    hook = TaskPushNotificationConfig(url="https://hooks.test/")
-    async with running(store=MemoryStore(shared=True), push_sender=Webhooks(takes=1)) as runtime:
-        await runtime.send("ask", metadata={"list": [1]})
-        tasks = [await runtime.send("stream 9 500", context_id="c", push=hook, wait=False) for _ in range(3)]
+def caller_on(loop, runtimes):
+    """An agent whose first turn calls the same runtime, and then waits with the second until it is cancelled."""
+    options = {"metadata": {"list": [1]}, "push": HOOK}
+
+    async def on_trio(turn):
+        await turn.status({"list": [1]})
+        await (runtimes[0].send("child", **options) if turn.text == "parent" else trio.sleep_forever())
+
+    async def on_asyncio(turn):
+        await turn.status({"list": [1]})
+        await (AsyncioRuntime(runtimes[0]).send("child", **options) if turn.text == "parent" else asyncio.sleep(99))
+
+    def in_thread(turn):
+        turn.status({"list": [1]})
+        BlockingRuntime(runtimes[0]).send("child", **options) if turn.text == "parent" else turn.sleep(99)
+
+    if loop == "asyncio":
+        return agent_of(on_asyncio, loop="asyncio")
+    return agent_of(on_trio if loop == "trio" else in_thread)
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio", "thread"])
+async def test_no_mutable_collection_has_two_owners(loop, monkeypatch):
+    runtimes, carried, tell = [], [], Actor.tell
+
+    def watched_tell(actor, message):
+        if isinstance(message, Struct):
+            carried.extend((message, each) for each in collections_of(message).values())
+        tell(actor, message)
+
+    monkeypatch.setattr(Actor, "tell", watched_tell)
+    options = {"store": MemoryStore(shared=True), "push_sender": Webhooks(takes=0.2), "limits": {"shutdown_grace": 0}}
+    async with running(caller_on(loop, runtimes), **options) as runtime:
+        runtimes.append(runtime)
+        sending = {"context_id": "c", "metadata": {"list": [1]}, "push": HOOK, "wait": False}
+        tasks = [await runtime.send("parent", **sending) for _ in range(3)]
         async with runtime.subscribe(tasks[0].id), runtime.subscribe(tasks[0].id):
-            await trio.sleep(2)
-            kinds, shared = shared_collections(runtime)
-            assert {"TaskActor", "ContextActor", "Subscriber", "PushActor", "Courier"} <= kinds
-            assert shared == []
+            await eventually(lambda: runtime.service.supervisor.turns_begun == 2 and actors(runtime, "push") == 4)
+            await trio.sleep(0.1)
+            owners, shared = shared_collections(runtime)
+            kinds = {type(owner).__name__ for owner in owners}
+            assert {"TaskActor", "ContextActor", "Subscriber", "PushActor", "Dispatcher", "TurnRunner"} <= kinds
+            assert (shared, carried) == ([], [])
 
             # The check does see a leak.
-            system = runtime.service.system
-            turn = next(o for o in gc.get_objects() if isinstance(o, TurnRun) and o.limits is system.limits)
-            turn.leak = system.directory._busy_tasks
+            runner = next(owner for owner in owners if isinstance(owner, TurnRunner))
+            runner.leak = runtime.service.system.directory._tasks
             assert shared_collections(runtime)[1]
 
 
-def test_messages_are_frozen():
-    for union in (TaskMessage, ContextMessage, SubscriberMessage, CourierMessage):
-        for kind in typing.get_args(union):
-            is_frozen = issubclass(kind, Struct) and kind.__struct_config__.frozen
-            assert is_frozen or issubclass(kind, Enum) or kind is Batch, kind
+def test_messages_are_frozen_and_declare_nothing_mutable():
+    for kind in MESSAGES - {Batch, bool}:
+        if not issubclass(kind, Enum):
+            assert kind.__struct_config__.frozen, kind
+            assert not {typing.get_origin(f.type) or f.type for f in structs.fields(kind)} & {*MUTABLE}, kind
 
 
 def test_no_module_holds_a_mutable_collection():

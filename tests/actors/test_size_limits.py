@@ -15,8 +15,8 @@ from a2a_actors import (
     Unavailable,
 )
 from a2a_actors.protocol.requests import Operation, SubscribeToTaskRequest
-from a2a_actors.runtime.caller import Call
 from a2a_actors.runtime.reader import BatchReader
+from a2a_actors.runtime.request_context import RequestContext
 from tests.actors.helpers import actors
 from tests.support import running
 
@@ -170,7 +170,7 @@ async def test_subscribe_replay_limit_pages_a_long_replay(autojump_clock):
         task = await runtime.send("stream 2500")
         request = SubscribeToTaskRequest(id=task.id)
         reader = BatchReader(
-            await runtime.service.handle(Operation.SUBSCRIBE, request, Call(last_event_id="2"))
+            await runtime.service.handle(Operation.SUBSCRIBE, request, RequestContext(last_event_id="2"))
         )
         sizes = []
         while batch := await reader.receive():

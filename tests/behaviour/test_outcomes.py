@@ -10,7 +10,7 @@ import trio
 from a2a_actors import Ask, Done, Fail, NeedAuth, Part, Reject, Reply, TaskState, Turn, UnsupportedOperation
 from a2a_actors.protocol import codec
 from a2a_actors.protocol.requests import Operation, SendMessageRequest
-from a2a_actors.runtime.caller import Call
+from a2a_actors.runtime.request_context import RequestContext
 from a2a_actors.stores.memory import MemoryStore
 from tests.support import agent_of, running
 
@@ -86,7 +86,7 @@ async def test_reply_is_a_bare_message_only_for_a_blocking_send_with_no_output(t
     request = {"message": message, "configuration": {"returnImmediately": text == "now"}}
     async with running(behaviour) as runtime:
         response = await runtime.service.handle(
-            Operation.SEND, codec.convert(request, SendMessageRequest), Call()
+            Operation.SEND, codec.convert(request, SendMessageRequest), RequestContext()
         )
     assert list(json.loads(response)) == [shape]
 

@@ -24,7 +24,7 @@ from a2a_actors import (
     connect,
 )
 from a2a_actors.protocol.requests import Operation
-from a2a_actors.runtime.caller import Call
+from a2a_actors.runtime.request_context import RequestContext
 from a2a_actors.testing import WebhookRecorder
 from tests.support import HEADERS, agent_of, eventually, probe, running, served, server_process
 
@@ -245,7 +245,7 @@ def test_under_asgi_the_hosts_span_comes_between(spans):
 
 
 async def test_a_tracestate_with_a_line_break_is_dropped_unquoted(spans, caplog):
-    call = Call(trace=(("traceparent", TRACEPARENT), ("tracestate", "a\nforged")))
+    call = RequestContext(trace=(("traceparent", TRACEPARENT), ("tracestate", "a\nforged")))
     async with running(tracing=spans.provider) as runtime:
         await runtime.service.handle(Operation.LIST, Operation.LIST.request_type(), call)
     assert (spans.one("ListTasks").context.trace_id, caplog.text) == (TRACE, "")

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from a2a_actors.protocol.codec import decode, encode
-from a2a_actors.protocol.log import ChunkEntry, StatusEntry, TaskLog, encode_events, encode_task
+from a2a_actors.protocol.log import ChunkEntry, StatusEntry, TaskLog, encode_events, encode_task, Fold
 from a2a_actors.protocol.types import Event, Part, Task, TaskState
 
 RECEIVED = b'{"messageId":"m","role":"ROLE_USER","parts":[{"text":"hi"}]}'
@@ -44,3 +44,25 @@ def test_history_has_messages_and_questions_but_no_progress_notes():
         return [m.text for m in decode(encode_task(TaskLog("t", "c", entries), length), Task).history]
 
     assert [history(length) for length in (None, 5, 1, 0)] == [["hi", "?"], ["hi", "?"], ["?"], []]
+
+
+IDS = st.sampled_from([b'"a"', b'"b"'])
+CONTENTS = st.sampled_from([b'""', b'"x"', b'"y\\n"', b'{"data":1}'])
+HEADERS = st.sampled_from([b"", b"", b'"metadata":{"k":1},', b'"metadata":{"j":2},'])
+ENTRIES = st.builds(ChunkEntry, IDS, CONTENTS, st.booleans(), st.booleans(), HEADERS) | st.builds(
+    StatusEntry,
+    st.sampled_from([TaskState.WORKING, TaskState.INPUT_REQUIRED]),
+    st.integers(0, 99),
+    st.sampled_from([b"", b'"said"']),
+    st.sampled_from([b"", b"", b'{"messageId":"m"}']),
+    metadata=st.sampled_from([b"", b"", b'{"k":1}', b'{"k":2}']),
+)
+
+
+@given(st.lists(st.lists(ENTRIES, max_size=12), max_size=5))
+def test_a_fold_adds_up_to_the_same_task_however_often_it_is_read(batches):
+    fold, whole = Fold(), []
+    for batch in ([StatusEntry(TaskState.SUBMITTED, 0)], *batches):
+        fold.extend(batch)
+        whole += batch
+        assert encode_task(TaskLog("t", "c", fold.entries())) == encode_task(TaskLog("t", "c", whole))

@@ -1,6 +1,6 @@
 """The reference model: what the store holds, who ran what, and what may follow from that.
 
-It shares no logic with the actors. Each write, run and sighting is judged at the instant it happens.
+It shares no logic with the actors. Each write, run and task_ref is judged at the instant it happens.
 """
 
 from dataclasses import dataclass, field

@@ -5,14 +5,14 @@ import subprocess
 import sys
 
 import pytest
+from msgspec import structs
 
 from a2a_actors.actors.context import ContextActor
-from a2a_actors.actors.directory import Directory
-from a2a_actors.actors.push.dispatcher import Courier
+from a2a_actors.actors.push.dispatcher import Dispatcher
 from a2a_actors.actors.subscriber import Batch, Flow, Subscriber
 from a2a_actors.actors.task.actor import TaskActor
-from a2a_actors.actors.task.log import Journal
-from a2a_actors.actors.task.machine import Turns
+from a2a_actors.actors.task.log import BufferedLog
+from a2a_actors.actors.task.machine import TaskMachine
 from a2a_actors.protocol.log import TaskLog, encode_events, state_of
 from tests.simulation.world import simulate
 from tests.support import ROOT
@@ -45,17 +45,17 @@ def lose_a_wake_up(patch):
 
 
 def publish_before_storing(patch):
-    take_commit = TaskActor.take_commit
+    after_messages = TaskActor._after_messages
 
     def eagerly(self):
-        commit = take_commit(self)
-        if commit and commit.entries and commit.after and self._audience:
-            events = encode_events(TaskLog(commit.task_id, commit.context_id, commit.entries))
-            for subscriber in tuple(self._audience._subscribers):
-                subscriber.tell(Batch(commit.after + 1, tuple(events), state_of(commit.entries)))
-        return commit
+        log = self._machine and self._machine.log
+        if log and log.pending and log.entries and self._fanout:
+            events = encode_events(TaskLog(log.task_id, log.context_id, log.pending))
+            for subscriber in self._fanout.subscribers:
+                subscriber.tell(Batch(len(log.entries) + 1, tuple(events), state_of(log.pending)))
+        after_messages(self)
 
-    patch(TaskActor, "take_commit", eagerly)
+    patch(TaskActor, "_after_messages", eagerly)
 
 
 def leak_the_context_lock(patch):
@@ -65,12 +65,12 @@ def leak_the_context_lock(patch):
 
 
 def run_an_interrupted_turn_again(patch):
-    recover = Turns._recover
-    patch(Turns, "_recover", lambda self, is_ours: recover(self, True))
+    recover = TaskMachine._recover
+    patch(TaskMachine, "_recover", lambda self, is_ours: recover(self, True))
 
 
 def resend_a_commit_that_landed_unseen(patch):
-    absorb = Journal.absorb
+    absorb = BufferedLog.absorb
 
     def keeping_all(self, stored):
         pending, change = list(self.pending), self.change
@@ -78,22 +78,21 @@ def resend_a_commit_that_landed_unseen(patch):
         if pending and not change:
             self.pending[:] = pending
 
-    patch(Journal, "absorb", keeping_all)
+    patch(BufferedLog, "absorb", keeping_all)
 
 
 def skip_the_snapshot_for_a_webhook(patch):
     """After a failed delivery it goes on with the next event."""
-    notification = Courier._notification
+    notification = Dispatcher._notification
 
-    def skipping(self, request):
-        position = request.position + request.has_missed
-        return notification(self, type(request)(request.promise, position, False, request.version))
+    def skipping(self, webhook):
+        position = webhook.position + webhook.has_missed
+        return notification(self, structs.replace(webhook, position=position, has_missed=False))
 
-    patch(Courier, "_notification", skipping)
+    patch(Dispatcher, "_notification", skipping)
 
 
 def leak_a_finished_task(patch):
-    patch(Directory, "task_has_stopped", lambda self, actor: None)
     patch(TaskActor, "_exit", lambda self: None)
 
 

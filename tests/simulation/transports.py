@@ -10,8 +10,8 @@ from msgspec.json import decode, encode
 
 from a2a_actors.protocol import codec
 from a2a_actors.protocol.errors import CODES
-from a2a_actors.runtime.caller import Call
 from a2a_actors.runtime.reader import BatchReader
+from a2a_actors.runtime.request_context import RequestContext
 from a2a_actors.server.http.connection import Connection
 from a2a_actors.server.http.transport import Transport
 
@@ -21,7 +21,7 @@ _EVENT = re.compile(rb"(?:id: (\d+)\n)?data: (.*)\n\n")
 
 async def call_service(replica, operation, params, tenant, key, after):
     request = codec.convert(params, operation.request_type)
-    call = Call(idempotency_key=key, last_event_id=after, tenant=tenant)
+    call = RequestContext(idempotency_key=key, last_event_id=after, tenant=tenant)
     result = await replica.service.handle(operation, request, call)
     return decode(result) if isinstance(result, bytes) else ServiceStream(BatchReader(result))
 

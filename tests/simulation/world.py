@@ -18,7 +18,7 @@ from trio._core import _run as scheduler  # trio has no public way to seed it
 
 from a2a_actors.actors.supervisor import Supervisor, logger
 from a2a_actors.actors.system import System
-from a2a_actors.actors.task import fanout as audience
+from a2a_actors.actors.task import fanout
 from a2a_actors.protocol import ids
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.runtime.embedded import Runtime
@@ -53,7 +53,7 @@ def _seeded(world):
         patch.multiple(scheduler, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(world.seed)),
         patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
         patch.object(ids, "time", SimpleNamespace(time_ns=lambda: 0)),
-        patch.object(audience, "_STRIDE", world.random.choice((1, 512))),  # so that two are a crowd
+        patch.object(fanout, "_STRIDE", world.random.choice((1, 512))),  # so that two are a crowd
         patch.multiple(logger, handlers=[CrashWatch(world)], propagate=False),
     ):
         yield
@@ -145,7 +145,7 @@ class Replica:
         left = self.system.statistics()
         counts = {**left.actors, "context": 0, "turns": left.turns, "connections": left.connections}
         # An idle actor may outlive its task, if another runtime finishes that.
-        counts["task"] = len(self.system.directory.busy_tasks())
+        counts["task"] = len(self.system.directory._busy)
         return {kind: count for kind, count in counts.items() if count}
 
 

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from a2a_actors import AgentConfig, TaskPushNotificationConfig, TaskState, connect
+from a2a_actors import AgentConfig, TaskPushNotificationConfig, TaskState, connect, Wait
 from a2a_actors.testing import FakeAgent, WebhookRecorder, converse
 from tests.support import probe, running
 
@@ -46,3 +46,12 @@ async def test_a_recorder_can_fail_first(autojump_clock):
         await runtime.send("quit", push=TaskPushNotificationConfig(url="https://hooks.test"))
         await webhooks.wait_state(TaskState.COMPLETED)
     assert len(webhooks.requests) == len(webhooks.events) + 1
+
+
+def test_converse_stops_at_a_wait_that_nobody_will_end():
+    async def behaviour(turn):
+        return Wait(timeout=float(turn.text) if turn.text else None)
+
+    with pytest.raises(RuntimeError, match="no timeout"):
+        converse(behaviour, "")
+    assert "timed out" in converse(behaviour, "60")[0].text

@@ -1,208 +1,204 @@
 """The push actor: one config's position in a task's log, and its deliveries, one at a time.
 
-It holds a trio task only while it delivers. Nothing waits for it.
+It tells its dispatcher where it stands after each delivery and each backoff. It holds a trio task only while
+there is something to send, and nothing waits for it.
 """
 
 from enum import Enum, auto
 from math import inf
-from typing import TYPE_CHECKING, assert_never, final
+from typing import TypeAlias, assert_never, final
 
 import trio
 from msgspec import Struct
 
+from ...protocol.log import TaskLog
 from ...stores.contract import PushEntry
 from ...webhooks.address_policy import parse_target
-from ...webhooks.contract import PushRequest, WebhookRefused
 from ...webhooks.registration import decode_registration
 from ..actor import Actor, Promise
-from ..logs import ids
-from ..supervisor import logger
-from ..timers import Recipient
+from ..logs import log_ids
+from ..messages import Address, Describe, Node, Request, Stop
+from ..supervisor import Supervisor, logger
+from .delivery import Deliveries, Delivery, Result
 
-if TYPE_CHECKING:
-    from ..system import System
-
-_GONE = 410
-_WORTH_ANOTHER_ATTEMPT = (408, 425, 429)
-# Between the three attempts of one delivery, as shares of `push_delivery_timeout`.
-_RETRY_SHARES = (0.05, 0.15)
 _FIRST_BACKOFF = 1
 _LONGEST_BACKOFF = 900
 
 
+@final
 class Notification(Struct, frozen=True):
     event: int
     body: bytes
     deadline: float
     resting_for: float  # how long the task has had no turn
+    last_event: int
+
+
+class Pause(Enum):
+    NOTHING_TO_SEND = auto()
+    BACKOFF_OVER = auto()
 
 
 @final
-class Next(Struct, frozen=True):
-    """Asks for what follows `position`. The answer is None if there is nothing to send now."""
+class _Delivered(Request, frozen=True):
+    """From its job, which is answered with the next Delivery, or with None."""
 
-    promise: Promise[Notification | None]
+    result: Result
+
+
+PushMessage: TypeAlias = Notification | Pause | _Delivered | Describe | Stop
+
+
+@final
+class Report(Struct, frozen=True):
+    """To the dispatcher. Unless it is backing off, the actor waits for a Notification or NOTHING_TO_SEND."""
+
+    pusher: Address
+    config_id: str
     position: int
     has_missed: bool
-    version: str
+    retry_at: float = inf
+    is_gone: bool = False  # the webhook answered 410
 
 
-@final
-class Gone(Struct, frozen=True):
-    entry: PushEntry
-
-
-class Nudge(Enum):
-    MORE = auto()  # there may be something to send
-    BACKOFF_OVER = auto()
-    STOP = auto()
-
-
-class Rested(Enum):
-    RESTED = auto()
-
-
-class PushActor(Actor[Nudge]):
+class PushActor(Actor[PushMessage]):
     __slots__ = (
-        "_alarm",
         "_backoff",
-        "_courier",
+        "_config_id",
+        "_deliveries",
+        "_dispatcher",
         "_has_missed",
         "_host",
-        "_ids",
+        "_job",
+        "_next",
+        "_position",
         "_registration",
-        "_scope",
-        "_system",
-        "entry",
-        "position",
+        "_sending",
+        "_task",
+        "_timer",
     )
 
     kind = "push"
 
     def __init__(
-        self, system: "System", courier: Recipient, task_ids: tuple[str, str], entry: PushEntry
+        self,
+        supervisor: Supervisor,
+        dispatcher: Address,
+        deliveries: Deliveries,
+        task: TaskLog,
+        entry: PushEntry,
     ) -> None:
-        super().__init__(system.supervisor)
-        self._system = system
-        self._courier = courier
-        self._ids = task_ids  # of the task and its context
-        self.entry = entry
-        self.position = entry.position
+        super().__init__(supervisor)
+        self._dispatcher = dispatcher
+        self._deliveries = deliveries
+        self._task = task  # for its ids
+        self._config_id = entry.id
+        self._position = entry.position
         self._registration = decode_registration(entry.config)
         self._host = parse_target(self._registration.config.url).host
         self._has_missed = False
         self._backoff = 0.0
-        self._alarm = self.supervisor.alarm(self, Nudge.BACKOFF_OVER)
-        self._scope: trio.CancelScope | None = None
+        self._timer = supervisor.timer(self, Pause.BACKOFF_OVER, "retry", task.task_id)
+        self._job: trio.CancelScope | None = None
+        self._sending: Notification | None = None  # the latest
+        self._next: Address | None = None  # the job, while it waits for its next delivery
 
-    @property
-    def is_delivering(self) -> bool:
-        return self._scope is not None
-
-    @property
-    def retry_at(self) -> float:
-        return self._alarm.due
-
-    def _receive(self, message: Nudge) -> None:
-        if message is Nudge.MORE or message is Nudge.BACKOFF_OVER:
-            if self._scope is None and self._alarm.due == inf:
-                self._scope = trio.CancelScope()
-                self.supervisor.spawn(self._deliver_all, self._scope)
-        elif message is Nudge.STOP:
+    def _receive(self, message: PushMessage) -> None:
+        if type(message) is Notification:
+            self._send(message)
+        elif type(message) is _Delivered:
+            self._next = message.reply
+            self._record(message.result)
+        elif message is Pause.NOTHING_TO_SEND:
+            self._end_job()
+        elif message is Pause.BACKOFF_OVER:
+            self._report()
+        elif type(message) is Describe:
+            message.reply.tell(self._describe())
+        elif isinstance(message, Stop):
             self._stop()
-            self._alarm.close()
-            if self._scope is not None:
-                self._scope.cancel()
+            self._timer.close()
+            self._end_job()
         else:
             assert_never(message)
 
-    async def _deliver_all(self, scope: trio.CancelScope) -> None:
-        try:
-            with scope:
-                while not self._stopped and (notification := await self._next()):
-                    outcome = await self._deliver(notification)
-                    self.supervisor.count("push", outcome)
-                    if not self._record(outcome, notification):
-                        break
-        finally:
-            self._scope = None
-            self._courier.tell(Rested.RESTED)
+    def _receive_late(self, message: PushMessage) -> None:
+        if isinstance(message, Request):
+            message.reply.tell(None)
 
-    async def _next(self) -> Notification | None:
-        request = Next(Promise(), self.position, self._has_missed, self._registration.version)
-        self._courier.tell(request)
-        return await request.promise.wait()
+    _receive_after_shutdown = _receive_late
 
-    def _record(self, outcome: str, notification: Notification) -> bool:
-        """Returns whether to go on at once."""
-        self._has_missed = outcome != "delivered"
-        # Or dead webhooks would all queue for ever, and stay in memory, once they outnumber their slots.
-        backs_off = outcome != "skipped" or self._is_failing(notification)
-        if outcome == "delivered":
-            self.position, self._backoff = notification.event, 0
-        elif outcome == "gone":
-            self._courier.tell(Gone(self.entry))
-        elif backs_off:
+    def _crashed(self, message: PushMessage | None) -> None:
+        self._has_missed = True
+        self._back_off(_LONGEST_BACKOFF)
+
+    def _send(self, notification: Notification) -> None:
+        self._sending = notification
+        request = self._registration.request(notification.event, notification.body)
+        delivery = Delivery(
+            self._task.task_id, self._host, request, notification.deadline, self._is_failing, self._has_missed
+        )
+        if self._next is None:
+            self._job = trio.CancelScope()
+            self._supervisor.spawn(_deliver_all, self, self._deliveries, self._job, [delivery])
+        else:
+            self._next.tell(delivery)
+            self._next = None
+
+    def _end_job(self) -> None:
+        if self._next is not None:
+            self._next.tell(None)
+        elif self._job is not None:
+            self._job.cancel()
+        self._job = self._next = None
+
+    @property
+    def _is_failing(self) -> bool:
+        assert self._sending is not None
+        return self._backoff > 0 or self._sending.resting_for > self._supervisor.limits.push_delivery_budget
+
+    def _record(self, result: Result) -> None:
+        assert self._sending is not None
+        self._supervisor.count("push", result.outcome)
+        self._has_missed = result.outcome != "delivered"
+        if result.problem and not self._backoff:
+            ids = log_ids(self._task.task_id, self._task.context_id)
+            text = "A webhook of task %s at %s failed: %s."
+            logger.warning(text, ids["task_id"], self._host, result.problem, extra=ids)
+        if result.outcome == "delivered":
+            self._position, self._backoff = self._sending.event, 0
+            self._report()
+        elif result.outcome == "gone" or (result.outcome == "skipped" and not self._is_failing):
+            self._report(is_gone=result.outcome == "gone")
+        else:
+            # Back off after a skip too. Otherwise dead webhooks retry at once and never free their slots.
             # The task's age carries the backoff across restarts, with nothing to store.
-            doubled = max(2 * self._backoff, notification.resting_for / 2, _FIRST_BACKOFF)
-            self._backoff = min(doubled, _LONGEST_BACKOFF)
-            self._alarm.set(self._backoff)
-        return outcome == "delivered" or not backs_off
+            self._back_off(max(2 * self._backoff, self._sending.resting_for / 2, _FIRST_BACKOFF))
 
-    def _is_failing(self, notification: Notification) -> bool:
-        return self._backoff > 0 or notification.resting_for > self._system.limits.push_delivery_budget
+    def _back_off(self, seconds: float) -> None:
+        self._backoff = min(seconds, _LONGEST_BACKOFF)
+        self._timer.set(self._backoff)
+        self._end_job()
+        self._report()
 
-    async def _deliver(self, notification: Notification) -> str:
-        system, now = self._system, self.supervisor.now
-        timeout = system.limits.push_delivery_timeout
-        delays = getattr(system.push_sender, "retry_delays", None)
-        if delays is None:
-            delays = [timeout * share for share in _RETRY_SHARES]
-        held: list[tuple[str, bool]] = []
-        has_had_its_time = False
-        try:
-            with self.supervisor.deadline(notification.deadline - now()) as scope:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                is_failing = self._is_failing(notification)
-                await system.push_slots.acquire(self._host, is_failing=is_failing, held=held)
-                started = now()
-                # One that the budget cuts short is not to blame, unless that keeps happening.
-                has_had_its_time = started + timeout <= scope.deadline or self._has_missed
-                scope.deadline = min(started + timeout, scope.deadline)
-                request = self._registration.request(notification.event, notification.body)
-                outcome = await self._attempts(request, delays)
-                self.supervisor.observe("push", outcome, now() - started)
-                return outcome
-        finally:
-            system.push_slots.release(held)
-        if not has_had_its_time:
-            return "skipped"
-        self._report("no answer in time")
-        return "timeout_truncated" if sum(delays) >= timeout else "timeout"
+    def _report(self, *, is_gone: bool = False) -> None:
+        self._dispatcher.tell(
+            Report(self, self._config_id, self._position, self._has_missed, self._timer.deadline, is_gone)
+        )
 
-    async def _attempts(self, request: PushRequest, delays: list[float]) -> str:
-        for delay in (*delays, None):
-            try:
-                status = await self._system.push_sender.send(request)
-            except Exception as error:
-                # Only its kind: the text may quote the URL or a header.
-                problem, may_pass = type(error).__name__, not isinstance(error, WebhookRefused)
-            else:
-                if 200 <= status < 300:
-                    await trio.lowlevel.cancel_shielded_checkpoint()  # in case the sender never yields
-                    return "delivered"
-                if status == _GONE:
-                    return "gone"
-                problem, may_pass = f"status {status}", status >= 500 or status in _WORTH_ANOTHER_ATTEMPT
-            if delay is None or not may_pass:
-                break
-            await trio.sleep(delay)
-        self._report(problem)
-        return "failed"
+    def _describe(self) -> Node:
+        """By id, since a webhook's URL may hold a secret."""
+        behind = 0 if self._sending is None else max(self._sending.last_event - self._position, 0)
+        detail = "delivering" if self._job else f"at event {self._position}"
+        return Node(self.kind, self._config_id, detail, behind, self._timer.describe())
 
-    def _report(self, problem: str) -> None:
-        if not self._backoff:
-            own = ids(*self._ids)
-            logger.warning(
-                "A webhook of task %s at %s failed: %s.", own["task_id"], self._host, problem, extra=own
-            )
+
+async def _deliver_all(
+    pusher: Address, deliveries: Deliveries, scope: trio.CancelScope, first: list[Delivery]
+) -> None:
+    delivery: Delivery | None = first.pop()  # in a list, so that the task's arguments do not keep it alive
+    with scope:
+        while delivery is not None:
+            reply: Promise[Delivery | None] = Promise()
+            pusher.tell(_Delivered(reply, await deliveries.deliver(delivery)))
+            delivery = await reply.wait()

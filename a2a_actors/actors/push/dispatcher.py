@@ -2,29 +2,29 @@
 
 Only the runtime that holds the lease delivers. The lease is released, and positions are saved with it, when
 the task has no turn and no delivery is due soon; the store then says when one is. So after a crash a webhook
-may hear again of what it had, and never hears less. The courier holds a trio task only to visit the store.
+may hear again of what it had, and never hears less.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, TypeAlias, assert_never, final
+from typing import TypeAlias, assert_never, final
 
 from msgspec import Struct, structs
 
 from ...protocol import v03
 from ...protocol.card import PROTOCOL_VERSION
-from ...protocol.errors import Unavailable
 from ...protocol.lifecycle import Phase
 from ...protocol.log import Entry, TaskLog
-from ...stores.contract import PushEntry, PushLease
+from ...stores.contract import PushEntry, PushLease, Store
+from ...webhooks.registration import decode_registration
 from ..actor import Actor
-from ..task.messages import DropWebhook, Signal
-from ..timers import Recipient
-from .actor import Gone, Next, Notification, Nudge, PushActor, Rested
+from ..messages import Address, Describe, DropWebhook, LeasePush, Node, Query, Shutdown, Stop, StoreFailed
+from ..supervisor import Supervisor
+from .actor import Notification, Pause, PushActor, Report
+from .delivery import Deliveries
 from .feed import PushFeed
-
-if TYPE_CHECKING:
-    from ..system import System
 
 _RETRY_FOR = 24 * 3600
 _AFTER_STORE_FAILURE = 1
@@ -37,268 +37,328 @@ _NEVER = 1e9
 
 @final
 class Progress(Struct, frozen=True):
+    """From the task: what it has stored since the last of these."""
+
     entries: tuple[Entry, ...]
     phase: Phase
     updated: int
     push_revision: int
 
 
-class _Standing(Enum):
-    """With the store. As a message, it is the courier's next one."""
+@final
+class DispatcherStopped(Struct, frozen=True):
+    """To the task, which starts another dispatcher if it has sent news that came too late for this one."""
 
-    DUE = auto()  # to take or renew the lease
-    VISITING = auto()
-    HOLDING = auto()
-    REFUSED = auto()  # another runtime has the lease, or the task is gone
-    FAILED = auto()
-    RELEASED = auto()
+    updates: int  # how many Progress messages it handled
+    last_event: int
 
 
-CourierMessage: TypeAlias = Progress | Next | Rested | Gone | DropWebhook | _Standing | Signal
+@final
+class _Configs(Struct, frozen=True):
+    entries: tuple[PushEntry, ...]
 
 
-class Courier(Actor[CourierMessage]):
+@final
+class _Renew(Struct, frozen=True):
+    pass
+
+
+class _Lease(Enum):
+    HELD = auto()
+    REFUSED = auto()  # another runtime has it, or the task is gone
+    UNKNOWN = auto()  # the store has failed
+    # One of these calls to the store is under way.
+    TAKING = auto()
+    READING_CONFIGS = auto()
+    RELEASING = auto()
+
+
+class _Webhook(Struct):
+    """A config, and what its actor last reported."""
+
+    entry: PushEntry
+    actor: Address
+    is_legacy: bool
+    position: int
+    has_missed: bool = False
+    retry_at: float = inf
+    is_delivering: bool = False
+
+
+# A bool is the store's answer to LeasePush.
+DispatcherMessage: TypeAlias = (
+    Progress | Report | DropWebhook | bool | _Configs | StoreFailed | _Renew | Describe | Shutdown | Stop
+)
+
+
+class Dispatcher(Actor[DispatcherMessage]):
     kind = "courier"
 
-    def __init__(self, system: "System", task: Recipient, earlier: TaskLog) -> None:
-        super().__init__(system.supervisor)
-        self._system = system
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        store: Address,
+        deliveries: Deliveries,
+        wall_clock: Callable[[], int],
+        is_shared: bool,
+        task: Address,
+        earlier: TaskLog,
+    ) -> None:
+        super().__init__(supervisor)
+        self._store = store
+        self._deliveries = deliveries
+        self._wall_clock = wall_clock
+        self._is_shared = is_shared
         self._task = task
-        self._task_id = earlier.task_id
-        self._ids = earlier.task_id, earlier.context_id
-        self._feed = PushFeed(earlier, system.limits)
+        self._ids = TaskLog(earlier.task_id, earlier.context_id, ())
+        self._feed = PushFeed(earlier, supervisor.limits)
         self._first_known = self._feed.last_event
+        self._updates = 0
         self._phase = Phase.QUEUED
         self._updated_at = -inf
 
-        self._standing = _Standing.DUE
-        self._held_until = -inf
-        self._next_visit = self.supervisor.alarm(self, _Standing.DUE)
+        self._lease = _Lease.UNKNOWN
+        self._held_until = self._asked_until = -inf
+        self._renewal = supervisor.timer(self, _Renew(), "lease_duration", earlier.task_id)
+        self._must_renew = True
         self._is_leaving = False
 
-        self._pushers: dict[str, PushActor] = {}
+        self._webhooks: dict[str, _Webhook] = {}
         self._revision = 0
         self._has_old_configs = True
         self._dropped: set[str] = set()  # since the last read of the configs began
         self._left_off: dict[str, PushEntry] = {}  # where dropped configs had got to, until the next read
         self._gone: set[PushEntry] = set()  # answered 410, and not yet deleted from the store
+        # As things stood when the call that is under way began.
+        self._gone_before: frozenset[PushEntry] = frozenset()
+        self._advances_before: dict[Address, tuple[str, int]] = {}
+        self._last_event_before = 0
 
-    @property
-    def last_event(self) -> int:
-        return self._feed.last_event
-
-    def _receive(self, message: CourierMessage) -> None:
-        if type(message) is Next:
-            message.promise.give(self._notification(message))
-            return
-        if type(message) is Progress:
+    def _receive(self, message: DispatcherMessage) -> None:
+        if type(message) is Report:
+            self._on_report(message)
+        elif type(message) is Progress:
             self._on_progress(message)
-        elif isinstance(message, _Standing):
-            self._standing = message
-        elif type(message) is Gone:
-            self._gone.add(PushEntry(message.entry.id, message.entry.config))
-            self._drop(message.entry.id)
+        elif type(message) is bool:
+            self._on_lease(message)
+        elif type(message) is _Configs:
+            self._on_configs(message.entries)
+        elif type(message) is StoreFailed:
+            self._has_old_configs |= self._lease is _Lease.READING_CONFIGS
+            self._lease, self._must_renew = _Lease.UNKNOWN, False
+            self._renewal.set(_AFTER_STORE_FAILURE)
+        elif type(message) is _Renew:
+            self._must_renew = True
         elif type(message) is DropWebhook:
             self._drop(message.config_id)
-        elif message is Signal.HAND_OVER:
+        elif type(message) is Describe:
+            pushers = tuple(webhook.actor for webhook in self._webhooks.values())
+            message.reply.tell(Node("dispatcher", deadline=self._renewal.describe(), children=(pushers,)))
+        elif type(message) is Shutdown:
             self._is_leaving = True
-        elif isinstance(message, Signal):
+        elif isinstance(message, Stop):
             self._exit()
-            return
-        elif message is not Rested.RESTED:
+        else:
             assert_never(message)
-        self._step()
 
-    def _receive_late(self, message: CourierMessage) -> None:
-        if type(message) is Next:
-            message.promise.give(None)
-
-    def _crashed(self, message: CourierMessage) -> None:
-        self._receive_late(message)
-        self._exit()
-
-    def _step(self) -> None:
-        standing = self._standing
-        if standing is _Standing.DUE or (standing is _Standing.HOLDING and self._needs_configs()):
-            self._standing, renew_at = _Standing.VISITING, self._next_visit.due
-            self._next_visit.clear()  # one visit at a time
-            self.supervisor.spawn(self._visit_store, standing is _Standing.DUE, renew_at)
-        elif standing is _Standing.RELEASED or (
-            self._is_leaving and standing in (_Standing.REFUSED, _Standing.FAILED)
-        ):
+    def _after_messages(self) -> None:
+        lease = self._lease
+        if lease in (_Lease.TAKING, _Lease.READING_CONFIGS, _Lease.RELEASING):
+            return
+        if self._must_renew:
+            self._take_lease()
+        elif lease is _Lease.HELD:
+            if self._has_old_configs or self._may_release():  # configs are checked again before a release
+                self._read_configs()
+        elif self._is_leaving:
             self._exit()
-        elif standing is _Standing.REFUSED:
+        elif lease is _Lease.REFUSED:
             # The holder may leave without having seen the latest events, and put them off for a long while.
-            has_news = self._phase < Phase.RESTING or self.last_event > self._first_known
-            if not (has_news and self._system.store.shared):
+            has_news = self._phase < Phase.RESTING or self._feed.last_event > self._first_known
+            if not (has_news and self._is_shared):
                 self._exit()
+
+    def _crashed(self, message: DispatcherMessage | None) -> None:
+        self._updates = -1  # no successor, which would only crash in the same way
+        self._exit()
 
     def _exit(self) -> None:
         self._stop()
-        self._next_visit.close()
+        self._renewal.close()
         self._drop_all()
-        self._task.tell(Signal.WEBHOOKS_DONE)
+        self._task.tell(DispatcherStopped(self._updates, self._feed.last_event))
 
     # Deliveries.
 
     def _on_progress(self, progress: Progress) -> None:
-        now = self.supervisor.now()
+        now = self._supervisor.now()
+        self._updates += 1
         if progress.entries:
             self._feed.extend(progress.entries, now)
         if progress.entries or self._updated_at == -inf:
-            self._updated_at = now - max(self._system.wall_clock() - progress.updated, 0) / 1e6
+            self._updated_at = now - max(self._wall_clock() - progress.updated, 0) / 1e6
         self._phase = progress.phase
         if progress.push_revision != self._revision:
             self._revision, self._has_old_configs = progress.push_revision, True
-        self._nudge()
+        self._dispatch_all()
 
-    def _nudge(self) -> None:
-        if self._holds_lease:
-            for pusher in self._pushers.values():
-                if pusher.position < self._feed.last_event and not pusher.is_delivering:
-                    pusher.tell(Nudge.MORE)
+    def _on_report(self, report: Report) -> None:
+        webhook = self._webhooks.get(report.config_id)
+        if webhook is None or webhook.actor is not report.pusher:
+            return
+        webhook.position, webhook.has_missed = report.position, report.has_missed
+        webhook.retry_at, webhook.is_delivering = report.retry_at, False
+        if report.is_gone:
+            self._gone.add(structs.replace(webhook.entry, position=0))
+            self._drop(report.config_id)
+        elif not self._dispatch(webhook):
+            webhook.actor.tell(Pause.NOTHING_TO_SEND)
 
-    @property
-    def _holds_lease(self) -> bool:
-        return self.supervisor.now() < self._held_until
+    def _dispatch_all(self) -> None:
+        for webhook in self._webhooks.values():
+            if not webhook.is_delivering:
+                self._dispatch(webhook)
+
+    def _dispatch(self, webhook: _Webhook) -> bool:
+        if webhook.retry_at == inf and (notification := self._notification(webhook)):
+            webhook.is_delivering = True
+            webhook.actor.tell(notification)
+        return webhook.is_delivering
+
+    def _notification(self, webhook: _Webhook) -> Notification | None:
+        feed, now = self._feed, self._supervisor.now()
+        # Protocol 0.3 has no payload but the whole Task, which is too much to send for each chunk.
+        event = feed.next_status(webhook.position) if webhook.is_legacy else webhook.position + 1
+        has_given_up = webhook.has_missed and self._resting_for > _RETRY_FOR
+        if event > feed.last_event or now >= self._held_until or has_given_up:
+            return None
+        deadline = None if webhook.has_missed else feed.deadline_of(event, now)
+        if deadline is None:
+            if not webhook.has_missed:
+                self._supervisor.count("push", "skipped")
+            event, deadline = feed.last_event, now + self._supervisor.limits.push_delivery_budget
+            body = feed.snapshot(event)
+        else:
+            body = feed.snapshot(event) if webhook.is_legacy else feed.event(event)
+        body = v03.push_payload(body) if webhook.is_legacy else body
+        return Notification(event, body, deadline, self._resting_for, feed.last_event)
 
     @property
     def _resting_for(self) -> float:
-        return self.supervisor.now() - self._updated_at if self._phase >= Phase.RESTING else 0
-
-    def _notification(self, request: Next) -> Notification | None:
-        feed, now = self._feed, self.supervisor.now()
-        # Protocol 0.3 has no payload but the whole Task, which is too much to send for each chunk.
-        is_legacy = request.version != PROTOCOL_VERSION
-        event = feed.next_status(request.position) if is_legacy else request.position + 1
-        has_given_up = request.has_missed and self._resting_for > _RETRY_FOR
-        if event > feed.last_event or not self._holds_lease or has_given_up:
-            return None
-        deadline = None if request.has_missed else feed.deadline_of(event, now)
-        if deadline is None:
-            if not request.has_missed:
-                self.supervisor.count("push", "skipped")
-            event, deadline = feed.last_event, now + self._system.limits.push_delivery_budget
-            body = feed.snapshot(event)
-        else:
-            body = feed.snapshot(event) if is_legacy else feed.event(event)
-        return Notification(event, v03.push_payload(body) if is_legacy else body, deadline, self._resting_for)
+        return self._supervisor.now() - self._updated_at if self._phase >= Phase.RESTING else 0
 
     def _drop(self, config_id: str) -> None:
         self._has_old_configs = True
         self._dropped.add(config_id)
-        if pusher := self._pushers.pop(config_id, None):
-            self._left_off[config_id] = structs.replace(pusher.entry, position=pusher.position)
-            pusher.tell(Nudge.STOP)
+        if webhook := self._webhooks.pop(config_id, None):
+            self._left_off[config_id] = structs.replace(webhook.entry, position=webhook.position)
+            webhook.actor.tell(Stop.ABORT)
 
     def _drop_all(self) -> None:
-        for config_id in tuple(self._pushers):
+        for config_id in tuple(self._webhooks):
             self._drop(config_id)
 
-    # The lease and the configs.
+    # The lease.
 
-    def _needs_configs(self) -> bool:
-        """To catch up with them, or to check them before a release."""
-        return self._has_old_configs or self._may_release()
+    def _take_lease(self) -> None:
+        limits, now = self._supervisor.limits, self._supervisor.now()
+        self._lease, self._must_renew = _Lease.TAKING, False
+        self._has_old_configs |= now >= self._held_until
+        self._asked_until = now + limits.lease_duration if self._is_shared else inf
+        self._renewal.set(limits.lease_renewal_interval if self._is_shared else _UNSHARED_RENEWAL)
+        self._store.tell(LeasePush(self, PushLease(self._ids.task_id, limits.lease_duration)))
+
+    def _on_lease(self, is_granted: bool) -> None:
+        if self._lease is _Lease.RELEASING:
+            if self._has_old_configs or self._feed.last_event > self._last_event_before:
+                self._drop_all()
+                self._lease, self._must_renew = _Lease.UNKNOWN, True
+            else:
+                self._exit()
+        elif is_granted:
+            self._lease, self._held_until = _Lease.HELD, self._asked_until
+            self._dispatch_all()
+            if self._has_old_configs or self._may_release():  # before another renewal, which could starve it
+                self._read_configs()
+        else:
+            self._lease, self._held_until = _Lease.REFUSED, -inf
+            self._drop_all()
 
     def _may_release(self) -> bool:
-        if self._has_old_configs or not self._holds_lease:
-            return False
         if self._phase < Phase.RESTING and not self._is_leaving:
             return False
-        if any(pusher.is_delivering for pusher in self._pushers.values()):
+        if self._has_old_configs or self._supervisor.now() >= self._held_until:
+            return False
+        if any(webhook.is_delivering for webhook in self._webhooks.values()):
             return False
         wait = self._next_retry_in()
-        return (
-            wait == inf or self._is_leaving or (self._system.store.shared and wait > _LONGEST_RESIDENT_WAIT)
-        )
+        return wait == inf or self._is_leaving or (self._is_shared and wait > _LONGEST_RESIDENT_WAIT)
 
     def _next_retry_in(self) -> float:
-        soonest = min((pusher.retry_at for pusher in self._pushers.values()), default=inf)
-        return soonest - self.supervisor.now()
+        soonest = min((webhook.retry_at for webhook in self._webhooks.values()), default=inf)
+        return soonest - self._supervisor.now()
 
-    async def _visit_store(self, wants_lease: bool, renew_at: float) -> None:
-        system, now = self._system, self.supervisor.now
-        if wants_lease:
-            renew_at = now() + (system.renewal_interval if system.store.shared else _UNSHARED_RENEWAL)
-        standing = _Standing.FAILED
-        try:
-            if wants_lease and not await self._take_lease():
-                standing = _Standing.REFUSED
-            else:
-                standing = await self._review() if self._needs_configs() else _Standing.HOLDING
-        except Unavailable:
-            renew_at = now() + _AFTER_STORE_FAILURE
-        finally:
-            if standing is not _Standing.DUE:
-                self._next_visit.set(renew_at - now())
-            self.tell(standing)
-
-    async def _take_lease(self) -> bool:
-        store, duration = self._system.store, self._system.limits.lease_duration
-        self._has_old_configs |= not self._holds_lease
-        until = self.supervisor.now() + duration if store.shared else inf
-        if await store.lease_push(PushLease(self._task_id, duration)):
-            self._held_until = until
-            self._nudge()
-            return True
-        self._held_until = -inf
-        self._drop_all()
-        return False
-
-    async def _review(self) -> _Standing:
-        # The store knows a position by the config's id alone, and a replacement must not inherit it. One
-        # that comes after this read starts past any position that was reached before it.
-        reached = self._advances()
-        await self._read_configs()
-        if self._stopped or not self._may_release() or self._advances() != reached:
-            return _Standing.HOLDING
-        return await self._release({pusher.entry.id: position for pusher, position in reached.items()})
-
-    def _advances(self) -> dict[PushActor, int]:
-        return {p: p.position for p in self._pushers.values() if p.position > p.entry.position}
-
-    async def _read_configs(self) -> None:
-        store = self._system.store
-        self._has_old_configs = False
-        self._dropped.clear()
-        gone, stored = frozenset(self._gone), {}
-        try:
-            for entry in await store.call(store.backend.push_configs, self._task_id):
-                if PushEntry(entry.id, entry.config) in gone:
-                    await store.call(store.backend.delete_push, self._task_id, entry.id)
-                else:
-                    stored[entry.id] = entry
-        except Unavailable:
-            self._has_old_configs = True
-            raise
-        self._gone -= gone
-        for config_id, pusher in tuple(self._pushers.items()):
-            if config_id not in stored or stored[config_id].config != pusher.entry.config:
-                self._pushers.pop(config_id).tell(Nudge.STOP)
-        for config_id, entry in stored.items():
-            if not (config_id in self._pushers or config_id in self._dropped or self._stopped):
-                self._start_pusher(entry)
-        self._left_off = {key: entry for key, entry in self._left_off.items() if key in self._dropped}
-
-    def _start_pusher(self, entry: PushEntry) -> None:
-        pusher = self._pushers[entry.id] = PushActor(self._system, self, self._ids, entry)
-        # Word of a deletion may come after its id has been put again, and so drop a config that lives on.
-        if (left_off := self._left_off.get(entry.id)) and left_off.config == entry.config:
-            pusher.position = max(entry.position, left_off.position)
-        if pusher.position < self.last_event:
-            pusher.tell(Nudge.MORE)
-
-    async def _release(self, positions: dict[str, int]) -> _Standing:
-        known, wait = self.last_event, self._next_retry_in()
+    def _release(self) -> None:
+        positions = dict(self._advances_before.values())
+        self._last_event_before, wait = self._feed.last_event, self._next_retry_in()
         due_in = 0 if wait == inf else max(wait, 0)
         if self._resting_for > _RETRY_FOR:
             due_in = _NEVER  # a later turn starts with a snapshot, since the positions stay behind
             if self._phase is Phase.FINISHED:
-                positions = dict.fromkeys(self._pushers, known)
-        self._held_until = -inf  # even if the call seems to fail
-        await self._system.store.lease_push(PushLease(self._task_id, due_in, tuple(positions.items()), True))
-        if not (self._has_old_configs or self.last_event > known):
-            return _Standing.RELEASED
-        self._drop_all()
-        return _Standing.DUE
+                positions = dict.fromkeys(self._webhooks, self._feed.last_event)
+        self._lease, self._held_until = _Lease.RELEASING, -inf  # even if the call then seems to fail
+        lease = PushLease(self._ids.task_id, due_in, tuple(positions.items()), release=True)
+        self._store.tell(LeasePush(self, lease))
+
+    # The configs.
+
+    def _advances(self) -> dict[Address, tuple[str, int]]:
+        return {
+            webhook.actor: (config_id, webhook.position)
+            for config_id, webhook in self._webhooks.items()
+            if webhook.position > webhook.entry.position
+        }
+
+    def _read_configs(self) -> None:
+        self._lease, self._has_old_configs = _Lease.READING_CONFIGS, False
+        self._dropped.clear()
+        self._gone_before, self._advances_before = frozenset(self._gone), self._advances()
+        self._store.tell(Query(self, partial(_live_configs, self._ids.task_id, self._gone_before)))
+
+    def _on_configs(self, entries: tuple[PushEntry, ...]) -> None:
+        self._lease = _Lease.HELD
+        self._gone -= self._gone_before
+        stored = {entry.id: entry for entry in entries}
+        for config_id, webhook in tuple(self._webhooks.items()):
+            if config_id not in stored or stored[config_id].config != webhook.entry.config:
+                self._webhooks.pop(config_id).actor.tell(Stop.ABORT)
+        for config_id, entry in stored.items():
+            if config_id not in self._webhooks and config_id not in self._dropped:
+                self._start_pusher(entry)
+        self._left_off = {key: entry for key, entry in self._left_off.items() if key in self._dropped}
+        # The store knows a position by the config's id alone, and a replacement must not inherit it. One that
+        # comes after this read starts past any position that was reached before it, so only those are saved.
+        if self._may_release() and self._advances() == self._advances_before:
+            self._release()
+
+    def _start_pusher(self, entry: PushEntry) -> None:
+        position = entry.position
+        # Word of a deletion may come after its id has been put again, and so drop a config that lives on.
+        if (left_off := self._left_off.get(entry.id)) and left_off.config == entry.config:
+            position = max(position, left_off.position)
+        start = structs.replace(entry, position=position)
+        actor = PushActor(self._supervisor, self, self._deliveries, self._ids, start)
+        is_legacy = decode_registration(entry.config).version != PROTOCOL_VERSION
+        webhook = self._webhooks[entry.id] = _Webhook(entry, actor, is_legacy, position)
+        self._dispatch(webhook)
+
+
+async def _live_configs(task_id: str, gone: frozenset[PushEntry], store: Store) -> _Configs:
+    """Deletes those that have answered 410, and returns the rest."""
+    live = []
+    for entry in await store.push_configs(task_id):
+        if structs.replace(entry, position=0) in gone:
+            await store.delete_push(task_id, entry.id)
+        else:
+            live.append(entry)
+    return _Configs(tuple(live))

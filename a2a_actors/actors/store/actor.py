@@ -1,234 +1,202 @@
-"""The store actor: the only code that calls the store.
+"""The store actor: gathers the commits of all tasks into batches, and likewise their reads and push leases.
 
-It gathers the commits of all tasks into batches, and likewise their reads. Each call is bounded by
-`store_timeout`, and any failure is passed on as such: nobody is left waiting for a store that is down.
+One batch of each kind is under way at a time. Every call is bounded by `store_timeout`, and any failure is
+passed on as `StoreFailed`, so nobody is left waiting for a store that is down.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar, TypeVarTuple
+from typing import Any, TypeAlias, assert_never, final
 
-import trio
+from msgspec import Struct
 
-from ...protocol import codec
-from ...protocol.conversation import Conversation, Exchange, exchanges
-from ...protocol.errors import Unavailable
-from ...protocol.ids import Scope
-from ...protocol.lifecycle import Phase
-from ...protocol.log import TaskLog, size_of
-from ...protocol.types import Message
-from ...stores.contract import Commit, PushLease, Store, StoredTask, TaskQuery
+from ...protocol.log import size_of
+from ...stores.contract import Store
 from ...stores.memory import MemoryStore
-from ..actor import Promise
-from ..supervisor import Supervisor, logger
-from ..task.actor import TaskActor
-from ..task.admission import store_is_down
-from ..task.messages import Loaded, Signal
-from ..timers import Recipient
-
-if TYPE_CHECKING:
-    from .leases import Replication
-
-T = TypeVar("T")
-Q = TypeVar("Q")
-A = TypeVar("A", bound=Recipient)
-Args = TypeVarTuple("Args")
+from ..actor import Actor
+from ..messages import Address, Describe, LeasePush, Loaded, Node, Query, Read, Stop, StoreFailed, Write
+from ..supervisor import Budget, Supervisor, logger
 
 # One call to the store takes no more, so that it ends well within its timeout.
 _BATCH_TASKS = 256
 _BATCH_BYTES = 16 * 1024 * 1024
 _QUIET_BETWEEN_LOGS = 10
-_CONVERSATION_PAGE = 50
+
+_Batched: TypeAlias = Write | Read | LeasePush
+_Call: TypeAlias = Callable[[Any], Awaitable[Sequence[object]]]
 
 
-class Lane(Generic[A]):
-    """Actors waiting for one kind of call. Each is here at most once, which bounds the queue."""
+@final
+class _Finished(Struct, frozen=True):
+    """A call has ended, with one answer for each of its senders or with an error."""
 
-    def __init__(self, supervisor: Supervisor, serve: Callable[[list[A]], Awaitable[None]]) -> None:
-        self._supervisor = supervisor
-        self._serve = serve
-        self._waiting: list[A] = []
-        self._asleep: Promise[None] | None = None
-        supervisor.spawn(self._run)
-
-    @property
-    def depth(self) -> int:
-        return len(self._waiting)
-
-    def ask(self, task: A) -> None:
-        self._waiting.append(task)
-        if self._asleep is not None:
-            self._asleep.give(None)
-            self._asleep = None
-
-    def put_back(self, tasks: list[A]) -> None:
-        self._waiting[:0] = tasks
-
-    async def _run(self) -> None:
-        while True:
-            if self._waiting:
-                await trio.lowlevel.checkpoint()
-            else:
-                self._asleep = Promise()
-                await self._asleep.wait()
-            batch = self._waiting[:_BATCH_TASKS]
-            del self._waiting[:_BATCH_TASKS]
-            try:
-                await self._serve(batch)
-            except Exception as error:
-                if not isinstance(error, Unavailable):
-                    self._supervisor.report_crash("store", error)
-                # Those behind would only wait out a second timeout.
-                failed, self._waiting = batch + self._waiting, []
-                for task in failed:
-                    task.tell(Signal.STORE_FAILED)
+    kind: type
+    senders: tuple[Address, ...]
+    answers: tuple[object, ...] | Exception
 
 
-class _Question(Generic[Q, T]):
-    """One item of a call that takes many."""
-
-    def __init__(self, item: Q) -> None:
-        self.item = item
-        self.answer: Promise[T] = Promise()
-
-    def tell(self, _: Signal) -> None:
-        """The store has failed."""
-        self.answer.refuse(store_is_down())
+@final
+class _StartBatches(Struct, frozen=True):
+    pass
 
 
-class StoreActor:
+@final
+class Failure(Struct, frozen=True):
+    """For a chore that calls the store by itself."""
+
+    error: Exception
+
+
+StoreMessage: TypeAlias = _Batched | Query | Failure | Describe | Stop | _Finished | _StartBatches
+
+_START_BATCHES = _StartBatches()
+
+
+class _Queue(Struct):
+    """Each sender has at most one message here, which bounds it."""
+
+    name: str
+    call: _Call
+    waiting: list[Any] = []
+    is_busy: bool = False
+
+
+class StoreActor(Actor[StoreMessage]):
+    kind = "store"
+
     def __init__(self, supervisor: Supervisor, store: Store, owner: str) -> None:
-        self.shared = store.shared
-        self.backend = store  # its methods are for passing to `call`
-        self.commits = Lane(supervisor, self._commit)
-        self.reads = Lane(supervisor, self._read)
-        self._push_leases = Lane(supervisor, self._lease_pushes)
-        self._loads = Lane(supervisor, self._load)
-        self.replication: Replication | None = None
-        self._supervisor = supervisor
+        super().__init__(supervisor)
+        supervisor.set_budget(self.kind, Budget())
+        self._store = store
         self._owner = owner
-        self._never_waits = isinstance(store, MemoryStore)  # so it can be spared a cancel scope for each call
+        self._never_waits = never_waits(store)
+        self._queues: dict[type, _Queue] = {
+            Write: _Queue("commits", self._commit),
+            Read: _Queue("reads", self._load),
+            LeasePush: _Queue("push leases", self._lease_push),
+        }
+        self._has_answered = False
         self._quiet_until = 0.0
 
-    async def call(self, method: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        """Call a method of `backend`. Raises Unavailable if it fails or is too slow."""
-        if self._supervisor.has_stopped:
-            raise Unavailable("The agent has shut down.")
-        timeout = self._supervisor.limits.store_timeout
-        try:
-            if self._never_waits:
-                return await method(*args)
-            with self._supervisor.deadline(timeout):
-                return await method(*args)
-        except Exception as error:
-            self.report(error)
-        else:
-            self.report(TimeoutError(f"No answer within store_timeout={timeout:g}."))
-        raise store_is_down()
+    def _receive(self, message: StoreMessage) -> None:
+        if type(message) is Write or type(message) is Read or type(message) is LeasePush:
+            self._queues[type(message)].waiting.append(message)
+        elif type(message) is _Finished:
+            self._answer(message)
+        elif type(message) is Query:
+            self._start(Query, (message.sender,), self._query, message)
+        elif type(message) is Failure:
+            self._report(message.error)
+        elif type(message) is Describe:
+            queues = [Node("queue", each.name, waiting=len(each.waiting)) for each in self._queues.values()]
+            message.reply.tell(Node(self.kind, type(self._store).__name__, children=tuple(queues)))
+        elif isinstance(message, Stop):
+            self._stop()
+            for queue in self._queues.values():
+                self._fail([each.sender for each in queue.waiting])
+        elif type(message) is not _StartBatches:
+            assert_never(message)
 
-    def report(self, error: Exception) -> None:
+    def _after_messages(self) -> None:
+        if self._has_answered:
+            # Go behind the tasks that have just been answered, so that their next commits join this batch.
+            self._has_answered = False
+            self.tell(_START_BATCHES)
+            return
+        for kind, queue in self._queues.items():
+            while queue.waiting and not queue.is_busy:
+                batch = self._take_batch(queue.waiting)
+                queue.is_busy = True
+                self._start(kind, tuple([each.sender for each in batch]), queue.call, batch)
+
+    def _receive_late(self, message: StoreMessage) -> None:
+        if isinstance(message, Write | Read | LeasePush | Query):
+            self._fail([message.sender])
+        elif type(message) is _Finished:
+            self._fail(message.senders)
+        else:
+            super()._receive_late(message)
+
+    _receive_after_shutdown = _receive_late
+
+    def _take_batch(self, waiting: list[_Batched]) -> tuple[_Batched, ...]:
+        count, size = min(len(waiting), _BATCH_TASKS), 0
+        if not self._never_waits:
+            for index, message in enumerate(waiting[:count]):
+                if size > _BATCH_BYTES:
+                    count = index
+                    break
+                if type(message) is Write:
+                    size += sum(map(size_of, message.commit.entries))
+        batch = tuple(waiting[:count])
+        del waiting[:count]
+        return batch
+
+    def _start(self, kind: type, senders: tuple[Address, ...], call: _Call, argument: object) -> None:
+        if self._never_waits:
+            try:
+                _attempt(kind, senders, call, argument).send(None)
+            except StopIteration as result:
+                self._answer(result.value)
+                self._has_answered = False
+        else:
+            self._supervisor.spawn(self._call, kind, senders, call, argument)
+
+    def _answer(self, finished: _Finished) -> None:
+        queue = self._queues.get(finished.kind)
+        if queue is not None:
+            queue.is_busy, self._has_answered = False, True
+        if isinstance(finished.answers, Exception):
+            self._report(finished.answers)
+            self._fail(finished.senders)
+            if queue is not None:  # those behind would only wait out a second timeout
+                self._fail([each.sender for each in queue.waiting])
+                queue.waiting.clear()
+        else:
+            for sender, answer in zip(finished.senders, finished.answers, strict=True):
+                sender.tell(answer)
+
+    def _fail(self, senders: Sequence[Address]) -> None:
+        for sender in senders:
+            sender.tell(StoreFailed(self._supervisor.now()))
+
+    def _report(self, error: Exception) -> None:
         self._supervisor.count("errors", "store")
         if self._supervisor.now() >= self._quiet_until:
             self._quiet_until = self._supervisor.now() + _QUIET_BETWEEN_LOGS
             logger.error("The store failed.", exc_info=error)
 
-    async def _commit(self, batch: list[TaskActor]) -> None:
-        writers: list[TaskActor] = []
-        commits: list[Commit] = []
-        size = 0
-        for index, task in enumerate(batch):
-            if size > _BATCH_BYTES:
-                self.commits.put_back(batch[index:])
-                del batch[index:]
-                break
-            if (commit := task.take_commit()) is not None:
-                writers.append(task)
-                commits.append(commit)
-                if self.shared:
-                    size += sum(map(size_of, commit.entries))
-        receipts = await self.call(self.backend.commit, self._owner, commits)
-        # As a list, so that a miscount fails the whole batch before any task has an answer.
-        for task, receipt in list(zip(writers, receipts, strict=True)):
-            task.tell(receipt)
+    # These run as jobs, and read only what never changes.
 
-    async def _read(self, batch: list[TaskActor]) -> None:
-        loaded = await self.call(self.backend.load, [task.take_read() for task in batch])
-        for task, stored in list(zip(batch, loaded, strict=True)):
-            task.tell(Loaded(stored))
+    async def _call(self, kind: type, senders: tuple[Address, ...], call: _Call, argument: object) -> None:
+        timeout = self._supervisor.limits.store_timeout
+        with self._supervisor.scope("store_timeout", timeout):
+            self.tell(await _attempt(kind, senders, call, argument))
+            return
+        self.tell(_Finished(kind, senders, TimeoutError(f"No answer within store_timeout={timeout:g}.")))
 
-    async def load(self, task_id: str, after: int) -> StoredTask | None:
-        """For a request. In batches, or a busy loop would serve only a few with each of its long rounds."""
-        if self._never_waits or self._supervisor.has_stopped:
-            return (await self.call(self.backend.load, ((task_id, after),)))[0]
-        question: _Question[tuple[str, int], StoredTask | None] = _Question((task_id, after))
-        self._loads.ask(question)
-        return await question.answer.wait()
+    def _commit(self, batch: Sequence[Write]) -> Awaitable[Sequence[object]]:
+        return self._store.commit(self._owner, [each.commit for each in batch])
 
-    async def _load(self, batch: list[_Question[tuple[str, int], StoredTask | None]]) -> None:
-        _answer(batch, await self.call(self.backend.load, [question.item for question in batch]))
+    async def _load(self, batch: Sequence[Read]) -> Sequence[object]:
+        return [*map(Loaded, await self._store.load([(each.task_id, each.after) for each in batch]))]
 
-    async def lease_push(self, lease: PushLease) -> bool:
-        question: _Question[PushLease, bool] = _Question(lease)
-        self._push_leases.ask(question)
-        return await question.answer.wait()
+    def _lease_push(self, batch: Sequence[LeasePush]) -> Awaitable[Sequence[object]]:
+        return self._store.lease_push(self._owner, [each.lease for each in batch])
 
-    async def _lease_pushes(self, batch: list[_Question[PushLease, bool]]) -> None:
-        leases = [question.item for question in batch]
-        _answer(batch, await self.call(self.backend.lease_push, self._owner, leases))
-
-    def wake_on_change(self, task_id: str, context_id: str) -> None:
-        if self.replication is not None:
-            self.replication.wake_on_change(task_id, context_id)
-
-    async def _patiently(self, method: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        """For a running turn, which outlasts an outage as its writes do. Its own timeout bounds this."""
-        while True:
-            try:
-                return await self.call(method, *args)
-            except Unavailable as error:
-                await trio.sleep(error.retry_after)
-
-    async def memory(self, scope: Scope, context_id: str) -> bytes:
-        return (await self._patiently(self.backend.context, scope, context_id)).memory
-
-    async def conversation(self, scope: Scope, context_id: str, last: int) -> Conversation:
-        """Reads tasks from the newest back, until no older one can hold any of the last messages."""
-        await trio.lowlevel.checkpoint()
-        limit = min(last // 2 + 2, _CONVERSATION_PAGE)
-        found: list[Exchange] = []
-        before = None
-        while True:
-            query = TaskQuery(
-                scope=scope,
-                context_id=context_id,
-                limit=limit,
-                before=before,
-                with_chunks=True,
-                with_total=False,
-            )
-            tasks = (await self._patiently(self.backend.list, query)).tasks
-            for task in tasks:
-                log = TaskLog(task.task_id, context_id, task.entries)
-                found += exchanges(log, with_last=task.phase >= Phase.RESTING)
-            if len(tasks) < limit:
-                break
-            before = tasks[-1].updated, tasks[-1].task_id
-            if len(_messages([turn for turn in found if turn.at >= before[0]])) >= last:
-                break
-            limit = _CONVERSATION_PAGE
-        messages = _messages(found)
-        lost = (
-            len(messages) < last
-            and (await self._patiently(self.backend.context, scope, context_id)).lost_tasks
-        )
-        return Conversation(
-            tuple(codec.decode(m, Message) for m in messages[max(len(messages) - last, 0) :]), lost
-        )
+    async def _query(self, query: Query) -> Sequence[object]:
+        return (await query.run(self._store),)
 
 
-def _answer(batch: list[_Question[Q, T]], answers: Sequence[T]) -> None:
-    for question, answer in list(zip(batch, answers, strict=True)):
-        question.answer.give(answer)
+async def _attempt(kind: type, senders: tuple[Address, ...], call: _Call, argument: object) -> _Finished:
+    try:
+        answers = tuple(await call(argument))
+        if len(answers) != len(senders):
+            raise ValueError(f"The store gave {len(answers)} answers to {len(senders)} questions.")
+    except Exception as error:
+        return _Finished(kind, senders, error)
+    return _Finished(kind, senders, answers)
 
 
-def _messages(found: Sequence[Exchange]) -> list[bytes]:
-    return [message for turn in sorted(found, key=lambda turn: turn.at) for message in turn.messages]
+def never_waits(store: Store) -> bool:
+    """The memory store's methods finish in one step, so they need neither a trio task nor a timeout."""
+    return type(store) is MemoryStore

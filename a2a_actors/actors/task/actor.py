@@ -1,396 +1,448 @@
-"""The task actor: the only writer of one task in this runtime. It decides, stores, and then publishes.
+"""The task actor: the only writer of one task in this runtime.
 
-It owns four parts. The journal holds what is stored and what is decided, `Turns` decides, the link says what
-is under way with the store, and the audience is shown what is stored.
-
-A request is decided only on what the store is known to hold. So it is put aside while a change of phase is
-unstored and, on a shared store, until the task has been read afresh, unless this runtime is running it.
+It decides nothing about the task. It feeds messages to the machine, and carries out the effects.
 """
 
-from typing import TYPE_CHECKING, Any, assert_never
+import logging
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeAlias
 
-from ...protocol.errors import A2AError, InternalError, TaskNotCancelable, TaskNotFound, Unavailable
-from ...protocol.lifecycle import Phase, Trigger
-from ...protocol.log import ChunkEntry, StatusEntry
-from ...protocol.types import TaskState
-from ...stores.contract import Commit, Mark, Receipt, Start, StoredTask, Verdict
-from ..actor import Actor
-from ..push.dispatcher import Courier, CourierMessage, Progress
-from .admission import check_no_deadlock, refusal_by_store, store_is_down
-from .fanout import Audience
-from .log import Journal
-from .machine import Turns
-from .messages import (
+from msgspec import Struct
+
+from ...protocol.errors import InternalError
+from ...protocol.ids import new_id
+from ...protocol.lifecycle import Phase
+from ...protocol.log import ChunkEntry, TaskLog
+from ...protocol.types import STATE_NAMES
+from ...stores.contract import Commit
+from ..actor import Actor, has_shut_down
+from ..logs import log_ids
+from ..messages import (
+    Address,
     Await,
-    Cancel,
-    CloseArtifact,
+    BlockedTurn,
+    Busy,
+    Changed,
+    CheckWait,
+    CloseTurn,
     Deliver,
+    Describe,
     DropWebhook,
-    Fetch,
-    Follow,
     Forget,
+    Forward,
+    Idle,
     Loaded,
-    Request,
-    Signal,
-    TaskMessage,
-    TurnExited,
-    Unsubscribe,
+    Milestone,
+    Node,
+    OpenTurn,
+    QueueTurn,
+    Reach,
+    Read,
+    Route,
+    Shutdown,
+    Stop,
+    Stopped,
+    TaskRequest,
+    Write,
 )
-from .store_link import LinkState, StoreLink
+from ..push.dispatcher import DispatcherStopped, Progress
+from ..subscriber import Fetch, Unsubscribe
+from ..supervisor import Supervisor, logger
+from ..timers import Timer
+from .effects import (
+    Action,
+    Answer,
+    Count,
+    Deadline,
+    Dismiss,
+    Publish,
+    Refuse,
+    ReleaseTurn,
+    RetryLater,
+    StartTurn,
+    Watch,
+)
+from .fanout import Broadcast, Fanout
+from .log import BufferedLog
+from .machine import Abort, Input, TaskMachine, TaskRules, Turn
+from .runner import TurnEnvironment, TurnRunner
 
-if TYPE_CHECKING:
-    from ..system import System
-
-# In place of the parts of an actor that has stopped, or is idle and needs no copy of its log.
-_SHED: Any = None
-# A copy of a log in memory shares its entries. From this length, keeping it is cheaper than making it anew.
+# An idle actor keeps a log that is longer than this, since reading it again would cost more than holding it.
 _LONG_LOG = 200
-# Python 3.11 is slow to look a member up in its enum, and every token comes by these.
-_FREE, _COMMITTING, _STARTED, _NO_START = LinkState.FREE, LinkState.COMMITTING, Verdict.STARTED, Start.NO
+
+TaskMessage: TypeAlias = (
+    Input
+    | Forget
+    | Fetch
+    | Unsubscribe
+    | Broadcast
+    | DropWebhook
+    | DispatcherStopped
+    | Describe
+    | Reach
+    | Stop
+)
+
+
+class TaskPeers(Struct, frozen=True):
+    """Whom a task talks to, beside the directory."""
+
+    rules: TaskRules
+    store: Address
+    pool: Address
+    environment: TurnEnvironment  # passed on to its runners
+    start_dispatcher: Callable[[Address, TaskLog], Address]
+    wall_clock: Callable[[], int]
 
 
 class TaskActor(Actor[TaskMessage]):
-    __slots__ = ("_audience", "_courier", "_journal", "_link", "_system", "_turns", "idle_since", "task_id")
+    __slots__ = (
+        "_deadline",
+        "_directory",
+        "_dispatcher",
+        "_fanout",
+        "_is_idle",
+        "_lost_turn",
+        "_machine",
+        "_opened_at",
+        "_peers",
+        "_pushed",
+        "_put_aside",
+        "_reach",
+        "_retries",
+        "_runner",
+        "_task_id",
+        "_updates",
+    )
 
     kind = "task"
-    idle_since: float  # the directory's to set and read
 
-    def __init__(self, system: "System", journal: Journal, *, is_new: bool) -> None:
-        super().__init__(system.supervisor)
-        self.task_id = journal.task_id
-        self._system = system
-        self._audience: Audience | None = None
-        self._courier: Courier | None = None
-        self._take_up(journal, is_stale=not is_new)
-
-    def _take_up(self, journal: Journal, *, is_stale: bool) -> None:
-        self._journal = journal
-        self._link = StoreLink(is_stale)
-        self._turns = Turns(self._system, self, journal)
-
-    # What others ask of a busy actor, in their own step.
-
-    @property
-    def mailbox_depth(self) -> int:
-        return self._link.depth
-
-    @property
-    def holds_lease(self) -> bool:
-        return self._turns.current is not None
-
-    @property
-    def is_waiting_to_start(self) -> bool:
-        return self._turns.current is not None and not self._turns.current.has_begun
-
-    @property
-    def is_saved(self) -> bool:
-        return not (self._journal.has_unstored or self._link.depth)
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        peers: TaskPeers,
+        directory: Address,
+        task_id: str,
+        first: TaskRequest | None,
+        lost_turn: bool,
+    ) -> None:
+        super().__init__(supervisor)
+        self._peers = peers
+        self._directory = directory
+        self._task_id = task_id
+        self._lost_turn = lost_turn
+        self._machine: TaskMachine | None = None  # None until it is needed, and again while it is idle
+        self._fanout: Fanout | None = None
+        self._runner: TurnRunner | None = None
+        self._dispatcher: Address | None = None
+        self._deadline: Timer | None = None
+        self._retries: tuple[Timer, ...] = ()
+        self._reach: Reach | None = None
+        self._is_idle = False
+        self._opened_at = 0.0
+        self._pushed = self._updates = 0  # the events and the messages that the dispatcher has been sent
+        self._put_aside = 0
+        if type(first) is Deliver:
+            log = BufferedLog(task_id, first.scope, first.context_id or new_id())
+            self._machine = TaskMachine(peers.rules, log, is_new=True)
 
     @property
-    def is_stored(self) -> bool:
-        return self._journal.phase is not Phase.NEW
-
-    @property
-    def has_webhooks_to_call(self) -> bool:
-        return self._courier is not None
-
-    @property
-    def is_telling_last(self) -> bool:
-        """Whether it only lives on for subscribers that have not read to the end."""
-        return self._journal.phase is Phase.FINISHED and self._audience is not None
-
-    def is_behind(self, mark: Mark | None) -> bool:
-        return mark is None or self._journal.is_behind(mark)
-
-    def take_read(self) -> tuple[str, int]:
-        if self._stopped:
-            return self.task_id, 0
-        self._link.begin_read()
-        return self.task_id, len(self._journal.entries)
-
-    def take_commit(self) -> Commit | None:
-        if self._stopped:
-            return None
-        journal = self._journal
-        start = _NO_START if journal.change is None else self._turns.start_wanted()
-        return journal.take_commit(self._system.limits.lease_duration, start)
-
-    # The mailbox.
+    def _state(self) -> TaskMachine:
+        if self._machine is None:
+            log = BufferedLog(self._task_id)
+            self._machine = TaskMachine(self._peers.rules, log, is_new=False, lost_turn=self._lost_turn)
+        return self._machine
 
     def _receive(self, message: TaskMessage) -> None:
-        # Exact types, since `isinstance` is slow on structs and every token comes through here.
-        if type(message) is ChunkEntry or type(message) is StatusEntry:
-            self._journal.pending.append(message)
-            if self._link.state is _FREE:
-                self._call_store()
-            return
-        if self._journal is _SHED:
-            if message is Signal.EVICT or message is Signal.ABORT:
-                self._exit()
-                return
-            self._take_up(Journal(self.task_id), is_stale=True)
-            self._system.directory.task_is_busy(self)
-        if type(message) is Receipt:
-            self._on_receipt(message)
-        elif type(message) is TurnExited:
-            self._turns.on_exited(message)
-        elif isinstance(message, Signal):
-            self._on_signal(message)
-        elif isinstance(message, Request):
-            self._system.directory.task_is_busy(self)
-            self._consider(message)
-        elif type(message) is Loaded:
-            self._on_loaded(message.task)
-        elif type(message) is CloseArtifact:
-            self._journal.close_artifact(message.artifact_id)
-        elif type(message) is DropWebhook:
-            self._tell_courier(message)
-        elif self._audience is None:
-            pass
-        elif type(message) is Fetch:
-            self._audience.serve(message)
-        elif type(message) is Unsubscribe:
-            self._audience.leave(message.subscriber)
-        elif type(message) is Forget:
-            self._audience.forget(message.promise)
+        kind = type(message)
+        if kind is ChunkEntry and self._machine is not None:
+            self._machine.add_chunk(message)  # type: ignore[arg-type]
         else:
-            assert_never(message)
-        if not self._stopped and self._link.state is _FREE:
-            self._call_store()
-            if self._turns.current is None:
-                self._tidy()
+            _HANDLERS.get(kind, TaskActor._feed)(self, message)
 
-    def _on_signal(self, signal: Signal) -> None:
-        if signal is Signal.GRANTED:
-            self._turns.on_granted()
-        elif signal is Signal.DRAINING:
-            self._turns.on_draining()
-        elif signal is Signal.RETRY:
-            self._turns.on_retry()
-        elif signal is Signal.DEADLINE or signal is Signal.SHUT_DOWN:
-            self._system.directory.task_is_busy(self)
-            turn = self._turns.current
-            # A running behaviour is stopped on time, whether or not the store answers.
-            self._consider(signal, is_fresh=turn is not None and turn.has_begun)
-        elif signal is Signal.CHANGED or signal is Signal.DUE:
-            self._system.directory.task_is_busy(self)
-            self._link.is_stale = True
-            self._link.is_due |= signal is Signal.DUE
-        elif signal is Signal.STORE_FAILED:
-            self._on_store_failure()
-        elif signal is Signal.BACKOFF_OVER:
-            self._link.end_backoff()
-        elif signal is Signal.WEBHOOKS_DONE:
-            self._courier = None
-        elif signal is Signal.HAND_OVER:
-            self._tell_courier(signal)
-        elif signal is Signal.PUBLISH:
-            if self._audience is not None:
-                self._audience.end_broadcast()
-        elif signal is Signal.EVICT:
-            if self._is_quiet:
-                self._exit()
-        elif signal is Signal.ABORT:
-            self._abort(Unavailable("The agent has shut down.", taskId=self.task_id))
-        else:
-            assert_never(signal)
+    def _feed(self, message: Input) -> None:
+        for effect in self._state.handle(message, self._peers.wall_clock()):
+            _EFFECTS[type(effect)](self, effect)
+
+    def _after_messages(self) -> None:
+        machine = self._machine
+        if machine is None:
+            return
+        if (call := machine.next_io()) is not None:
+            self._peers.store.tell(
+                Write(self, call) if type(call) is Commit else Read(self, self._task_id, call.after or 0)
+            )
+        if machine.waiting != self._put_aside:
+            self._report_put_aside(machine.waiting)
+        if self._reach is not None and self._has_reached(self._reach.milestone):
+            self._reach.reply.tell(None)
+            self._reach = None
+        if self._fanout is not None and self._fanout.is_empty:
+            self._fanout = None
+        if machine.is_quiet and self._fanout is None and self._dispatcher is None:
+            self._rest(machine)
+        elif self._is_idle:
+            self._is_idle = False
+            self._directory.tell(Busy(self._task_id))
 
     def _receive_late(self, message: TaskMessage) -> None:
-        if isinstance(message, Request):
-            self._system.directory.send(self.task_id, message)
+        # The directory has heard that this actor stopped, and starts another.
+        if isinstance(message, TaskRequest):
+            self._directory.tell(Route(message.reply, self._task_id, message))
+        elif type(message) is Changed and message.is_due:
+            self._directory.tell(Forward(self._task_id, message, wakes=True))
+        else:
+            super()._receive_late(message)
 
-    def _crashed(self, message: TaskMessage) -> None:
+    def _crashed(self, message: TaskMessage | None) -> None:
+        self._lost_turn |= self._runner is not None
+        had_turn = self._machine is not None and self._machine.turn is not Turn.NONE
         error = InternalError(
-            f"The runtime failed while it handled task {self.task_id}.", taskId=self.task_id
+            f"The runtime failed while it handled task {self._task_id}.", taskId=self._task_id
         )
-        if isinstance(message, Request):
-            message.promise.refuse(error)
-        directory, had_turn = self._system.directory, self.holds_lease
-        self._abort(error)
-        if had_turn:
-            directory.turn_was_lost(self.task_id)
-            if type(message) is not Loaded:  # or a fresh actor would crash in the same way
-                directory.send(self.task_id, Signal.CHANGED)
+        try:
+            self._feed(Abort(error))
+        finally:
+            self._dismiss(Dismiss(error))
+            self._exit()
+        if had_turn and type(message) is not Loaded:  # a fresh actor would crash in the same way
+            self._directory.tell(Forward(self._task_id, Changed(), wakes=True))
 
-    # Decide.
+    # Effects.
 
-    def _consider(self, message: TaskMessage, *, is_fresh: bool = False) -> None:
-        journal, link = self._journal, self._link
-        if not is_fresh:
-            has_turn = self._turns.current is not None
-            if self._system.store.shared and not has_turn:
-                link.is_stale |= Phase.NEW < journal.phase < Phase.FINISHED
-            is_fresh = not link.is_stale and (has_turn or link.state is _FREE)
-        if is_fresh and journal.change is None:
-            self._decide(message)
-        elif isinstance(message, Request) and link.depth >= self._system.limits.max_connections:
-            message.promise.refuse(Unavailable(f"Too many requests are waiting on task {self.task_id}."))
-        else:
-            link.put_aside(message)
+    def _act(self, action: Action) -> None:
+        if action is Action.CLEAR_DEADLINE:
+            if self._deadline is not None:
+                self._deadline.close()
+                self._deadline = None
+        elif action is Action.EXIT:
+            self._exit()
+        elif self._runner is not None:
+            (self._runner.cancel if action is Action.CANCEL_BEHAVIOUR else self._runner.exit)()
 
-    def _reconsider(self) -> None:
-        for message, is_fresh in self._link.take_aside():
-            self._consider(message, is_fresh=is_fresh)
+    def _answer(self, answer: Answer) -> None:
+        answer.reply.tell(answer.value)
 
-    def _decide(self, message: TaskMessage) -> None:
-        if isinstance(message, Request):
-            try:
-                self._answer(message)
-            except A2AError as error:
-                message.promise.refuse(error.with_traceback(None))
-        elif message is Signal.DEADLINE:
-            self._turns.on_deadline()
-        elif message is Signal.SHUT_DOWN:
-            self._turns.on_shutdown()
+    def _refuse(self, refusal: Refuse) -> None:
+        if cause := refusal.error.__cause__:
+            ids = log_ids(self._task_id, self._state.log.context_id)
+            logger.error("Task %s cannot go on.", self._task_id, exc_info=cause, extra=ids)
+        refusal.reply.refuse(refusal.error)
 
-    def _answer(self, request: Deliver | Cancel | Follow | Await) -> None:
-        journal = self._journal
-        if request.scope is not None and request.scope != journal.scope:
-            raise TaskNotFound.of(self.task_id)
-        if isinstance(request, Deliver):
-            self._turns.accept(request)
-        elif isinstance(request, Follow):
-            self._watchers().follow(request)
-        elif isinstance(request, Await):
-            if journal.phase < Phase.RESTING:
-                check_no_deadlock(self._system, journal, request.blocked_turns)
-            self._watchers().wait(request)
-        elif journal.state is TaskState.CANCELED:
-            request.promise.give(journal.log())
-        elif journal.after(Trigger.CANCEL) is None:
-            raise TaskNotCancelable(f"Task {self.task_id} is already {journal.state}.", taskId=self.task_id)
-        else:
-            self._turns.cancel()
-            self._link.put_aside(request)  # answered from what the store makes of it
+    def _watch(self, watch: Watch) -> None:
+        request, log = watch.request, self._state.log
+        if type(request) is Await and request.ancestors and log.phase < Phase.RESTING:
+            self._directory.tell(CheckWait((log.scope, log.context_id), request))
+        self._fanout = self._fanout or Fanout(self._supervisor, self, log)
+        self._fanout.add(request)
 
-    def _watchers(self) -> Audience:
-        if self._audience is None:
-            self._audience = Audience(self.supervisor, self, self._journal)
-        return self._audience
+    def _publish(self, publish: Publish) -> None:
+        if self._fanout is not None:
+            self._fanout.publish()
+        log = self._state.log
+        if log.push_revision and (publish.to_webhooks or self._dispatcher is not None):
+            self._push(len(log.entries) - publish.fresh)
 
-    # Store and publish.
+    def _dismiss(self, dismissal: Dismiss) -> None:
+        if self._fanout is not None:
+            self._fanout.dismiss(dismissal.error)
 
-    def _call_store(self, *, has_just_read: bool = False) -> None:
-        link, journal = self._link, self._journal
-        if (journal.pending or journal.change) and (has_just_read or not link.is_stale):
-            link.state = _COMMITTING
-            self._system.store.commits.ask(self)
-        elif link.is_stale:
-            link.state = LinkState.READING
-            self._system.store.reads.ask(self)
+    def _open_turn(self, opening: OpenTurn) -> None:
+        self._opened_at = self._supervisor.now()
+        self._directory.tell(opening)
 
-    def _on_receipt(self, receipt: Receipt) -> None:
-        journal, link, verdict = self._journal, self._link, receipt.verdict
-        link.state, link.failing_since = _FREE, None
-        if verdict > _STARTED or (journal.change is not None and journal.change.revokes):
-            self._on_unconfirmed(verdict)
-        else:
-            commit, turn = journal.confirm(started=verdict is _STARTED), self._turns.current
-            if turn is not None and turn.request is not None:
-                request, turn.request = turn.request, None
-                self._watchers().welcome(request)
-            if self._audience is not None:
-                self._audience.publish()
-            self._turns.on_stored(commit, receipt.ticket)
-            if journal.push_revision and commit.entries:
-                self._inform_courier(len(commit.entries))
-        self._reconsider()
+    def _tell_directory(self, message: QueueTurn | BlockedTurn) -> None:
+        self._directory.tell(message)
 
-    def _on_unconfirmed(self, verdict: Verdict) -> None:
-        """The commit was refused; or it revoked a lease, and only a read can tell where its event went."""
-        link, request = self._link, self._turns.on_not_stored()
-        # That read also restores the timeout of a parked task whose answer was refused.
-        link.is_stale |= self.is_stored or verdict is Verdict.CONFLICT
-        link.is_due |= verdict is Verdict.STORED
-        if request is not None and verdict is Verdict.CONFLICT:
-            link.put_aside(request)
-        elif request is not None:
-            request.promise.refuse(refusal_by_store(self._system, verdict))
+    def _start_turn(self, start: StartTurn) -> None:
+        waited = self._supervisor.now() - self._opened_at
+        self._runner = TurnRunner(self._peers.environment, self, self._state.log.scope, start, waited)
+        self._peers.pool.tell(self._runner)
 
-    def _on_loaded(self, stored: StoredTask | None) -> None:
-        if stored is None:
-            self._abort(TaskNotFound.of(self.task_id))
+    def _release_turn(self, release: ReleaseTurn) -> None:
+        self._directory.tell(CloseTurn(self._task_id))
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            runner.release(release.outcome)
+        outcome, took = release.outcome, self._supervisor.now() - self._opened_at
+        if outcome not in ("", "abandoned"):
+            self._supervisor.observe("turn", outcome, took)
+        if outcome and logger.isEnabledFor(logging.INFO):
+            log, agent = self._state.log, self._peers.environment.agent.card.name
+            extra = {**log_ids(log.task_id, log.context_id), "outcome": outcome, "seconds": took}
+            text = "A turn of %r for caller %r ended as %s after %.3f s."
+            logger.info(text, agent, log.scope.caller, outcome, took, extra=extra)
+
+    def _count(self, count: Count) -> None:
+        self._supervisor.count(count.name, count.label)
+
+    def _set_deadline(self, deadline: Deadline) -> None:
+        self._act(Action.CLEAR_DEADLINE)
+        self._deadline = self._supervisor.timer(self, deadline, deadline.limit, self._task_id)
+        self._deadline.set(deadline.seconds)
+
+    def _retry_later(self, retry: RetryLater) -> None:
+        timer = next((timer for timer in self._retries if timer.message == retry.message), None)
+        if timer is None:
+            timer = self._supervisor.timer(self, retry.message, "retry", self._task_id)
+            self._retries += (timer,)
+        timer.set(retry.seconds)
+
+    # Watchers and webhooks.
+
+    def _tell_fanout(self, message: Fetch | Unsubscribe | Forget | Broadcast) -> None:
+        if self._fanout is None:
             return
-        journal, link = self._journal, self._link
-        link.state = _FREE
-        # Merely reading a task is no reason to ask for its push lease.
-        serves_webhooks = self._courier or self.holds_lease or link.is_due
-        fresh = len(stored.entries) if journal.entries else 0
-        journal.absorb(stored)
-        if self._audience is not None:
-            self._audience.publish()
-        self._turns.on_loaded(stored)
-        if stored.push_revision and serves_webhooks:
-            self._inform_courier(fresh)
-        link.is_due &= link.is_stale
-        if not journal.has_unstored:
-            link.failing_since = None
-        self._reconsider()
-        self._call_store(has_just_read=True)
+        if type(message) is Fetch:
+            self._fanout.serve(message)
+        elif type(message) is Unsubscribe:
+            self._fanout.subscribers.pop(message.subscriber, None)
+        elif type(message) is Forget:
+            self._fanout.forget(message.reply)
+        else:
+            self._fanout.broadcast(message)
 
-    def _on_store_failure(self) -> None:
-        self._link.refuse_aside(store_is_down())
-        if request := self._turns.on_not_stored():
-            request.promise.refuse(store_is_down())
-        if self._link.back_off(self) >= self._system.limits.store_timeout:
-            error = store_is_down(taskId=self.task_id)
-            if self._audience is not None:
-                self._audience.dismiss(error)
-            # What this actor leaves undone falls due in a shared store. In another, nobody else would do it.
-            has_duties = self.is_stored or self._link.is_due
-            if not self.holds_lease and (self._system.store.shared or not has_duties):
-                self._abort(error)
+    def _push(self, old: int) -> None:
+        """The first `old` events are no news, if this has to start a dispatcher."""
+        log = self._state.log
+        if self._dispatcher is None:
+            earlier = TaskLog(log.task_id, log.context_id, tuple(log.entries[:old]))
+            self._dispatcher, self._pushed, self._updates = (
+                self._peers.start_dispatcher(self, earlier),
+                old,
+                0,
+            )
+        self._dispatcher.tell(
+            Progress(tuple(log.entries[self._pushed :]), log.phase, log.updated, log.push_revision)
+        )
+        self._pushed, self._updates = len(log.entries), self._updates + 1
 
-    def _inform_courier(self, fresh: int) -> None:
-        """Of the last `fresh` entries, which have only now been stored."""
-        journal = self._journal
-        if self._courier is None:
-            self._courier = Courier(self._system, self, journal.log(len(journal.entries) - fresh))
-        entries = tuple(journal.entries[self._courier.last_event :])
-        self._courier.tell(Progress(entries, journal.phase, journal.updated, journal.push_revision))
+    def _on_dispatcher_stopped(self, stopped: DispatcherStopped) -> None:
+        self._dispatcher = None
+        if 0 <= stopped.updates < self._updates:
+            self._push(stopped.last_event)
 
-    def _tell_courier(self, message: CourierMessage) -> None:
-        if self._courier is not None:
-            self._courier.tell(message)
+    def _tell_dispatcher(self, message: DropWebhook | Shutdown | Stop) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.tell(message)
+
+    def _describe(self, request: Describe) -> None:
+        machine = self._machine
+        if machine is None or machine.log.scope != request.scope:
+            request.reply.tell(None)
+            return
+        log, children = machine.log, list[object]()
+        if machine.turn is not Turn.NONE:
+            children.append(Node("turn", detail=machine.turn.name.lower(), waiting=len(log.pending)))
+            if self._peers.rules.serial_contexts:
+                children.append(Node("context", log.context_id, "held" if machine.has_lock else "awaited"))
+        if self._fanout is not None:
+            children.append(tuple(self._fanout.subscribers))
+        if self._dispatcher is not None:
+            children.append((self._dispatcher,))
+        state = "loading" if log.phase is Phase.NEW else STATE_NAMES[log.state]
+        deadline = self._deadline.describe() if self._deadline else None
+        request.reply.tell(Node(self.kind, self._task_id, state, machine.waiting, deadline, tuple(children)))
 
     # Rest and exit.
 
-    @property
-    def _is_quiet(self) -> bool:
-        link = self._link
-        is_in_use = self._turns.current or self._audience or self._courier or link.depth
-        return link.state is _FREE and not is_in_use
-
-    def _tidy(self) -> None:
-        if self._audience is not None and self._audience.is_empty:
-            self._audience = None
-        if not self._is_quiet:
-            return
-        journal, is_shared = self._journal, self._system.store.shared
-        if journal.phase is not Phase.RESTING:
+    def _rest(self, machine: TaskMachine) -> None:
+        log, is_shared = machine.log, self._peers.rules.is_shared
+        if log.phase is not Phase.RESTING:
             self._exit()
-        elif is_shared or not self._turns.has_deadline:  # otherwise nothing else would keep its timeout
-            if not is_shared and len(journal.entries) < _LONG_LOG:
-                self._shed()
-            self._system.directory.task_is_idle(self, journal.size() if is_shared else 0)
+        elif is_shared or not machine.has_deadline:  # otherwise nothing else would keep its timeout
+            if not is_shared and len(log.entries) < _LONG_LOG:
+                self._drop_machine()
+            if not self._is_idle:
+                self._is_idle = True
+                self._directory.tell(Idle(self._task_id, log.size() if is_shared else 0))
+        elif self._is_idle:
+            self._is_idle = False
+            self._directory.tell(Busy(self._task_id))
 
-    def _abort(self, error: A2AError) -> None:
-        if request := self._turns.on_not_stored():
-            request.promise.refuse(error)
-        self._link.refuse_aside(error)
-        if self._audience is not None:
-            self._audience.dismiss(error)
-        self._tell_courier(Signal.ABORT)
-        self._exit()
+    def _on_stop(self, stop: Stop) -> None:
+        if self._machine is None or (stop is Stop.EVICT and self._is_idle and self._machine.is_quiet):
+            self._exit()
+        elif stop is Stop.ABORT:
+            self._feed(Abort(has_shut_down(taskId=self._task_id)))
+        else:
+            self._is_idle = False
+            self._directory.tell(Busy(self._task_id))
+
+    def _on_reach(self, reach: Reach) -> None:
+        if reach.milestone is Milestone.PUSHED:
+            self._tell_dispatcher(Shutdown())
+        if self._has_reached(reach.milestone):
+            reach.reply.tell(None)
+        else:
+            self._reach = reach
+
+    def _has_reached(self, milestone: Milestone) -> bool:
+        if self._machine is None:
+            return True
+        if milestone is Milestone.SAVED:
+            return self._machine.is_saved
+        if milestone is Milestone.PUSHED:
+            return self._dispatcher is None
+        return self._machine.log.phase is not Phase.FINISHED or self._fanout is None
+
+    def _report_put_aside(self, count: int) -> None:
+        self._supervisor.report_put_aside(count - self._put_aside)
+        self._put_aside = count
+
+    def _drop_machine(self) -> None:
+        for timer in self._retries:
+            timer.close()
+        self._act(Action.CLEAR_DEADLINE)
+        self._machine, self._retries = None, ()
 
     def _exit(self) -> None:
+        if self._stopped:
+            return
         self._stop()
-        self._system.directory.task_has_stopped(self)
-        if self._journal is not _SHED:
-            self._shed()
+        self._directory.tell(Stopped(self._task_id, self._lost_turn))
+        self._tell_dispatcher(Stop.ABORT)
+        if self._runner is not None:
+            self._runner.release("abandoned")
+        if self._reach is not None:
+            self._reach.reply.tell(None)
+        self._report_put_aside(0)
+        self._drop_machine()
+        self._fanout = self._runner = self._dispatcher = None
 
-    def _shed(self) -> None:
-        self._turns.close()
-        self._link.close()
-        self._journal = self._link = self._turns = _SHED
-        self._audience = self._courier = None
+
+_Handler: TypeAlias = Callable[[TaskActor, Any], None]
+
+# Whatever is not here is for the machine.
+_HANDLERS: Mapping[type, _Handler] = MappingProxyType(
+    {
+        Fetch: TaskActor._tell_fanout,
+        Unsubscribe: TaskActor._tell_fanout,
+        Forget: TaskActor._tell_fanout,
+        Broadcast: TaskActor._tell_fanout,
+        DropWebhook: TaskActor._tell_dispatcher,
+        DispatcherStopped: TaskActor._on_dispatcher_stopped,
+        Describe: TaskActor._describe,
+        Reach: TaskActor._on_reach,
+        Stop: TaskActor._on_stop,
+    }
+)
+_EFFECTS: Mapping[type, _Handler] = MappingProxyType(
+    {
+        Action: TaskActor._act,
+        Answer: TaskActor._answer,
+        Refuse: TaskActor._refuse,
+        Watch: TaskActor._watch,
+        Publish: TaskActor._publish,
+        Dismiss: TaskActor._dismiss,
+        OpenTurn: TaskActor._open_turn,
+        QueueTurn: TaskActor._tell_directory,
+        BlockedTurn: TaskActor._tell_directory,
+        StartTurn: TaskActor._start_turn,
+        ReleaseTurn: TaskActor._release_turn,
+        Count: TaskActor._count,
+        Deadline: TaskActor._set_deadline,
+        RetryLater: TaskActor._retry_later,
+    }
+)

@@ -1,33 +1,25 @@
-"""A task actor's record of its task: what the store has, and what is decided and not yet stored.
+"""A task's log with a write buffer: what the store has, and what is decided and not yet stored. No I/O here.
 
 Only `entries` may be shown to anyone. At most one change of phase is unstored at a time, and its entry, if
-it has one, is the last of `pending`. No I/O and no clock here.
+it has one, is the last of `pending`.
 """
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from ...protocol.codec import decode
 from ...protocol.ids import Scope
-from ...protocol.lifecycle import Phase, Stage, Trigger, next_stage
-from ...protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, encode_message, size_of
-from ...protocol.types import Message, TaskState
-from ...stores.contract import Commit, Mark, PushEntry, PushQuota, SendKey, Start, StoredTask
+from ...protocol.lifecycle import Phase
+from ...protocol.log import ChunkEntry, Entry, Fold, StatusEntry, TaskLog, size_of
+from ...protocol.types import TaskState
+from ...stores.contract import Commit, Mark, Record, Start, StoredTask
 
 _NO_SCOPE = Scope()
+# A shorter log is cheaper to fold afresh than to keep folded.
+_WORTH_FOLDING = 64
 
 
-class Change(Struct, frozen=True):
-    phase: Phase
-    due_in: float | None
-    note: bytes | None = None
-    memory: bytes | None = None
-    send_key: SendKey | None = None
-    push: tuple[PushEntry, PushQuota] | None = None
-    revokes: bool = False  # another runtime owns the task
-
-
-class Journal:
+class BufferedLog:
     __slots__ = (
+        "_fold",
         "_offered",
         "_sent",
         "_size",
@@ -39,6 +31,7 @@ class Journal:
         "pending",
         "phase",
         "push_revision",
+        "records",
         "scope",
         "state",
         "task_id",
@@ -46,6 +39,7 @@ class Journal:
     )
 
     def __init__(self, task_id: str, scope: Scope = _NO_SCOPE, context_id: str = "") -> None:
+        # As the store has them.
         self.task_id = task_id
         self.scope = scope
         self.context_id = context_id
@@ -55,26 +49,24 @@ class Journal:
         self.updated = 0
         self.note = b""
         self.push_revision = 0
+        # Decided, and not yet stored.
         self.pending: list[Entry] = []
-        self.change: Change | None = None
-        self._size = self._sized = 0  # the bytes of the first so many entries
+        self.records: tuple[Record, ...] = ()
+        self.change: Commit | None = None  # a draft, which `take_commit` completes
+
         self._sent: Commit | None = None
         self._offered = 0  # pending entries that a commit has taken, and that may land even if it has failed
+        self._size = self._sized = 0  # the bytes of the first so many entries
+        self._fold: Fold | None = None
 
-    def log(self, upto: int | None = None) -> TaskLog:
-        return TaskLog(self.task_id, self.context_id, tuple(self.entries[:upto]))
-
-    def last_received(self) -> Message:
-        entry = next(e for e in reversed(self.entries) if type(e) is StatusEntry and e.received)
-        return decode(encode_message(self.log(0), entry), Message)
-
-    @property
-    def has_unstored(self) -> bool:
-        return bool(self.pending or self.change)
-
-    def is_behind(self, mark: Mark) -> bool:
-        known = len(self.entries) + len(self.pending)
-        return mark.last_event > known or mark.push_revision > self.push_revision
+    def snapshot(self, upto: int | None = None) -> TaskLog:
+        """A log that adds up to the task as it stood at event `upto`, by default the last."""
+        entries = self.entries
+        if len(entries) < _WORTH_FOLDING or upto not in (None, len(entries)):
+            return TaskLog(self.task_id, self.context_id, tuple(entries[:upto]))
+        fold = self._fold = self._fold or Fold()
+        fold.extend(entries[fold.count :])
+        return TaskLog(self.task_id, self.context_id, fold.entries())
 
     def size(self) -> int:
         if self._sized < len(self.entries):
@@ -82,45 +74,51 @@ class Journal:
             self._sized = len(self.entries)
         return self._size
 
-    def after(self, trigger: Trigger) -> Stage | None:
-        return next_stage(self.phase, self.state, trigger)
+    @property
+    def has_unstored(self) -> bool:
+        return bool(self.pending or self.change or self.records)
+
+    def is_behind(self, mark: Mark) -> bool:
+        known = len(self.entries) + len(self.pending)
+        return mark.last_event > known or mark.push_revision > self.push_revision
 
     def close_artifact(self, artifact_id: bytes) -> None:
-        """Mark the last chunk as such if it is still here, or else add an empty one that is."""
+        """Mark the last chunk as such if no commit has taken it, or else add an empty one that is."""
         last = self.pending[-1] if len(self.pending) > self._offered else None
-        if isinstance(last, ChunkEntry) and last.artifact_id == artifact_id:
+        if type(last) is ChunkEntry and last.artifact_id == artifact_id:
             self.pending[-1] = structs.replace(last, last=True)
         else:
             self.pending.append(ChunkEntry(artifact_id, b'""', last=True))
 
-    def take_commit(self, lease: float, start: Start) -> Commit | None:
-        if not self.pending and self.change is None:
-            return None
+    def draft(self, phase: Phase, due_in: float | None) -> Commit:
+        return Commit(
+            self.task_id, self.scope, self.context_id, 0, self.phase, (), phase, self.state, 0, due_in
+        )
+
+    def take_commit(self, lease: float, start: Start) -> Commit:
         state, updated = self.state, self.updated
         for entry in reversed(self.pending):
             if type(entry) is StatusEntry:
                 state, updated = entry.state, entry.at
                 break
-        change = self.change or Change(self.phase, lease)
+        draft = self.change or self.draft(self.phase, lease)
         self._offered = len(self.pending)
-        self._sent = Commit(
-            self.task_id,
-            self.scope,
-            self.context_id,
-            None if change.revokes else len(self.entries),
-            self.phase,
-            tuple(self.pending),
-            change.phase,
-            state,
-            updated,
-            change.due_in,
-            start if change.phase is Phase.QUEUED else Start.NO,
-            change.note,
-            change.memory,
-            change.send_key,
-            change.push,
+        self._sent = structs.replace(
+            draft,
+            after=None if draft.after is None else len(self.entries),
+            was=self.phase,
+            entries=tuple(self.pending),
+            state=state,
+            updated=updated,
+            start=start if draft.phase is Phase.QUEUED else Start.NO,
+            records=self.records + draft.records,
         )
         return self._sent
+
+    @property
+    def has_revoked(self) -> bool:
+        """Whether the commit that was taken put its entries after whatever another runtime has written."""
+        return self._sent is not None and self._sent.after is None
 
     def confirm(self, *, started: bool) -> Commit:
         """The commit that was taken is stored."""
@@ -128,10 +126,11 @@ class Journal:
         assert commit is not None
         self.entries += commit.entries
         del self.pending[: len(commit.entries)]
+        self.records = self.records[len(commit.records) :]
         self.phase = Phase.RUNNING if started else commit.phase
         self.state, self.updated = commit.state, commit.updated
         self._offered = 0
-        if not self.pending:  # or the change came after the commit was taken
+        if not self.pending:  # otherwise any change came after the commit was taken
             self.change = None
             self.push_revision += commit.push is not None
             if commit.note is not None:
@@ -140,16 +139,18 @@ class Journal:
 
     def roll_back(self) -> None:
         self.pending.clear()
+        self.records = ()
         self.change = self._sent = None
         self._offered = 0
 
     def absorb(self, stored: StoredTask) -> None:
         """Catch up with the store, and drop whatever is pending if someone else has written meanwhile.
 
-        A commit that seemed to fail may have landed, in which case its entries are found here.
+        A commit that seemed to fail may have landed, in which case its entries are found here. Records are
+        sent again regardless, since the store ignores a key that it has.
         """
         landed = len(stored.entries)
-        if list(stored.entries) == self.pending[:landed]:
+        if list(stored.entries) == self.pending[:landed] and (not landed or stored.phase < Phase.RESTING):
             del self.pending[:landed]
             self._offered -= landed
         else:

@@ -1,309 +1,712 @@
-"""Takes a task's turns from their acceptance to their stored outcome, and keeps its one deadline.
+"""One task as a state machine: a message goes in, and effects come out. No trio, no clock and no store.
 
-It belongs to the task actor, and decides only by writing in the journal what is to be stored. A turn begins
-only after the store has marked it as started, so none runs twice. It gives up its context only after the
-store has its outcome, so the next turn finds that outcome and its memory there.
+Its state is the log, where the turn stands (`Turn`), and where it stands with the store (`Io`).
+
+- A turn begins only after the store has marked it as started, so none runs twice.
+- It keeps its context until the store has its outcome, so the next turn finds that outcome and its memory.
+- Nothing is shown to anyone before the store has it.
+- A request is decided only on what the store is known to hold. So it is put aside while a change of phase is
+  unstored and, on a shared store, until the task has been read afresh, unless this runtime is running it.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from enum import IntEnum, auto
+from types import MappingProxyType
+from typing import Any, TypeAlias, final
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from ...behaviour.continuation import decode_note, encode_note
-from ...behaviour.ending import Ending, failure
-from ...protocol.codec import encode
-from ...protocol.lifecycle import Phase, Trigger
-from ...protocol.log import StatusEntry
-from ...protocol.types import STATE_NAMES
-from ...stores.contract import Commit, Start, StoredTask
-from ..context import Join, Leave, Queue
-from ..timers import Alarm, Recipient
-from .admission import admit
-from .log import Change, Journal
-from .messages import Deliver, Signal, TurnExited
-from .runner import TurnRun
+from ...behaviour.continuation import Ending, continue_with, failure
+from ...limits import HandlerLimits
+from ...protocol.errors import (
+    A2AError,
+    BehaviourError,
+    InvalidParams,
+    LimitExceeded,
+    TaskNotCancelable,
+    TaskNotFound,
+    Unavailable,
+    UnsupportedOperation,
+    store_is_down,
+    turn_has_ended,
+)
+from ...protocol.lifecycle import Phase, Trigger, next_stage
+from ...protocol.log import ChunkEntry, StatusEntry
+from ...protocol.types import STATE_NAMES, TaskState
+from ...stores.contract import Commit, Mark, Receipt, Start, StoredTask, Verdict
+from ..messages import (
+    Admitted,
+    Await,
+    BlockedTurn,
+    Cancel,
+    Changed,
+    CloseArtifact,
+    Deliver,
+    Exited,
+    Granted,
+    Loaded,
+    NotAdmitted,
+    OpenTurn,
+    QueueTurn,
+    ReplyAddress,
+    Retry,
+    Returned,
+    Save,
+    Shutdown,
+    StoreFailed,
+    Subscribe,
+    TaskRequest,
+    TurnId,
+)
+from .effects import (
+    Action,
+    Answer,
+    Count,
+    Deadline,
+    Dismiss,
+    Effect,
+    Load,
+    Publish,
+    Refuse,
+    ReleaseTurn,
+    RetryLater,
+    StartTurn,
+    Watch,
+)
+from .log import BufferedLog
+from .refusals import not_asking, refused_by_store
 
-if TYPE_CHECKING:
-    from ..system import System
-
+_STORE_BACKOFF = 0.25
 _FRONT_OF_THE_QUEUE = 0
 
 
-class Turns:
-    __slots__ = ("_deadline", "_deadline_at", "_journal", "_retry", "_system", "_task", "current")
+class Turn(IntEnum):
+    NONE = auto()
+    ADMITTING = auto()  # the directory has been asked for a place
+    ACCEPTING = auto()  # the message is on its way to the store
+    QUEUED = auto()  # it waits for its context, or for the store to start it
+    RUNNING = auto()
+    DRAINING = auto()  # the behaviour has returned, and its children may still write
+    ENDING = auto()  # the outcome is on its way to the store, or a cancelled behaviour is cleaning up
 
-    def __init__(self, system: "System", task: Recipient, journal: Journal) -> None:
-        self._system = system
-        self._task = task
-        self._journal = journal
-        self.current: TurnRun | None = None
-        self._deadline: Alarm | None = None
-        self._deadline_at: float | None = None
-        self._retry: Alarm | None = None
+
+class Io(IntEnum):
+    """One read or commit is under way at a time."""
+
+    IDLE = auto()
+    READING = auto()
+    WRITING = auto()
+    BACKING_OFF = auto()
+
+
+@final
+class BackoffOver(Struct, frozen=True):
+    pass
+
+
+@final
+class Abort(Struct, frozen=True):
+    error: A2AError
+
+
+class TaskRules(Struct, frozen=True):
+    """What is the same for all the tasks of a runtime."""
+
+    limits: HandlerLimits
+    owner: str  # the runtime's name in the store
+    is_shared: bool
+    serial_contexts: bool
+    check_note: Callable[[bytes], None]  # raises BehaviourError if the agent could not go on from it
+
+
+Input: TypeAlias = (
+    (Deliver | Cancel | Subscribe | Await)
+    | (Admitted | NotAdmitted | Granted | Retry)
+    | (ChunkEntry | StatusEntry | CloseArtifact | Save | Returned | Exited)
+    | (Receipt | Loaded | StoreFailed | BackoffOver | Mark | Changed)
+    | (Deadline | Shutdown | Abort)
+)
+# What is decided only on fresh knowledge of the store.
+_Decision: TypeAlias = Deliver | Cancel | Subscribe | Await | Deadline | Shutdown
+
+# Python 3.11 is slow to look a member up in its enum, and every token comes by these.
+_RUNNING, _DRAINING, _IDLE = Turn.RUNNING, Turn.DRAINING, Io.IDLE
+
+
+class _OpenTurn(Struct, gc=False):
+    """The particulars of a turn, from ADMITTING until it is released."""
+
+    id: TurnId
+    request: Deliver | None = None  # until its message is stored
+    ancestors: tuple[TurnId, ...] = ()
+    is_new_context: bool = False
+    ticket: int = 0
+    has_lock: bool = False
+    is_alive: bool = False  # the behaviour, or a child of it, has begun and not exited
+
+
+@final
+class TaskMachine:
+    __slots__ = (
+        "_aside",
+        "_covered",
+        "_deadline",
+        "_effects",
+        "_failing_since",
+        "_has_just_read",
+        "_is_due",
+        "_is_stale",
+        "_lost_turn",
+        "_now",
+        "_open",
+        "_rules",
+        "_saves",
+        "_saves_sent",
+        "io",
+        "log",
+        "turn",
+    )
+
+    def __init__(self, rules: TaskRules, log: BufferedLog, *, is_new: bool, lost_turn: bool = False) -> None:
+        self._rules = rules
+        self.log = log
+        self.turn = Turn.NONE
+        self.io = Io.IDLE
+        self._open = _NO_TURN
+        self._deadline: Deadline | None = None
+        self._lost_turn = lost_turn  # an earlier actor crashed in a turn of this task
+        self._is_stale = not is_new  # the store may know more than the log does
+        self._is_due = False  # and that may be something to act on, such as an event for a webhook
+        self._has_just_read = False
+        self._failing_since: float | None = None
+        self._aside: list[_Decision] = []
+        self._covered = 0  # how many of those came before the read that is under way
+        self._saves: tuple[ReplyAddress, ...] = ()
+        self._saves_sent = 0  # how many of those the commit that is under way will answer
+        self._effects: list[Effect] = []
+        self._now = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._aside)
+
+    @property
+    def is_saved(self) -> bool:
+        return not (self.log.has_unstored or self._aside)
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.turn is Turn.NONE and self.io is _IDLE and not self._aside
+
+    @property
+    def has_lock(self) -> bool:
+        return self._open.has_lock
 
     @property
     def has_deadline(self) -> bool:
         return self._deadline is not None
 
-    def start_wanted(self) -> Start:
-        turn = self.current
-        if turn is None or turn.has_ended or not turn.has_lock:
-            return Start.NO
-        return Start.AT_ONCE if turn.context is None else Start.IN_ORDER
+    def handle(self, message: Input, now: int) -> list[Effect]:
+        """`now` is the time for any new status, in microseconds since the epoch."""
+        effects = self._effects = []
+        self._now = now
+        _HANDLERS[type(message)](self, message)
+        return effects
 
-    def close(self) -> None:
-        self._release()
-        self._set_deadline(None)
-        if self._retry is not None:
-            self._retry.close()
+    def add_chunk(self, chunk: ChunkEntry) -> None:
+        """As `handle`, for the one message that comes by the thousand. It has no effects."""
+        if self.turn is _RUNNING or self.turn is _DRAINING:
+            self.log.pending.append(chunk)
 
-    # What callers ask.
+    def next_io(self) -> Commit | Load | None:
+        """What to ask of the store, if anything. Called after a run of messages, which then share a commit.
 
-    def accept(self, request: Deliver) -> None:
-        """Raises if the message is refused."""
-        system, journal = self._system, self._journal
-        message = request.message
-        received = encode(structs.replace(message, task_id="", context_id=""))
-        message = structs.replace(message, task_id=journal.task_id, context_id=journal.context_id)
-        stage, note = admit(system, journal, request, len(received))
-        journal.pending.append(StatusEntry(stage.state, system.wall_clock(), b"", received))
-        lease = system.limits.lease_duration
-        journal.change = Change(stage.phase, lease, encode_note(note), None, request.send_key, request.push)
-        turn = TurnRun(system, self._task, journal, message, note)
-        turn.request = request
-        turn.blocked_turns = request.blocked_turns
-        turn.is_first_in_context = journal.phase is Phase.NEW and not request.message.context_id
-        self._open(turn)
+        After a conflict or a failure the task is read before it is written, and after a read it is written
+        before it is read again, so neither can starve the other.
+        """
+        if self.io is not _IDLE or self.turn is Turn.ADMITTING:
+            return None
+        if self.log.has_unstored and (not self._is_stale or self._has_just_read or self._open.request):
+            self.io, self._has_just_read, self._saves_sent = Io.WRITING, False, len(self._saves)
+            start = Start.NO
+            if self._open.has_lock and self.turn < _RUNNING:
+                start = Start.IN_ORDER if self._rules.serial_contexts else Start.AT_ONCE
+            return self.log.take_commit(self._rules.limits.lease_duration, start)
+        if self._is_stale:
+            self.io, self._is_stale, self._covered = Io.READING, False, len(self._aside)
+            return Load(len(self.log.entries))
+        return None
 
-    def cancel(self) -> None:
-        runs_elsewhere = self.current is None and self._journal.phase < Phase.RESTING
-        self._interrupt()
-        self._conclude(Ending(Trigger.CANCEL), revokes=runs_elsewhere)
+    # Requests, deadlines and shutdown wait until the store's view is known.
 
-    # What the context, the behaviour and the clock report.
+    def _consider(self, message: _Decision, *, is_fresh: bool = False) -> None:
+        log, has_turn = self.log, self.turn is not Turn.NONE
+        if not is_fresh:
+            if self._rules.is_shared and not has_turn:
+                self._is_stale |= Phase.NEW < log.phase < Phase.FINISHED
+            is_fresh = not self._is_stale and (has_turn or self.io is _IDLE)
+        if is_fresh and log.change is None and self.turn is not Turn.ADMITTING:
+            self._decide(message)
+        elif isinstance(message, TaskRequest) and len(self._aside) >= self._rules.limits.max_connections:
+            self._refuse(message, Unavailable(f"Too many requests are waiting on task {log.task_id}."))
+        else:
+            self._aside.append(message)
+            self._on_backoff_over(None)  # so that a caller need not wait for it
 
-    def on_granted(self) -> None:
-        if self.current is not None and not self.current.has_ended:
-            self.current.has_lock = True
-            self._advance(self.current)
+    def _consider_stop(self, message: Deadline | Shutdown) -> None:
+        # A running behaviour is stopped on time, whether or not the store answers.
+        if message is self._deadline or type(message) is Shutdown:
+            self._consider(message, is_fresh=self.turn >= _RUNNING)
 
-    def on_retry(self) -> None:
-        """The turn that was ahead on another runtime may be over."""
-        turn = self.current
-        if turn and turn.ticket and not (turn.has_begun or turn.has_ended or self._journal.change):
-            self._queue(turn, turn.ticket)
+    def _reconsider(self) -> None:
+        aside, covered = self._aside, self._covered
+        if aside:
+            self._aside, self._covered = [], 0
+            for index, message in enumerate(aside):
+                if not (isinstance(message, TaskRequest) and message.reply.abandoned):
+                    self._consider(message, is_fresh=index < covered)
 
-    def on_draining(self) -> None:
-        if self.current is not None:
-            self.current.is_draining = True
-            self._set_deadline(self._system.limits.executor_drain_timeout)
+    def _refuse_aside(self, error: A2AError) -> None:
+        aside, self._aside, self._covered = self._aside, [], 0
+        for message in aside:
+            if isinstance(message, TaskRequest):
+                self._refuse(message, error)
+            else:
+                self._aside.append(message)
 
-    def on_exited(self, exited: TurnExited) -> None:
-        turn = exited.turn
-        turn.has_exited = True
-        if turn is self.current:
-            if not turn.has_ended:
-                self._conclude(exited.ending)
-            elif self._journal.phase is Phase.FINISHED:
+    def _decide(self, message: _Decision) -> None:
+        if isinstance(message, TaskRequest) and message.scope != self.log.scope:
+            self._refuse(message, TaskNotFound.of(self.log.task_id))
+        else:
+            _DECISIONS[type(message)](self, message)
+
+    def _refuse(self, request: TaskRequest, error: Exception) -> None:
+        self._effects.append(Refuse(request.reply, error))
+
+    # Decisions.
+
+    def _deliver(self, request: Deliver) -> None:
+        log = self.log
+        if refusal := self._refusal(request):
+            self._refuse(request, refusal)
+            return
+        is_new_context = log.phase is Phase.NEW and not request.context_id
+        self._open = _OpenTurn(self._next_turn_id(), request, request.ancestors, is_new_context)
+        self.turn = Turn.ADMITTING
+        self._effects.append(OpenTurn(self._open.id, log.scope, request.ancestors, is_new_context))
+
+    def _refusal(self, request: Deliver) -> Exception | None:
+        log, most = self.log, self._rules.limits.max_task_size
+        if request.context_id not in ("", log.context_id):
+            return InvalidParams(
+                f"message.contextId is not that of task {log.task_id}. Leave it out to have it inferred."
+            )
+        if next_stage(log.phase, log.state, request.trigger) is None:
+            return not_asking(log)
+        if log.size() + len(request.message) > most:
+            return LimitExceeded.of("With this message, the task", "max_task_size", most)
+        try:
+            if log.note:
+                self._rules.check_note(log.note)
+        except BehaviourError as error:
+            refusal = UnsupportedOperation(f"{error} Task {log.task_id} stays as it is.")
+            refusal.__cause__ = error  # for the log
+            return refusal
+        return None
+
+    def _cancel(self, request: Cancel) -> None:
+        log = self.log
+        if log.state is TaskState.CANCELED:
+            self._effects.append(Answer(request.reply, log.snapshot()))
+        elif next_stage(log.phase, log.state, Trigger.CANCEL) is None:
+            error = TaskNotCancelable(f"Task {log.task_id} is already {log.state}.", taskId=log.task_id)
+            self._refuse(request, error)
+        else:
+            runs_elsewhere = self.turn is Turn.NONE and log.phase < Phase.RESTING
+            self._conclude(Ending(Trigger.CANCEL), revokes=runs_elsewhere)
+            self._aside.append(request)  # answered from what the store makes of it
+
+    def _watch(self, request: Subscribe | Await) -> None:
+        self._effects.append(Watch(request))
+
+    def _expire(self, deadline: Deadline) -> None:
+        if deadline is not self._deadline:  # it was replaced while it was put aside
+            return
+        limit = f"{deadline.limit}={deadline.seconds:g}"
+        if self.turn is Turn.NONE:
+            self._time_out()
+        elif self.turn is Turn.QUEUED:
+            self._fail(f"The task waited for its context past the limit {limit}.", deadline.limit)
+        elif self.turn is _RUNNING:
+            self._fail(f"The turn ran past the limit {limit}.", deadline.limit)
+        else:
+            self._effects.append(Count("errors", deadline.limit))
+            if self.turn is _DRAINING:
+                self._effects.append(Action.COLLECT_OUTCOME)
+            else:
                 self._release()
 
-    def on_deadline(self) -> None:
-        turn, limits, supervisor = self.current, self._system.limits, self._system.supervisor
-        # The signal may have been put aside, and be about a deadline that has since been replaced.
-        if self._deadline_at is None or self._deadline_at > supervisor.now():
-            return
-        if turn is None:
-            self._time_out()
-        elif turn.has_ended:
-            supervisor.count("errors", "executor_drain_timeout")
+    def _shut_down(self, _: Shutdown) -> None:
+        if self.turn is _DRAINING:
+            self._effects.append(Action.COLLECT_OUTCOME)
+        elif self.turn is Turn.QUEUED and self._rules.is_shared:
             self._release()
-        elif turn.is_draining:
-            supervisor.count("errors", "executor_drain_timeout")
-            self._conclude(turn.ending())
-        elif turn.has_begun:
-            self._fail(f"The turn ran past the limit turn_timeout={limits.turn_timeout:g}.", "turn_timeout")
-        else:
-            limit = f"context_wait_timeout={limits.context_wait_timeout:g}"
-            self._fail(f"The task waited for its context past the limit {limit}.", "context_wait_timeout")
-
-    def on_shutdown(self) -> None:
-        turn = self.current
-        if turn is None or turn.has_ended:
-            return
-        if turn.is_draining:
-            self._conclude(turn.ending())
-        elif turn.has_begun or not self._system.store.shared:
+            self.log.change = self.log.draft(Phase.QUEUED, 0)  # due at once, for the next runtime to run
+        elif self.turn is Turn.QUEUED or self.turn is _RUNNING:
             self._fail("The agent shut down before this turn had finished.", "shutdown")
-        else:
-            self._release()
-            self._journal.change = Change(Phase.QUEUED, 0)  # for the next runtime to run
 
-    # What the store answers.
+    # From the directory and the context.
 
-    def on_stored(self, commit: Commit, ticket: int) -> None:
-        turn, phase, system = self.current, self._journal.phase, self._system
-        if phase >= Phase.RESTING:
-            outcome, supervisor = STATE_NAMES[commit.state], system.supervisor
-            supervisor.count("outcomes", outcome)
-            if turn is not None:
-                supervisor.observe("turn", outcome, supervisor.now() - turn.accepted_at)
-            self._come_to_rest(commit.due_in)
-        elif turn is None:
+    def _on_admitted(self, admitted: Admitted) -> None:
+        if self.turn is not Turn.ADMITTING:
             return
-        elif turn.has_begun:
-            turn.wake_writers()
-        elif phase is Phase.RUNNING:
-            self._begin(turn)
-        elif not turn.ticket:
-            turn.ticket = ticket
-            self._set_deadline(system.limits.context_wait_timeout)
-            self._queue(turn, ticket)
-        elif commit.start is Start.NO:
-            self._queue(turn, turn.ticket)
-        else:  # a turn on another runtime comes first
-            system.store.wake_on_change(self._journal.task_id, self._journal.context_id)
-            self._retry = self._retry or system.supervisor.alarm(self._task, Signal.RETRY)
-            self._retry.set(system.limits.subscribe_reattach_interval)
+        log, request = self.log, self._open.request
+        self._open.has_lock = admitted.has_lock
+        self._set_deadline(None)
+        if request is None:
+            self.turn = Turn.QUEUED
+            self._advance()
+            self._reconsider()
+            return
+        stage = next_stage(log.phase, log.state, request.trigger)
+        assert stage is not None
+        self.turn = Turn.ACCEPTING
+        log.pending.append(StatusEntry(stage.state, self._now, b"", request.message))
+        log.change = structs.replace(
+            log.draft(stage.phase, self._rules.limits.lease_duration),
+            note=continue_with(log.note, request.note),
+            send_key=request.send_key,
+            push=request.push,
+        )
 
-    def on_not_stored(self) -> Deliver | None:
-        """Returns the request, if the commit was to accept one. Only an accepted turn keeps its writes."""
-        request = self.current.request if self.current else None
-        if request is not None:
+    def _on_not_admitted(self, refusal: NotAdmitted) -> None:
+        if self.turn is Turn.ADMITTING:
+            if self._open.request is not None:
+                self._refuse(self._open.request, refusal.error)
+            self.turn, self._open = Turn.NONE, _NO_TURN
+            self._reconsider()
+
+    def _on_granted(self, _: Granted) -> None:
+        if self.turn is Turn.QUEUED:
+            self._open.has_lock = True
+            self._advance()
+
+    def _on_retry(self, _: Retry) -> None:
+        """The turn that was ahead on another runtime may be over."""
+        if self.turn is Turn.QUEUED and self._open.ticket and self.log.change is None:
+            self._queue(self._open.ticket)
+
+    # From the behaviour. What it writes after its turn has ended is dropped.
+
+    def _on_status(self, status: StatusEntry) -> None:
+        if self.turn is _RUNNING or self.turn is _DRAINING:
+            self.log.pending.append(structs.replace(status, at=self._now))
+
+    def _on_close_artifact(self, close: CloseArtifact) -> None:
+        if self.turn is _RUNNING or self.turn is _DRAINING:
+            self.log.close_artifact(close.artifact_id)
+
+    def _on_save(self, save: Save) -> None:
+        if self.turn is _RUNNING or self.turn is _DRAINING:
+            self.log.records += save.records
+            self._saves += (save.reply,)
+            if not self.log.has_unstored:
+                self._answer_saves(len(self._saves))
+        else:
+            self._effects.append(Refuse(save.reply, turn_has_ended(self.log.task_id)))
+
+    def _on_returned(self, _: Returned) -> None:
+        if self.turn is _RUNNING:
+            self.turn = _DRAINING
+            self._set_limit("executor_drain_timeout")
+
+    def _on_exited(self, exited: Exited) -> None:
+        if not self._open.is_alive:
+            return
+        self._open.is_alive = False
+        if self.turn is not Turn.ENDING:
+            self._conclude(exited.ending)
+        elif self.log.phase is Phase.FINISHED:
             self._release()
-        if self.current is None:
-            self._journal.roll_back()  # decided again, if need be, after the next read
-        return request
 
-    def on_loaded(self, stored: StoredTask) -> None:
-        journal, is_ours = self._journal, stored.owner == self._system.owner
-        if self.current is not None and not is_ours:
-            journal.roll_back()
-            self._interrupt()
+    # From the store.
+
+    def _on_receipt(self, receipt: Receipt) -> None:
+        if self.io is not Io.WRITING:
+            return
+        self.io, self._failing_since = _IDLE, None
+        if receipt.verdict > Verdict.STARTED or self.log.has_revoked:
+            self._on_unconfirmed(receipt.verdict)
+        else:
+            commit = self.log.confirm(started=receipt.verdict is Verdict.STARTED)
+            if self.turn is Turn.ACCEPTING:
+                assert self._open.request is not None
+                self._effects.append(Watch(self._open.request))
+                self.turn, self._open.request = Turn.QUEUED, None
+            self._effects.append(Publish(len(commit.entries), bool(commit.entries)))
+            self._answer_saves(self._saves_sent if self.log.has_unstored else len(self._saves))
+            self._go_on_after(commit, receipt.ticket)
+        self._reconsider()
+
+    def _go_on_after(self, commit: Commit, ticket: int) -> None:
+        if self.log.phase >= Phase.RESTING:
+            self._effects.append(Count("outcomes", STATE_NAMES[commit.state]))
+            self._come_to_rest(commit.due_in)
+        elif self.turn is not Turn.QUEUED:
+            return
+        elif self.log.phase is Phase.RUNNING:
+            self._begin()
+        elif not self._open.ticket:
+            self._open.ticket = ticket
+            self._set_limit("context_wait_timeout")
+            self._queue(ticket)
+        elif commit.start is Start.NO:
+            self._queue(self._open.ticket)
+        else:  # a turn on another runtime comes first
+            later = RetryLater(Retry(), self._rules.limits.subscribe_reattach_interval)
+            self._effects += BlockedTurn(self.log.task_id), later
+
+    def _on_unconfirmed(self, verdict: Verdict) -> None:
+        """The commit was refused; or it revoked a lease, and only a read can tell where its event went."""
+        request = self._drop_unaccepted()
+        # That read also restores the timeout of a parked task whose answer was refused.
+        self._is_stale |= self.log.phase is not Phase.NEW or verdict is Verdict.CONFLICT
+        self._is_due |= verdict is Verdict.STORED
+        if request is not None and verdict is Verdict.CONFLICT:
+            self._aside.append(request)
+        elif request is not None:
+            self._refuse(request, refused_by_store(verdict, self._rules.limits))
+
+    def _on_loaded(self, loaded: Loaded) -> None:
+        if self.io is not Io.READING:
+            return
+        log, stored = self.log, loaded.task
+        if stored is None:
+            self._on_abort(Abort(TaskNotFound.of(log.task_id)))
+            return
+        self.io, self._has_just_read = _IDLE, True
+        fresh = len(stored.entries) if log.entries else 0
+        log.absorb(stored)
+        # Merely reading a task is no reason to ask for its push lease.
+        self._effects.append(Publish(fresh, self._is_due or self.turn is not Turn.NONE))
+        self._catch_up_with(stored)
+        self._is_due &= self._is_stale
+        if not log.has_unstored:
+            self._failing_since = None
+            self._answer_saves(len(self._saves))
+        self._reconsider()
+
+    def _catch_up_with(self, stored: StoredTask) -> None:
+        is_ours = stored.owner == self._rules.owner
+        is_overdue = stored.due_in is not None and stored.due_in <= 0
+        if self.turn is not Turn.NONE and not is_ours:
+            self.log.roll_back()
+            self._end_turn()
             if stored.phase is not Phase.FINISHED:
                 self._release()
-        turn, is_overdue = self.current, stored.due_in is not None and stored.due_in <= 0
         if stored.phase >= Phase.RESTING:
             self._come_to_rest(stored.due_in)
             if is_overdue:
-                self._time_out()  # not left to the alarm, as an idle actor may be evicted before that rings
-        elif turn is None:
+                self._time_out()  # now, since an idle actor may be evicted before its deadline expires
+        elif self.turn is Turn.NONE:
             self._set_deadline(None)
             if is_ours or is_overdue:
                 self._recover(is_ours)
-        elif turn.has_begun:
-            if not journal.pending:
-                turn.wake_writers()
-        elif not turn.has_ended:
-            self._advance(turn)
+        elif self.turn is Turn.QUEUED:
+            self._advance()
 
     def _recover(self, is_ours: bool) -> None:
         """Deal with a turn that no runtime is running."""
-        system, journal = self._system, self._journal
         # This runtime lets go of no turn that has begun, short of a crash. So one that the store holds as
         # ours was started by a commit that seemed to fail, and has yet to run.
-        if journal.phase is Phase.RUNNING and (
-            not is_ours or system.directory.has_lost_turn(journal.task_id)
-        ):
+        if self.log.phase is Phase.RUNNING and (not is_ours or self._lost_turn):
             self._fail("The agent's runtime stopped in the middle of this turn.", "interrupted")
+        else:
+            self.turn, self._open = Turn.ADMITTING, _OpenTurn(self._next_turn_id())
+            self._effects.append(OpenTurn(self._open.id, self.log.scope, is_recovered=True, is_owned=is_ours))
+
+    def _on_store_failed(self, failed: StoreFailed) -> None:
+        if self.io is not Io.READING and self.io is not Io.WRITING:
             return
-        has_room = system.supervisor.turns < system.limits.max_running_turns
-        # Turns that wait behind this one would never make room for it.
-        is_in_the_way = system.directory.turns_in(journal.scope, journal.context_id) > 0
-        if (is_ours or has_room or is_in_the_way) and not system.supervisor.stopping:
-            turn = TurnRun(system, self._task, journal, journal.last_received(), decode_note(journal.note))
-            self._open(turn)
-            self._advance(turn)
+        log, rules = self.log, self._rules
+        self._is_due |= self.io is Io.WRITING  # the write may have landed even so
+        self.io, self._is_stale, self._has_just_read = Io.BACKING_OFF, True, False
+        self._effects.append(RetryLater(BackoffOver(), _STORE_BACKOFF))
+        self._refuse_aside(store_is_down())
+        if request := self._drop_unaccepted():
+            self._refuse(request, store_is_down())
+        if self._failing_since is None:
+            self._failing_since = failed.at
+        if failed.at - self._failing_since >= rules.limits.store_timeout:
+            error = store_is_down(taskId=log.task_id)
+            self._effects.append(Dismiss(error))
+            # What this actor leaves undone falls due in a shared store. In another, nobody else would do it.
+            has_duties = log.phase is not Phase.NEW or self._is_due
+            if self.turn is Turn.NONE and (rules.is_shared or not has_duties):
+                self._on_abort(Abort(error))
+
+    def _on_backoff_over(self, _: BackoffOver | None) -> None:
+        if self.io is Io.BACKING_OFF:
+            self.io = _IDLE
+
+    def _on_mark(self, mark: Mark) -> None:
+        self._is_stale |= self.log.is_behind(mark)
+
+    def _on_changed(self, changed: Changed) -> None:
+        self._is_stale = True
+        self._is_due |= changed.is_due
+
+    def _on_abort(self, abort: Abort) -> None:
+        if request := self._drop_unaccepted():
+            self._refuse(request, abort.error)
+        self._refuse_aside(abort.error)
+        self._release()
+        self._effects += Dismiss(abort.error), Action.EXIT
 
     # The steps of a turn, in order.
 
-    def _open(self, turn: TurnRun) -> None:
-        system, journal = self._system, self._journal
-        self.current = turn
-        system.supervisor.turns += 1
-        if system.agent.serial_contexts:
-            turn.context = system.directory.context(journal.scope, journal.context_id)
-            turn.context.tell(Join(self._task))
-        else:
-            turn.has_lock = True
-        self._set_deadline(None)
+    def _next_turn_id(self) -> TurnId:
+        return TurnId(self.log.task_id, self.log.context_id, len(self.log.entries))
 
-    def _advance(self, turn: TurnRun) -> None:
-        """Ask for what the turn needs next: a lease, a ticket or its start of the store, or else the lock."""
-        journal = self._journal
-        if turn.has_begun or journal.change is not None:
+    def _drop_unaccepted(self) -> Deliver | None:
+        """A commit has not been stored. Only an accepted turn keeps its writes; others are decided again."""
+        request = self._open.request
+        if request is not None:
+            self._release()
+        if self.turn is Turn.NONE:
+            self.log.roll_back()
+        return request
+
+    def _advance(self) -> None:
+        """Ask for what a queued turn needs next: of the store a lease, a ticket or its start; or the lock."""
+        log, turn = self.log, self._open
+        if log.change is not None:
             return
-        if journal.phase is Phase.QUEUED:
+        if log.phase is Phase.QUEUED:
             if turn.has_lock or not turn.ticket:
-                journal.change = Change(Phase.QUEUED, self._system.limits.lease_duration)
+                log.change = log.draft(Phase.QUEUED, self._rules.limits.lease_duration)
         elif turn.has_lock:
-            self._begin(turn)
+            self._begin()
         else:
-            self._queue(turn, _FRONT_OF_THE_QUEUE)
+            self._queue(_FRONT_OF_THE_QUEUE)
 
-    def _queue(self, turn: TurnRun, ticket: int) -> None:
-        if turn.context is None:
-            self._advance(turn)
+    def _queue(self, ticket: int) -> None:
+        if self._rules.serial_contexts:
+            self._open.has_lock = False
+            self._effects.append(QueueTurn(self.log.task_id, ticket))
         else:
-            turn.has_lock = False
-            turn.context.tell(Queue(self._task, ticket))
+            self._advance()
 
-    def _begin(self, turn: TurnRun) -> None:
-        turn.has_begun = True
-        self._set_deadline(self._system.limits.turn_timeout)
-        self._system.runners.start(turn)
+    def _begin(self) -> None:
+        log, turn = self.log, self._open
+        self.turn, turn.is_alive = _RUNNING, True
+        self._set_limit("turn_timeout")
+        self._effects.append(
+            StartTurn(turn.id, log.snapshot(), log.size(), log.note, turn.ancestors, turn.is_new_context)
+        )
 
-    def _interrupt(self) -> None:
-        turn = self.current
-        if turn is not None and not turn.has_ended:
-            turn.is_draining = False  # its children, too, get their time to clean up
-            turn.end()
-            self._set_deadline(None)
-
-    def _conclude(self, ending: Ending, *, revokes: bool = False) -> None:
-        """Decide the task's next resting or final state."""
-        journal = self._journal
-        stage = journal.after(ending.trigger)
-        assert stage is not None
-        journal.pending.append(ending.remark.entry(stage.state, self._system.wall_clock(), ending.is_reply))
-        journal.change = Change(stage.phase, ending.timeout, ending.note, ending.memory, None, None, revokes)
-        self._set_deadline(None)
-        if self.current is not None:
-            self.current.end()
+    def _answer_saves(self, count: int) -> None:
+        if self._saves:
+            self._effects += [Answer(reply, None) for reply in self._saves[:count]]
+            self._saves, self._saves_sent = self._saves[count:], 0
 
     def _fail(self, reason: str, kind: str) -> None:
-        self._system.supervisor.count("errors", kind)
+        self._effects.append(Count("errors", kind))
         self._conclude(failure(reason))
 
     def _time_out(self) -> None:
-        if self._journal.phase is Phase.RESTING:
+        if self.log.phase is Phase.RESTING:
             self._fail("The task timed out while it waited to go on.", "parked_timeout")
 
+    def _conclude(self, ending: Ending, *, revokes: bool = False) -> None:
+        """Decide the task's next resting or final state."""
+        log = self.log
+        stage = next_stage(log.phase, log.state, ending.trigger)
+        assert stage is not None
+        log.pending.append(structs.replace(ending.status, state=stage.state, at=self._now))
+        draft = log.draft(stage.phase, ending.timeout)
+        log.change = structs.replace(
+            draft, after=None if revokes else 0, note=ending.note, memory=ending.memory
+        )
+        self._set_deadline(None)
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        if self.turn is Turn.NONE or self.turn is Turn.ENDING:
+            return
+        self.turn = Turn.ENDING
+        self._set_deadline(None)
+        if self._open.is_alive:
+            self._effects.append(Action.CANCEL_BEHAVIOUR)
+        if self._saves:
+            self._effects += [Refuse(reply, turn_has_ended(self.log.task_id)) for reply in self._saves]
+            self._saves, self._saves_sent = (), 0
+
     def _come_to_rest(self, timeout: float | None) -> None:
-        turn = self.current
-        is_cleaning_up = turn is not None and turn.has_begun and not (turn.has_exited or turn.is_draining)
-        if is_cleaning_up and self._journal.phase is Phase.FINISHED:
+        if self._open.is_alive and self.log.phase is Phase.FINISHED:
             if self._deadline is None:
-                self._set_deadline(self._system.limits.executor_drain_timeout)
+                self._set_limit("executor_drain_timeout")  # for its clean-up, which holds the context
         else:
             self._release()
-            self._set_deadline(timeout)
+            self._set_deadline(None if timeout is None else Deadline("timeout", timeout))
 
     def _release(self) -> None:
-        turn, self.current = self.current, None
-        if turn is None:
+        if self.turn is Turn.NONE:
             return
-        turn.end()
-        turn.report()
-        self._system.supervisor.turns -= 1
+        self._end_turn()
+        outcome = STATE_NAMES[self.log.state] if self.log.phase >= Phase.RESTING else "abandoned"
+        self._effects.append(ReleaseTurn("" if self._open.request else outcome))
+        self.turn, self._open = Turn.NONE, _NO_TURN
         self._set_deadline(None)
-        if turn.context is not None:
-            turn.context.tell(Leave(self._task))
 
-    def _set_deadline(self, seconds: float | None) -> None:
-        if seconds is not None:
-            self._deadline = self._deadline or self._system.supervisor.alarm(self._task, Signal.DEADLINE)
-            self._deadline.set(seconds)
-            self._deadline_at = self._deadline.due
-        elif self._deadline is not None:
-            self._deadline.close()
-            self._deadline = self._deadline_at = None
+    def _set_limit(self, limit: str) -> None:
+        self._set_deadline(Deadline(limit, getattr(self._rules.limits, limit)))
+
+    def _set_deadline(self, deadline: Deadline | None) -> None:
+        if deadline is not self._deadline:
+            self._deadline = deadline
+            self._effects.append(deadline or Action.CLEAR_DEADLINE)
+
+
+# Stands in while there is no turn. Nothing writes to it.
+_NO_TURN = _OpenTurn(TurnId("", "", 0))
+
+_Handler: TypeAlias = Callable[[TaskMachine, Any], None]
+
+_HANDLERS: Mapping[type, _Handler] = MappingProxyType(
+    {
+        Deliver: TaskMachine._consider,
+        Cancel: TaskMachine._consider,
+        Subscribe: TaskMachine._consider,
+        Await: TaskMachine._consider,
+        Deadline: TaskMachine._consider_stop,
+        Shutdown: TaskMachine._consider_stop,
+        Admitted: TaskMachine._on_admitted,
+        NotAdmitted: TaskMachine._on_not_admitted,
+        Granted: TaskMachine._on_granted,
+        Retry: TaskMachine._on_retry,
+        ChunkEntry: TaskMachine.add_chunk,
+        StatusEntry: TaskMachine._on_status,
+        CloseArtifact: TaskMachine._on_close_artifact,
+        Save: TaskMachine._on_save,
+        Returned: TaskMachine._on_returned,
+        Exited: TaskMachine._on_exited,
+        Receipt: TaskMachine._on_receipt,
+        Loaded: TaskMachine._on_loaded,
+        StoreFailed: TaskMachine._on_store_failed,
+        BackoffOver: TaskMachine._on_backoff_over,
+        Mark: TaskMachine._on_mark,
+        Changed: TaskMachine._on_changed,
+        Abort: TaskMachine._on_abort,
+    }
+)
+_DECISIONS: Mapping[type, _Handler] = MappingProxyType(
+    {
+        Deliver: TaskMachine._deliver,
+        Cancel: TaskMachine._cancel,
+        Subscribe: TaskMachine._watch,
+        Await: TaskMachine._watch,
+        Deadline: TaskMachine._expire,
+        Shutdown: TaskMachine._shut_down,
+    }
+)

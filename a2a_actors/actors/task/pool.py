@@ -5,59 +5,77 @@ no trace on either waits a while for another turn, which gets clean context vari
 """
 
 from contextvars import Context
+from typing import TypeAlias, assert_never, final
 
 import trio
 
-from ..actor import Promise
+from ..actor import Actor, Promise
+from ..messages import Address, Request, Stop
 from ..supervisor import Supervisor
-from .runner import TurnRun
+from .runner import TurnRunner
 
 _MOST_SPARE = 256
 _SPARE_FOR = 5
 
 
-class Runners:
+@final
+class _Spare(Request, frozen=True):
+    """From a trio task that is free. Answered with its next runner, or with None."""
+
+
+PoolMessage: TypeAlias = TurnRunner | _Spare | Stop
+
+
+class RunnerPool(Actor[PoolMessage]):
+    kind = "runner pool"
+
     def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._spare: list[Promise[TurnRun | None]] = []
-        self._alarm = supervisor.alarm(self, None)
+        super().__init__(supervisor)
+        self._spare: list[Address] = []
+        self._timer = supervisor.timer(self, Stop.EVICT, "spare runners")
 
-    def start(self, turn: TurnRun) -> None:
-        if self._spare:
-            self._spare.pop().give(turn)
+    def _receive(self, message: PoolMessage) -> None:
+        if type(message) is TurnRunner:
+            if self._spare:
+                self._spare.pop().tell(message)
+            else:
+                self._supervisor.spawn(_run_turns, self, [message])
+        elif type(message) is _Spare:
+            if not self._spare:
+                self._timer.set(_SPARE_FOR)
+            if len(self._spare) < _MOST_SPARE:
+                self._spare.append(message.reply)
+            else:
+                message.reply.tell(None)
+        elif isinstance(message, Stop):
+            while self._spare:
+                self._spare.pop().tell(None)
         else:
-            self._supervisor.spawn(self._run, [turn])
+            assert_never(message)
 
-    def tell(self, _: None) -> None:
-        """The alarm."""
-        while self._spare:
-            self._spare.pop().give(None)
+    def _receive_after_shutdown(self, message: PoolMessage) -> None:
+        if type(message) is _Spare:
+            message.reply.tell(None)
 
-    async def _run(self, first: list[TurnRun]) -> None:
-        turn: TurnRun | None = first.pop()  # in a list, so that the task's arguments do not keep it alive
-        task = trio.lowlevel.current_task()
-        try:
-            async with trio.open_nursery() as nursery:
-                scope = _innermost_scope(task)
-                while turn is not None:
-                    is_clean = await turn.perform(nursery) and _innermost_scope(task) is scope
-                    if not is_clean or len(self._spare) >= _MOST_SPARE:
-                        break
-                    turn, task.context = None, Context()
-                    turn = await self._next()
-        except BaseException as error:  # from a child task; a cancellation is raised again by its scope
-            if turn is None:
-                raise
-            turn.fail(error)
-        if turn is not None:
-            turn.finish()
 
-    async def _next(self) -> TurnRun | None:
-        if not self._spare:
-            self._alarm.set(_SPARE_FOR)
-        promise: Promise[TurnRun | None] = Promise()
-        self._spare.append(promise)
-        return await promise.wait()
+async def _run_turns(pool: Address, first: list[TurnRunner]) -> None:
+    runner: TurnRunner | None = first.pop()  # in a list, so that the task's arguments do not keep it alive
+    task = trio.lowlevel.current_task()
+    try:
+        async with trio.open_nursery() as nursery:
+            scope = _innermost_scope(task)
+            while runner is not None and await runner.run(nursery) and _innermost_scope(task) is scope:
+                runner, task.context = None, Context()
+                reply: Promise[TurnRunner | None] = Promise()
+                pool.tell(_Spare(reply))
+                runner = await reply.wait()
+                del reply  # it holds the runner
+    except BaseException as error:  # from a child task; a cancellation is raised again by its scope
+        if runner is None:
+            raise
+        runner.fail(error)
+    if runner is not None:
+        runner.exit()
 
 
 def _innermost_scope(task: trio.lowlevel.Task) -> object:

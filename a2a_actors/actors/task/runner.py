@@ -1,235 +1,215 @@
-"""One turn: runs the behaviour beside its task actor, and carries its output there.
+"""Runs one turn's behaviour, and queues its output for the task.
 
-The task actor owns this object and ends it. Once it is ended no output passes, whatever the behaviour is
-still doing; a behaviour that shields itself is left to the supervisor.
+This is all of the runtime that ever runs on a behaviour's stack, and it changes no actor. The task holds it
+as it would a cancel scope: once `cancel` is called no output passes, whatever the behaviour is still doing.
 """
 
-import logging
 import secrets
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, final
 
 import trio
+from msgspec import Struct, structs
 
-from ...behaviour.continuation import Note
-from ...behaviour.ending import Ending, conclude, failure, with_memory
+from ...behaviour.agent import Agent
+from ...behaviour.continuation import EMPTY_STATUS, Continuation, Ending, failure
 from ...behaviour.hosts.host import wrong_loop_advice
-from ...behaviour.port import EVENT_WEIGHT, check_artifact_count, task_is_full, turn_has_ended
-from ...behaviour.remark import SILENCE, Remark
+from ...behaviour.outcomes import encode_outcome
+from ...behaviour.output import Output
 from ...behaviour.turn import Turn
+from ...protocol import codec
 from ...protocol.conversation import Conversation
-from ...protocol.errors import BehaviourError, LimitExceeded, TurnEnded
-from ...protocol.lifecycle import Phase
-from ...protocol.log import ChunkEntry, Entry, TaskLog, size_of
-from ...protocol.types import STATE_NAMES, Message, TaskState
-from ..actor import Promise
-from ..context import ContextActor
-from ..logs import CALLING_TURNS, ids
-from ..supervisor import logger
-from ..timers import Recipient
-from .log import Journal
-from .messages import CloseArtifact, Deliver, Signal, TurnExited
+from ...protocol.errors import BehaviourError, LimitExceeded, TurnEnded, turn_has_ended
+from ...protocol.ids import Scope
+from ...protocol.log import Entry, StatusEntry, TaskLog, encode_message
+from ...protocol.types import Message
+from ...stores.contract import Record
+from ..actor import Actor, Promise
+from ..logs import CALLING_TURNS, log_ids
+from ..messages import CloseArtifact, Exited, Returned, Save
+from ..store.client import StoreClient
+from ..supervisor import Supervisor, logger
+from .effects import StartTurn
 
 if TYPE_CHECKING:
-    from ...observability.otel import TurnSpan
-    from ..system import System
+    from ...observability.otel import Tracer, TurnSpan
 
-# How far a behaviour may run ahead of the store: a mebibyte, or a thousand small events.
-_RUN_AHEAD = 1024 * 1024
-# How long a behaviour that never awaits anything else may keep its output from being sent.
+# How long a behaviour that awaits nothing else may keep its output from being sent.
 _TIME_SLICE = 0.002
 
 
-class TurnRun:
-    def __init__(
-        self, system: "System", task: Recipient, journal: Journal, message: Message, note: Note
-    ) -> None:
-        self.limits = system.limits
-        self.scope = journal.scope
-        self.message = message
-        self.note = note
-        # The task actor's own record of the turn.
-        self.request: Deliver | None = None  # until its acceptance is stored
-        self.blocked_turns: tuple[TurnRun, ...] = ()
-        self.context: ContextActor | None = None
-        self.ticket = 0
-        self.has_lock = self.has_begun = self.is_draining = self.has_ended = self.has_exited = False
-        self.is_first_in_context = False
-        self.accepted_at = system.supervisor.now()
+class TurnEnvironment(Struct, frozen=True):
+    supervisor: Supervisor
+    agent: Agent
+    resources: object
+    store: StoreClient
+    tracer: "Tracer | None"
 
-        self._system = system
+
+@final
+class TurnRunner:
+    """The `TurnInfo` and the `TurnPort` of its turn."""
+
+    message: Message
+    continuation: Continuation
+
+    def __init__(
+        self, environment: TurnEnvironment, task: Actor[Any], scope: Scope, start: StartTurn, waited: float
+    ) -> None:
+        self.limits = environment.supervisor.limits
+        self.scope = scope
+        self.log = start.log
+        self.is_nested = bool(start.ancestors)
+        self.has_ended = False
+        self.check_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self._environment = environment
         self._task = task
-        self._journal = journal
-        self._now = system.supervisor.now
+        self._start = start
+        self._waited = waited
+        self._now = environment.supervisor.now
+        self._slice_began = 0.0
         self._nursery: trio.Nursery | None = None
-        self._has_lent_nursery = False
-        self._cancel_scope: trio.CancelScope | None = None
+        self._has_lent_nursery = self._has_exited = False
         self._turn: Turn | None = None
         self._span: TurnSpan | None = None
         self._ending: Ending | None = None
-        self._last_remark: Remark | None = None
-        self.artifact_ids: set[bytes] = set()
-        self.room = self._ahead = 0
-        self._unsent_since = 0.0
-        self._paused: list[Promise[None]] = []
 
-    def end(self) -> None:
+    # For the task actor.
+
+    def cancel(self) -> None:
         self.has_ended = True
-        if self._cancel_scope is not None:
-            self._cancel_scope.cancel()
-        self.wake_writers()
+        if self._nursery is not None:
+            self._nursery.cancel_scope.cancel()
 
-    def report(self) -> None:
-        """The task actor has let go of this turn. Unless its outcome is stored, it is left to another."""
-        if self.request is None and (self._span is not None or logger.isEnabledFor(logging.INFO)):
-            journal, took = self._journal, self._now() - self.accepted_at
-            outcome = STATE_NAMES[journal.state] if journal.phase >= Phase.RESTING else "abandoned"
-            own = ids(journal.task_id, journal.context_id)
-            logger.info(
-                "A turn of %r for caller %r ended as %s after %.3f s.",
-                self._system.agent.card.name,
-                self.scope.caller,
-                outcome,
-                took,
-                extra={**own, "outcome": outcome, "seconds": took},
-            )
-            if self._span is not None:
-                self._system.supervisor.contain(self._span.end, outcome)
+    def exit(self) -> None:
+        """Report the outcome, as far as the behaviour has got, and cancel whatever is left of it."""
+        if not self._has_exited:
+            self._has_exited = True
+            self._task.tell(Exited(self._outcome()))
+            self._turn = None
+            self.cancel()
 
-    def wake_writers(self) -> None:
-        """The store has taken a commit."""
-        self._ahead = 0
-        while self._paused:
-            self._paused.pop().give(None)
+    def release(self, outcome: str) -> None:
+        """The task has let go of the turn. A behaviour that shields itself is left to the supervisor."""
+        self._has_exited = True
+        self.cancel()
+        if self._span is not None:
+            self._environment.supervisor.contain(self._span.end, outcome)
 
-    @property
-    def nursery(self) -> trio.Nursery:
-        if self._nursery is None:
-            raise TurnEnded(f"This turn of task {self.message.task_id} has ended, and its nursery with it.")
-        self._has_lent_nursery = True
-        return self._nursery
+    # For the pool.
 
-    def finish(self) -> None:
-        """Its nursery has closed."""
-        if not self.has_exited:
-            self._exit()
-
-    def _exit(self) -> None:
-        self._cancel_scope = self._nursery = None
-        self._task.tell(TurnExited(self, self.ending()))
-        self._turn = None
-
-    async def perform(self, nursery: trio.Nursery) -> bool:
+    async def run(self, nursery: trio.Nursery) -> bool:
         """Returns whether the turn is over and nobody else has seen the nursery, so another may have it."""
         if self.has_ended:
             return False
-        self._nursery, self._cancel_scope = nursery, nursery.cancel_scope
-        system = self._system
-        agent = system.agent
-        system.supervisor.turns_begun += 1
+        self._nursery = nursery
         try:
-            CALLING_TURNS.set((*self.blocked_turns, self))
-            if system.tracer is not None:
-                message, waited = self.message, self._now() - self.accepted_at
-                self._span = system.tracer.begin_turn(
-                    self.note.trace, message.task_id, message.context_id, waited
-                )
-            entries = self._journal.entries
-            self.room = self.limits.max_task_size - self._journal.size()
-            self.artifact_ids.update([e.artifact_id for e in entries if type(e) is ChunkEntry])
-            self.write_status(SILENCE)
-            step, state = agent.repertoire.recall(self.note)
-            memory = b""
-            if not self.is_first_in_context:
-                memory = await system.store.memory(self.scope, self.message.context_id)
-            self._turn = Turn(self, state, agent.memory, memory, system.resources)
-            self._ending = conclude(await step.run(self._turn), self, step, agent.repertoire)
+            await self._run_behaviour()
         except BaseException as error:  # even SystemExit stops only its own turn
             self.fail(error)
             nursery.cancel_scope.cancel()
         if not (nursery.cancel_scope.cancel_called or (self._has_lent_nursery and nursery.child_tasks)):
-            self._exit()  # before the nursery's checkpoint, so that output and outcome share a commit
+            self._nursery = None
+            self.exit()  # before the nursery's checkpoint, so that output and outcome share a commit
             return not self._has_lent_nursery
         if not self.has_ended:
-            self._task.tell(Signal.DRAINING)
+            self._task.tell(Returned())
         return False
 
-    def ending(self) -> Ending:
-        """How the turn ends, as far as the behaviour has got."""
+    async def _run_behaviour(self) -> None:
+        environment, start = self._environment, self._start
+        agent, turn_id, scope = environment.agent, start.turn, self.scope
+        environment.supervisor.turn_began()
+        CALLING_TURNS.set((*start.ancestors, turn_id))
+        received = next(e for e in reversed(start.log.entries) if type(e) is StatusEntry and e.received)
+        self.message = codec.decode(encode_message(start.log, received), Message)
+        self.continuation = Continuation.decode(start.note)
+        if environment.tracer is not None:
+            self._span = environment.tracer.begin_turn(
+                self.continuation.trace, turn_id.task_id, turn_id.context_id, self._waited
+            )
+        output = Output(self, self, start.size)
+        output.write_status(EMPTY_STATUS)
+        behaviour, state = agent.registry.load(self.continuation)
+        memory = b""
+        if not start.is_new_context:
+            context = await environment.store.read_patiently(
+                lambda store: store.context(scope, turn_id.context_id)
+            )
+            memory = context.memory
+        self._turn = Turn(output, state, agent.memory, memory, environment.resources)
+        self._ending = encode_outcome(await behaviour.run(self._turn), output, behaviour, agent.registry)
+
+    def _outcome(self) -> Ending:
         if self._ending is None:
             return failure("The agent cancelled its own turn.")
         if self._turn is not None and not self.has_ended:
             try:
-                return with_memory(self._ending, self._turn)
+                if (memory := self._turn._changed_memory()) is not None:
+                    return structs.replace(self._ending, memory=memory)
             except Exception as error:
                 self.fail(error)
         return self._ending
 
     def fail(self, error: BaseException) -> None:
-        cause = _first_cause(error)
+        cause, environment = _first_cause(error), self._environment
         if cause is None or (self.has_ended and isinstance(cause, TurnEnded)):
             return
-        if advice := wrong_loop_advice(cause, self._system.agent.loop):
+        if advice := wrong_loop_advice(cause, environment.agent.loop):
             error.add_note(advice)
             cause = BehaviourError(advice)
-        reference = secrets.token_hex(6)
-        own = ids(self.message.task_id, self.message.context_id)
-        logger.error("Task %s raised (reference %s).", own["task_id"], reference, exc_info=error, extra=own)
+        reference, ids = secrets.token_hex(6), log_ids(self.log.task_id, self.log.context_id)
+        logger.error("Task %s raised (reference %s).", ids["task_id"], reference, exc_info=error, extra=ids)
         if self._span is not None:
             self._span.raised(cause, reference)
-        self._system.supervisor.count("errors", "behaviour")
+        environment.supervisor.count("errors", "behaviour")
         # Any other exception's text may hold a secret.
         reason = str(cause) if isinstance(cause, BehaviourError | LimitExceeded) else "The agent failed."
         self._ending = failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
         self._turn = None  # its memory is not saved
 
-    def write_status(self, remark: Remark) -> bool:
-        if remark is SILENCE and self._last_remark is SILENCE:
-            return not self.has_ended
-        self._last_remark = remark
-        return self._write(remark.entry(TaskState.WORKING, self._system.wall_clock()), remark.size)
+    # For the behaviour.
 
-    def write_chunk(self, chunk: ChunkEntry) -> bool:
-        if chunk.append:
-            return self._write(chunk, size_of(chunk))
-        known = self.artifact_ids
-        if known:
-            check_artifact_count(known, chunk, self.limits)
-        may_go_on = self._write(chunk, size_of(chunk))
-        known.add(chunk.artifact_id)
-        return may_go_on
+    @property
+    def nursery(self) -> trio.Nursery:
+        if self._nursery is None or self._has_exited:
+            raise TurnEnded(f"This turn of task {self.log.task_id} has ended, and its nursery with it.")
+        self._has_lent_nursery = True
+        return self._nursery
 
-    def _write(self, entry: Entry, size: int) -> bool:
+    def write(self, entry: Entry) -> bool:
         if self.has_ended:
             return False
-        if size > self.room and size:
-            raise task_is_full(self.limits)
-        self.room -= size
-        self._ahead += size + EVENT_WEIGHT
         now = self._now()
-        if not self._journal.pending:
-            self._unsent_since = now
+        if not self._task.mailbox_depth:  # the task has had its turn since the last write
+            self._slice_began = now
         self._task.tell(entry)
-        return self._ahead < _RUN_AHEAD and now - self._unsent_since < _TIME_SLICE
+        return now - self._slice_began < _TIME_SLICE
 
     def close_artifact(self, artifact_id: bytes) -> None:
         if not self.has_ended:
             self._task.tell(CloseArtifact(artifact_id))
 
-    async def pause(self) -> None:
-        if self._ahead >= _RUN_AHEAD and not self.has_ended:
-            stored: Promise[None] = Promise()
-            self._paused.append(stored)
-            await stored.wait()
-        await trio.lowlevel.checkpoint()
-        self._unsent_since = self._now()
+    async def save(self, records: tuple[Record, ...] = ()) -> None:
+        """Returns once these private records, and all earlier output, are stored."""
         if self.has_ended:
-            raise turn_has_ended(self.message.task_id)
+            await trio.lowlevel.checkpoint()
+            raise turn_has_ended(self.log.task_id)
+        stored: Promise[None] = Promise()
+        self._task.tell(Save(stored, records))
+        await stored.wait()
 
-    def task_log(self) -> TaskLog:
-        return self._journal.log()
+    async def pause(self, until_stored: bool) -> None:
+        await (self.save() if until_stored else trio.lowlevel.checkpoint())
+        self._slice_began = self._now()
+        if self.has_ended:
+            raise turn_has_ended(self.log.task_id)
 
     async def conversation(self, last: int) -> Conversation:
-        return await self._system.store.conversation(self.scope, self.message.context_id, last)
+        return await self._environment.store.conversation(self.scope, self.log.context_id, last)
+
+    async def stored_log(self) -> TaskLog:
+        stored = await self._environment.store.load(self.log.task_id, 0)
+        return structs.replace(self.log, entries=stored.entries) if stored else self.log
 
 
 def _first_cause(error: BaseException) -> BaseException | None:

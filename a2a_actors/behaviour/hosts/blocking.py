@@ -10,19 +10,19 @@ from ...protocol.content import Content
 from ...protocol.conversation import Conversation
 from ...protocol.errors import BehaviourError
 from ...protocol.types import JsonObject
-from ..artifact import ArtifactWriter
-from ..remark import encode_remark
+from ..encoding import encode_status
+from ..output import ArtifactWriter
 from ..turn import Memory, Resources, State, Turn, TurnInput
-from .proxy import Children, Relay
+from .proxy import Children, PortProxy
 
 
 @final
 class BlockingArtifactWriter:
     """Made by `turn.artifact()`. Leaving its `with` marks the artifact as whole."""
 
-    def __init__(self, writer: ArtifactWriter, relay: Relay) -> None:
+    def __init__(self, writer: ArtifactWriter, proxy: PortProxy) -> None:
         self._writer = writer
-        self._relay = relay
+        self._proxy = proxy
 
     def __enter__(self) -> Self:
         return self
@@ -36,18 +36,20 @@ class BlockingArtifactWriter:
         """Add a chunk, with `metadata` on its event. This blocks when it is too far ahead of the store."""
         check_cancelled()
         if not self._writer.write_nowait(content, last=last, metadata=metadata):
-            self._relay.pause_blocking()
+            self._proxy.pause_blocking()
 
 
 @final
 class BlockingTurn(TurnInput[State, Memory, Resources]):
     """`Turn` without `await`. Any thread may use it."""
 
-    __slots__ = ("_relay", "_turn")
+    __slots__ = ("_proxy", "_turn")
 
-    def __init__(self, turn: Turn[State, Memory, Resources], relay: Relay) -> None:
+    def __init__(self, turn: Turn[State, Memory, Resources], proxy: PortProxy) -> None:
         self._turn = turn
-        self._port = self._relay = relay
+        self._info = turn._info
+        self._output = turn._output
+        self._proxy = proxy
         self.state = turn.state
         self.resources = turn.resources
 
@@ -63,12 +65,12 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
     @property
     def nursery(self) -> Children:
         """For child threads. They may write until `executor_drain_timeout` after the behaviour returns."""
-        return Children(self._relay)
+        return Children(self._proxy)
 
     @property
     def has_ended(self) -> bool:
         """Whether the turn is over, as after a cancel. For work that polls a flag."""
-        return self._relay.source.has_ended
+        return self._proxy.has_ended
 
     def sleep(self, seconds: float) -> None:
         """`time.sleep` that a cancel interrupts. `sleep(0)` only looks for one."""
@@ -77,13 +79,13 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
     def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
         self._check_count(last)
-        return self._relay.trio_portal.run_blocking(self._relay.source.conversation, last)
+        return self._proxy.run_blocking(self._proxy.port.conversation, last)
 
     def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
         """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""
         check_cancelled()
-        if not self._relay.write_status(encode_remark(content, metadata, self._relay.limits)):
-            self._relay.pause_blocking()
+        if not self._output.write_status(encode_status(content, metadata, self._output.limits)):
+            self._proxy.pause_blocking()
 
     def artifact(
         self,
@@ -95,8 +97,8 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
         extensions: Sequence[str] = (),
     ) -> BlockingArtifactWriter:
         """Start an artifact. One with the `artifact_id` of an earlier one replaces it."""
-        writer = ArtifactWriter(self._relay, name, description, artifact_id, metadata, extensions)
-        return BlockingArtifactWriter(writer, self._relay)
+        writer = ArtifactWriter(self._output, name, description, artifact_id, metadata, extensions)
+        return BlockingArtifactWriter(writer, self._proxy)
 
     def stream(self, chunks: Iterable[Content], name: str = "") -> None:
         """Write all that `chunks` yields as one artifact."""

@@ -13,14 +13,13 @@ from contextlib import (
     asynccontextmanager,
 )
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ...portal import Portal, Threads, TrioPortal, enter_in_thread, trio_portal
 from ...protocol.errors import BehaviourError, ConfigError
-from ..port import TurnSource
 from ..turn import Turn
 from .blocking import BlockingTurn
-from .proxy import Relay
+from .proxy import PortProxy
 
 Loop: TypeAlias = Literal["trio", "asyncio"]
 Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Any] | AbstractContextManager[Any]]
@@ -48,8 +47,8 @@ class Host(NamedTuple):
     trio: TrioPortal
     asyncio: Portal | None
     threads: Threads
-    # For work that a thread may be waiting for, which would wait for ever if its elders took every place.
-    inner_threads: Threads
+    # Nested calls get a second pool, so that their parents cannot fill it and deadlock.
+    nested_threads: Threads
 
 
 @asynccontextmanager
@@ -115,23 +114,23 @@ async def run_on_trio(behaviour: Callable[[Any], Awaitable[object]], turn: Turn)
 
 
 async def run_on_asyncio(behaviour: Callable[[Any], Awaitable[object]], turn: Turn) -> object:
-    host, source = _take_host(turn), cast(TurnSource, turn._port)
+    host, output = _take_host(turn), turn._output
     assert host.asyncio is not None
-    run = partial(host.asyncio.run, grace=source.limits.executor_drain_timeout)
-    turn._port = Relay(source, host.trio, run)
+    run = partial(host.asyncio.run, grace=output.limits.executor_drain_timeout)
+    output.port = PortProxy(output, host.trio, run)
     return await run(behaviour, turn)
 
 
 async def run_in_thread(behaviour: Callable[[Any], object], turn: Turn) -> object:
-    host, source = _take_host(turn), cast(TurnSource, turn._port)
-    grace = source.limits.executor_drain_timeout
+    host, output = _take_host(turn), turn._output
+    grace = output.limits.executor_drain_timeout
 
     async def run_child(function: Callable[..., object], *args: object) -> object:
-        return await host.inner_threads.run(_call_plain, function, *args, grace=grace)
+        return await host.nested_threads.run(_call_plain, function, *args, grace=grace)
 
-    relay = Relay(source, host.trio, run_child)
-    threads = host.inner_threads if source.blocked_turns else host.threads
-    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, relay), grace=grace)
+    output.port = proxy = PortProxy(output, host.trio, run_child)
+    threads = host.nested_threads if output.info.is_nested else host.threads
+    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, proxy), grace=grace)
 
 
 def _call_plain(function: Callable[..., object], *args: object) -> object:

@@ -20,7 +20,7 @@ from ...protocol.types import (
     TaskStatus,
     TaskStatusUpdateEvent,
 )
-from ...runtime.handle import Sighting
+from ...runtime.handle import TaskRef
 from ..transports.base import Result
 from .fold import TaskBuilder
 
@@ -31,8 +31,8 @@ _LONGEST_EVENT_ID = 1024
 
 @final
 class Deduplicator:
-    def __init__(self, sighting: Sighting, max_task_bytes: int, *, until_settled: bool) -> None:
-        self.sighting = sighting
+    def __init__(self, task_ref: TaskRef, max_task_bytes: int, *, until_settled: bool) -> None:
+        self.task_ref = task_ref
         self.ready: deque[tuple[str | None, Event]] = deque()
         self.position: str | None = None  # the id of the last event taken
         self.builder: TaskBuilder | None = None
@@ -121,7 +121,7 @@ class Deduplicator:
         if not task.id:
             raise invalid_response("The agent sent a task without an id.")
         self._check_id(task.id)
-        self.sighting.task_id, self.sighting.context_id = task.id, task.context_id
+        self.task_ref.task_id, self.task_ref.context_id = task.id, task.context_id
         if self.before is not None and task.artifacts != self.before.artifacts:
             status = _WORKING if task.state in SETTLED else task.status
             opening = structs.replace(task, status=status, artifacts=self.before.artifacts)
@@ -161,12 +161,12 @@ class Deduplicator:
             artifacts = self.before.artifacts if self.before else ()
             self._open(None, Task(id=task_id, context_id=context_id, status=_SUBMITTED, artifacts=artifacts))
             assert self.builder is not None
-        elif task_id != self.sighting.task_id:
+        elif task_id != self.task_ref.task_id:
             self._check_id(task_id)
         return self.builder
 
     def _check_id(self, task_id: str) -> None:
-        if task_id and self.sighting.task_id not in ("", task_id):
+        if task_id and self.task_ref.task_id not in ("", task_id):
             raise invalid_response("The agent sent an event of another task.", task_id)
 
     def _emit_status(self, result: Result) -> None:

@@ -65,7 +65,7 @@ class RemoteStream(EventStream):
     @property
     def task_id(self) -> str:
         """Empty until the agent has named the task."""
-        return self._dedupe.sighting.task_id
+        return self._dedupe.task_ref.task_id
 
     @property
     def has_task(self) -> bool:
@@ -135,7 +135,7 @@ class RemoteStream(EventStream):
             except Unavailable as error:
                 if not (task_id := error.metadata.get("taskId")):
                     raise
-                dedupe.sighting.task_id = task_id  # it was accepted
+                dedupe.task_ref.task_id = task_id  # it was accepted
                 self._schedule_resume(pause_asked_for(error))
             except ConnectionFailed as error:
                 is_in_doubt = is_in_doubt or error.may_have_run
@@ -217,7 +217,7 @@ class RemoteStream(EventStream):
         except A2AError as error:
             self._close_reply()
             if not self._recover(error, is_polling):
-                error.metadata |= {"taskId": self.task_id, "contextId": self._dedupe.sighting.context_id}
+                error.metadata |= {"taskId": self.task_id, "contextId": self._dedupe.task_ref.context_id}
                 self._failure = error  # raised once the events before it are read
 
     async def _read(self, reply: TimedReply) -> None:

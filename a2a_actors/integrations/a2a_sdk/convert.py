@@ -15,7 +15,7 @@ from ...protocol import codec
 from ...protocol.card import AgentCard
 from ...protocol.content import as_parts
 from ...protocol.errors import ConfigError, InvalidParams
-from ...protocol.log import StatusEntry, encode_task
+from ...protocol.log import TaskLog, encode_task
 from ...protocol.types import JsonObject, Message, Part, Role
 
 
@@ -107,16 +107,20 @@ def request_context(turn: Turn, request: Any, task: sdk.Task | None) -> RequestC
 def send_request(turn: Turn) -> sdk.SendMessageRequest:
     request = sdk.SendMessageRequest(tenant=turn.tenant)
     json_format.Parse(codec.encode(turn.message), request.message)
-    request.metadata.update(turn._port.note.metadata or {})
+    request.metadata.update(turn._info.continuation.metadata or {})
     request.configuration.accepted_output_modes.extend(turn.accepted_output_modes)
     return request
 
 
-def task_so_far(turn: Turn, *, before_this_turn: bool) -> sdk.Task:
-    log = turn._port.task_log()
-    if before_this_turn:
-        start = max(at for at, e in enumerate(log.entries) if type(e) is StatusEntry and e.received)
-        log = structs.replace(log, entries=log.entries[:start])
-    task = sdk.Task()
-    json_format.Parse(encode_task(log), task)
-    return task
+def task_before(turn: Turn) -> sdk.Task:
+    """As it stood before this turn's message, which is the last entry of the log that the turn began with."""
+    log = turn._info.log
+    return _task(structs.replace(log, entries=log.entries[:-1]))
+
+
+async def stored_task(turn: Turn) -> sdk.Task:
+    return _task(await turn._output.port.stored_log())
+
+
+def _task(log: TaskLog) -> sdk.Task:
+    return json_format.Parse(encode_task(log), sdk.Task())

@@ -16,13 +16,22 @@ from a2a.server.agent_execution import AgentExecutor
 from a2a.server.events import EventQueue
 from a2a.utils import errors as sdk_errors
 
-from ...behaviour.artifact import ArtifactWriter
 from ...behaviour.outcomes import Ask, Done, Fail, NeedAuth, Outcome, Pause, Reject, Reply
+from ...behaviour.output import ArtifactWriter
 from ...behaviour.turn import Turn
 from ...protocol.errors import BehaviourError, TurnEnded
 from ...protocol.lifecycle import Trigger
 from ...protocol.types import JsonObject, Message
-from .convert import content_of, message_of, metadata_of, parts_of, request_context, send_request, task_so_far
+from .convert import (
+    content_of,
+    message_of,
+    metadata_of,
+    parts_of,
+    request_context,
+    send_request,
+    stored_task,
+    task_before,
+)
 
 logger = logging.getLogger("a2a_actors")
 
@@ -54,7 +63,7 @@ class ExecutorBehaviour:
         self._executor = executor
 
     async def __call__(self, turn: Turn) -> Outcome | None:
-        task = task_so_far(turn, before_this_turn=True) if turn.state is _HAS_PARKED else None
+        task = task_before(turn) if turn.state is _HAS_PARKED else None
         queue = _TurnQueue(turn, task)
         execution = asyncio.ensure_future(self._execute(turn, task, queue))
         try:
@@ -84,10 +93,10 @@ class ExecutorBehaviour:
 
     async def _cancel(self, turn: Turn, queue: "_TurnQueue", execution: asyncio.Future[None]) -> None:
         """In the SDK's order: `cancel` finds the work still running. Each gets half of the time."""
-        task = task_so_far(turn, before_this_turn=False)
+        task = await stored_task(turn)
         context = request_context(turn, sdk.CancelTaskRequest(id=turn.task_id), task)
         try:
-            async with asyncio.timeout(turn._port.limits.executor_drain_timeout / 2):
+            async with asyncio.timeout(turn._info.limits.executor_drain_timeout / 2):
                 await self._executor.cancel(context, queue)
         except (NotImplementedError, sdk_errors.UnsupportedOperationError, sdk_errors.TaskNotCancelableError):
             pass  # it has no cancel logic, and needs none
@@ -163,7 +172,7 @@ class _TurnQueue(EventQueue):
 
     def _settle(self, settled: _Settled | None) -> None:
         self.settled = settled
-        due = asyncio.get_running_loop().time() + self._turn._port.limits.executor_drain_timeout
+        due = asyncio.get_running_loop().time() + self._turn._info.limits.executor_drain_timeout
         if not self.deadline.expired():
             self.deadline.reschedule(due if settled else None)
 

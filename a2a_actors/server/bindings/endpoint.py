@@ -19,7 +19,7 @@ from ...protocol.errors import (
     VersionNotSupported,
 )
 from ...protocol.requests import Operation, SendMessageRequest
-from ...runtime.caller import Call
+from ...runtime.request_context import RequestContext
 from ...runtime.service import Service
 from ..card import Cards
 from ..load import Load
@@ -65,13 +65,13 @@ class Endpoint:
                 name = v03.EXTENSIONS_HEADER if self.version == v03.VERSION else _EXTENSIONS_HEADER
                 self.headers += ((name, active),)
 
-    def _call_by(self, identity: Identity) -> Call:
+    def _call_by(self, identity: Identity) -> RequestContext:
         is_stranger = self.mount.access.is_stranger(identity)
         return structs.replace(
             self._parameters, caller=identity.caller, tenant=identity.tenant, is_stranger=is_stranger
         )
 
-    async def admit(self) -> Call:
+    async def admit(self) -> RequestContext:
         self.call = call = self._call_by(await self.mount.access.admit(self._credentials, self._cache))
         return call
 
@@ -91,7 +91,12 @@ class Endpoint:
         if given not in _JSON_TYPES and given.partition(";")[0].strip().lower() not in _JSON_TYPES:
             raise BodyIsNotJson(f"Send Content-Type: application/json, not {given[:100]!r}.")
 
-    def perform(self, operation: Operation, request: Any, call: Call) -> Awaitable[bytes | Subscriber]:
+    def perform(
+        self,
+        operation: Operation,
+        request: Any,
+        call: RequestContext
+    ) -> Awaitable[bytes | Subscriber]:
         if operation.request_type is SendMessageRequest:
             self.mount.load.shedder.admit()
         result = self.mount.service.handle(operation, request, call)
@@ -122,11 +127,11 @@ def encode_status(error: A2AError) -> bytes:
     return codec.encode({"error": status})
 
 
-def service_parameters(headers: Mapping[str, str], version: str) -> Call:
+def service_parameters(headers: Mapping[str, str], version: str) -> RequestContext:
     """The call that these headers describe, still without its caller."""
     listed = headers.get(_EXTENSIONS_HEADER) or headers.get(v03.EXTENSIONS_HEADER)
     is_traced = "traceparent" in headers
-    return Call(
+    return RequestContext(
         extensions=tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(","))))) if listed else (),
         idempotency_key=headers.get("idempotency-key", ""),
         last_event_id=headers.get("last-event-id", ""),

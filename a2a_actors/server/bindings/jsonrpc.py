@@ -25,7 +25,7 @@ from ...protocol.errors import (
 )
 from ...protocol.requests import ListTaskPushNotificationConfigsRequest, Operation
 from ...protocol.types import FINISHED, SETTLED, TaskState
-from ...runtime.caller import Call
+from ...runtime.request_context import RequestContext
 from ..messages import EVENT_STREAM, JSON, EventResponse, Headers, Response
 from .endpoint import Endpoint, wrong_version
 
@@ -122,7 +122,11 @@ class JsonRpcEndpoint(Endpoint):
     def refuse(self, error: A2AError) -> Response:
         return error_response(error, self.error_headers(error))
 
-    async def _perform_in_0_3(self, envelope: Envelope, call: Call) -> tuple[bytes | Subscriber, _Render]:
+    async def _perform_in_0_3(
+        self,
+        envelope: Envelope,
+        call: RequestContext
+    ) -> tuple[bytes | Subscriber, _Render]:
         if (
             envelope.checked_method() in _OPERATIONS
             or self.version != v03.VERSION
@@ -140,7 +144,7 @@ class JsonRpcEndpoint(Endpoint):
             result = codec.encode(v03.result_down(operation, _parse(result)))
         return result, _SEND_EVENTS_0_3 if operation is Operation.STREAM else _SUBSCRIPTION_EVENTS_0_3
 
-    async def _first_push_config(self, task_id: str, call: Call) -> bytes:
+    async def _first_push_config(self, task_id: str, call: RequestContext) -> bytes:
         """In 0.3 a task mostly has one config, so its id may be left out."""
         request = ListTaskPushNotificationConfigsRequest(task_id=task_id, page_size=1)
         page = await self.perform(Operation.LIST_PUSH, request, call)

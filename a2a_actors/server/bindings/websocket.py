@@ -16,7 +16,7 @@ from ...actors.actor import Promise
 from ...actors.subscriber import Attach, Batch, Flow, Subscriber
 from ...protocol import codec
 from ...protocol.errors import A2AError, InvalidRequest, LimitExceeded, Unauthenticated, Unavailable
-from ...runtime.caller import Call
+from ...runtime.request_context import RequestContext
 from ..messages import Response, text_response
 from .endpoint import Endpoint, service_parameters
 from .jsonrpc import NO_ID, RESULT, Envelope, encode_error, read_envelope
@@ -84,7 +84,7 @@ class WebSocket(ABC):
         if self._unsent:
             self._unsent -= size
             self._load.requests_in_flight -= not self._unsent
-            self._has_sent.give(None)
+            self._has_sent.tell(None)
             self._calls.resume_streams()
 
     async def _wait_for_a_send(self) -> None:
@@ -136,7 +136,7 @@ class _Multiplexer:
             self._load.supervisor.spawn(self._work, scope, [job])
         self._in_flight[call_id] = scope
         self._load.requests_in_flight += 1
-        job.give((envelope, call_id))
+        job.tell((envelope, call_id))
 
     def resume_streams(self) -> None:
         while self.paused and self.socket.has_room:
@@ -145,7 +145,7 @@ class _Multiplexer:
     def close(self) -> None:
         self._is_closed = True
         while self._idle:
-            self._idle.pop()[1].give(None)
+            self._idle.pop()[1].tell(None)
         for call_id in tuple(self._in_flight):
             self._stop(call_id)
 
@@ -229,7 +229,7 @@ def _after_the_id(batch: Batch) -> tuple[bytes, ...]:
     )
 
 
-def _with_own_parameters(call: Call, parameters: Any) -> Call:
+def _with_own_parameters(call: RequestContext, parameters: Any) -> RequestContext:
     """An idempotency key or an event id belongs to one call, so those of the handshake are dropped."""
     parameters = {} if parameters is None else parameters
     if not (isinstance(parameters, dict) and all(isinstance(value, str) for value in parameters.values())):

@@ -65,7 +65,7 @@ def inspector_pages(
                 "description": mount.service.card.description,
                 "prefix": mount.prefix,
                 "extensions": [e.uri for e in mount.service.card.capabilities.extensions if e.required],
-                "tree": actor_tree(mount.service.system, scope),
+                "tree": await actor_tree(mount.service.system, scope),
             }
             for mount in mounts
         ]

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection: requests in order, all under one alarm and one cancel scope.
+"""One HTTP/1.1 connection: requests in order, all under one timer and one cancel scope.
 
 An event stream does not use the connection's trio task. Its subscriber writes to the socket as each event is
 published. Meanwhile the task waits for the next request, which is also how it sees the peer leave.
@@ -27,7 +27,7 @@ from .transport import Transport
 _PEER_CHECK_INTERVAL = 1
 # How long the body of a refused request is read and discarded.
 _LINGER = 5
-# A late event loop may ring the alarm just before it reads bytes that came in time. This lets them be read.
+# A late event loop may ring the timer just before it reads bytes that came in time. This lets them be read.
 _LATE_READ_GRACE = 0.01
 
 
@@ -48,7 +48,7 @@ class Connection:
         self._identities = IdentityCache()
         self._route: Route | None = None  # of a request whose body is still arriving
         self._scope = trio.CancelScope()
-        self._alarm = self._supervisor.alarm(self, None)
+        self._timer = self._supervisor.timer(self, None, "connection")
         self._awaiting = _Awaiting.REQUEST
         self._closes = self._is_in_flight = self._is_overdue = False
         self._stream: EventResponse | None = None
@@ -60,8 +60,8 @@ class Connection:
     async def run(self, refusal: A2AError | None = None) -> None:
         try:
             with self._scope:
-                # The first request will move the alarm this early. Starting there saves a heap entry.
-                self._alarm.set(_PEER_CHECK_INTERVAL)
+                # The first request will move the timer this early. Starting there saves a heap entry.
+                self._timer.set(_PEER_CHECK_INTERVAL)
                 self._await(_Awaiting.REQUEST, self._limits.read_timeout)
                 await self._transport.handshake(self._supervisor)
                 if refusal is not None:
@@ -74,7 +74,7 @@ class Connection:
         except OSError:
             pass
         finally:
-            self._alarm.close()
+            self._timer.close()
             self._upload.hold(0)
             self._end_request()
             self._load.connections -= 1
@@ -158,7 +158,7 @@ class Connection:
 
         if refusal := refuse_handshake(head):
             await self._refuse(refusal, _LINGER)
-        self._alarm.clear()
+        self._timer.clear()
         self._end_request()
         await NativeWebSocket(endpoint, self._transport).run(self._parser.buffer)
         await self._close()
@@ -172,7 +172,7 @@ class Connection:
         self._upload.hold(0)
         self._transport.write(response_bytes(response, closes=True, with_body=with_body))
         await self._flush()
-        with self._supervisor.deadline(linger):
+        with self._supervisor.scope("linger", linger):
             await self._transport.linger()
         await self._close()
 
@@ -193,14 +193,14 @@ class Connection:
         if stream is not None:
             stream.subscriber.tell(Flow.CLOSE)
             if self._stream_done is not None:
-                self._stream_done.give(None)
+                self._stream_done.tell(None)
 
     def _await(self, what: _Awaiting, seconds: float) -> None:
         self._awaiting, self._is_overdue = what, False
-        self._alarm.set(seconds)
+        self._timer.set(seconds)
 
     def tell(self, _: None) -> None:
-        """The alarm has rung."""
+        """The timer has expired."""
         awaiting = self._awaiting
         if awaiting is _Awaiting.EVENTS:
             self._send(HEARTBEAT)
@@ -208,10 +208,10 @@ class Connection:
             if self._transport.has_hung_up():
                 self._scope.cancel()
             else:
-                self._alarm.set(_PEER_CHECK_INTERVAL)
+                self._timer.set(_PEER_CHECK_INTERVAL)
         elif not self._is_overdue:
             self._is_overdue = True
-            self._alarm.set(_LATE_READ_GRACE)
+            self._timer.set(_LATE_READ_GRACE)
         else:
             if awaiting is _Awaiting.REST_OF_REQUEST:
                 with suppress(OSError):
@@ -248,7 +248,7 @@ class Connection:
             data, self._unsent_head = self._unsent_head + data, b""
         try:
             if self._transport.write(data):
-                self._alarm.set(self._limits.heartbeat_interval)
+                self._timer.set(self._limits.heartbeat_interval)
                 return True
         except OSError:
             self._scope.cancel()

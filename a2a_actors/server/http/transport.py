@@ -65,7 +65,7 @@ class Transport:
         """
         timeout, last_progress = supervisor.limits.write_timeout, supervisor.now()
         while self.unsent is not None:
-            with supervisor.deadline(timeout / _TRIES_PER_TIMEOUT):
+            with supervisor.scope("write_timeout", timeout / _TRIES_PER_TIMEOUT):
                 await self.wait_writable()
             if self._push():
                 last_progress = supervisor.now()

@@ -75,7 +75,7 @@ class NativeWebSocket(WebSocket):
             with suppress(OSError):
                 self._transport.write(b"".join(self._outbox))
         await self._transport.flush(self._supervisor)
-        with self._supervisor.deadline(_LINGER):
+        with self._supervisor.scope("linger", _LINGER):
             await self._transport.linger()
 
     def _accept(self, head: RequestHead) -> None:
@@ -159,7 +159,7 @@ class NativeWebSocket(WebSocket):
                 continue
             self._peer_is_alive = trio.Event()
             self._queue(self._protocol.send(Ping()))
-            with self._supervisor.deadline(self._limits.read_timeout):
+            with self._supervisor.scope("read_timeout", self._limits.read_timeout):
                 await self._peer_is_alive.wait()
             await trio.lowlevel.checkpoint()  # if the loop was late, the answer may be about to be read
             # While a write is blocked, the write timeout watches the peer.
@@ -179,7 +179,7 @@ class NativeWebSocket(WebSocket):
         if frames and not self._is_closed:
             self._outbox.append(frames)
             self._count_queued(len(frames))
-            self._has_queued.give(None)
+            self._has_queued.tell(None)
 
 
 def _text_frame(payload: bytes) -> bytes:

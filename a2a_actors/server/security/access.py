@@ -101,7 +101,7 @@ class AccessControl:
             return _ANONYMOUS
         timeout = self._supervisor.limits.read_timeout
         try:
-            with self._supervisor.deadline(timeout):
+            with self._supervisor.scope("read_timeout", timeout):
                 identity = await self._authenticator.authenticate(credentials)
                 if not isinstance(identity, Identity):
                     raise TypeError("authenticate must return an Identity, or raise Unauthenticated.")

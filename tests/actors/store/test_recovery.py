@@ -198,12 +198,12 @@ async def test_a_store_that_miscounts_its_answers_hangs_nobody(autojump_clock):
         assert (await runtime.send("echo b")).text == "b"
 
 
-async def test_an_alarm_that_raises_stops_no_other(autojump_clock):
+async def test_a_timer_that_raises_stops_no_other(autojump_clock):
     async with open_runtime(probe) as runtime:
         supervisor = runtime.service.supervisor
-        supervisor.alarm(object(), None).set(1)
+        supervisor.timer(object(), None).set(1)
         rung = trio.Event()
-        supervisor.alarm(type("Recipient", (), {"tell": staticmethod(trio.Event.set)})(), rung).set(2)
+        supervisor.timer(type("Recipient", (), {"tell": staticmethod(trio.Event.set)})(), rung).set(2)
         await trio.sleep(3)
         assert (rung.is_set(), counted(runtime, "errors.crash")) == (True, 1)
 

@@ -19,7 +19,7 @@ from a2a_actors import (
     UnsupportedOperation,
     Wait,
 )
-from a2a_actors.actors.task.machine import Turns
+from a2a_actors.actors.task.machine import TaskMachine
 from tests.actors.helpers import FaultyStore, actors, collect, counted, states_of, text_of
 from tests.support import agent_of, open_runtime, running
 
@@ -189,20 +189,25 @@ async def test_actors_return_to_their_baseline(autojump_clock):  # py#1101
         await wait_all_tasks_blocked()
         root = trio.lowlevel.current_root_task()
         baseline = count_tasks(root)
-        for _ in range(700):
-            await runtime.send("echo a")
+        for number in range(700):
+            await runtime.send("echo a", context_id=f"context {number}")
             await runtime.send("ask")
             async with runtime.stream("stream 3 10"):
                 pass
         await trio.sleep(3601)
-        assert runtime.statistics().actors == {
-            "task": 0,
-            "context": 5,
-            "subscriber": 0,
-            "push": 0,
-            "courier": 0,
-        }
+        left = dict(runtime.statistics().actors)
+        assert left.pop("context") <= 5
+        assert left == {"task": 0, "subscriber": 0, "push": 0, "courier": 0}
         assert count_tasks(root) == baseline
+
+
+async def test_a_send_with_no_context_id_starts_no_context_actor(autojump_clock):
+    async with running() as runtime:
+        first = await runtime.send("sleep 1000", wait=False)
+        await runtime.send("echo a")
+        assert actors(runtime, "context") == 0
+        await runtime.send("echo b", context_id=first.context_id)
+        assert (trio.current_time(), actors(runtime, "context")) == (1, 1)
 
 
 def count_tasks(task):
@@ -263,7 +268,7 @@ async def test_a_crashed_actor_answers_its_callers_and_its_task_is_settled(autoj
         task, other = [await runtime.send("go", wait=False) for _ in range(2)]
         await wait_all_tasks_blocked()
         with monkeypatch.context() as patch:
-            patch.setattr(Turns, "cancel", lambda *_: 1 / 0)
+            patch.setattr(TaskMachine, "_conclude", lambda *_, **__: patch.undo() or 1 / 0)
             with pytest.raises(InternalError):
                 await runtime.cancel(task.id)
         assert (await runtime.wait(task.id)).state is TaskState.FAILED

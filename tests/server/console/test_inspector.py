@@ -25,7 +25,7 @@ async def test_the_tree_shows_every_kind_with_its_depth_and_deadline(autojump_cl
         second = await runtime.send("echo hi", context_id="c", wait=False)
         async with runtime.subscribe(first.id):
             await trio.sleep(0.5)
-            tree = actor_tree(runtime.service.system, Scope())
+            tree = await actor_tree(runtime.service.system, Scope())
     assert {task.name: task.deadline for task in nodes(tree, "task")} == {
         first.id: ("turn_timeout", 3599.5),
         second.id: ("context_wait_timeout", runtime.limits.context_wait_timeout - 0.5),
@@ -45,7 +45,7 @@ async def test_the_tree_stays_small_with_ten_thousand_actors(autojump_clock):
             await runtime.send("sleep 1000", wait=False)
         await wait_all_tasks_blocked()
         assert sum(runtime.statistics().actors.values()) == 10_000
-        tree = actor_tree(runtime.service.system, Scope())
+        tree = await actor_tree(runtime.service.system, Scope())
     assert len(encode(tree)) < 20_000
     assert [each.detail for each in nodes(tree, "more")] == ["4,950 more busy tasks"]
 

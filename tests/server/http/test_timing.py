@@ -83,7 +83,7 @@ async def test_a_slow_reader_is_not_cut_though_the_kernel_never_reports_room(flo
                 peer.say(masked(0x8A, b""))
 
 
-@pytest.mark.parametrize("attempt", range(8))  # the alarm and the read race, in an order that trio picks
+@pytest.mark.parametrize("attempt", range(8))  # the timer and the read race, in an order that trio picks
 @pytest.mark.parametrize("sent_early", [0, -10], ids=["idle", "mid-body"])
 async def test_bytes_that_came_in_time_are_served_though_the_loop_is_late(
     attempt, sent_early, autojump_clock

@@ -1,0 +1,120 @@
+"""One delivery to one webhook: its place under the caps on connections, its attempts and its deadline."""
+
+from collections import Counter, deque
+from typing import TypeAlias, final
+
+import trio
+from msgspec import Struct
+
+from ...webhooks.contract import PushRequest, PushSender, WebhookRefused
+from ..actor import Promise
+from ..supervisor import Supervisor
+
+_GONE = 410
+_WORTH_ANOTHER_ATTEMPT = (408, 425, 429)
+# Between the three attempts of one delivery, as shares of `push_delivery_timeout`.
+_RETRY_SHARES = (0.05, 0.15)
+
+_Cap: TypeAlias = tuple[str, bool]  # a host, or "" for all of them; and whether only failing webhooks count
+
+
+@final
+class Delivery(Struct, frozen=True):
+    task_id: str
+    host: str
+    request: PushRequest
+    deadline: float  # the end of its event's `push_delivery_budget`
+    is_failing: bool
+    has_missed: bool  # the delivery before it was not made
+
+
+@final
+class Result(Struct, frozen=True):
+    outcome: str  # its label in metrics
+    problem: str = ""  # for the log; never the URL or a header
+
+
+class Deliveries:
+    """A limiter that all push actors' jobs share. Waiters are served in arrival order.
+
+    Webhooks that are already failing get half of each cap, so that they cannot crowd out the healthy.
+    """
+
+    def __init__(self, supervisor: Supervisor, sender: PushSender) -> None:
+        self._supervisor = supervisor
+        self._limits = limits = supervisor.limits
+        self._sender = sender
+        self._default_delays = tuple(limits.push_delivery_timeout * share for share in _RETRY_SHARES)
+        self._taken: Counter[_Cap] = Counter()
+        self._waiting: dict[_Cap, deque[Promise[None]]] = {}
+
+    async def deliver(self, delivery: Delivery) -> Result:
+        supervisor, timeout = self._supervisor, self._limits.push_delivery_timeout
+        delays = getattr(self._sender, "retry_delays", None)
+        delays = self._default_delays if delays is None else tuple(delays)
+        held: list[_Cap] = []
+        has_had_its_time = False
+        try:
+            left = delivery.deadline - supervisor.now()
+            with supervisor.scope("push_delivery_budget", left, delivery.task_id) as scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                await self._acquire(delivery, held)
+                started = supervisor.now()
+                # A webhook that the budget cuts short is not to blame, unless that keeps happening.
+                has_had_its_time = started + timeout <= scope.deadline or delivery.has_missed
+                scope.deadline = min(started + timeout, scope.deadline)
+                result = await self._attempts(delivery.request, delays)
+                supervisor.observe("push", result.outcome, supervisor.now() - started)
+                return result
+        finally:
+            self._release(held)
+        if not has_had_its_time:
+            return Result("skipped")
+        return Result("timeout_truncated" if sum(delays) >= timeout else "timeout", "no answer in time")
+
+    async def _attempts(self, request: PushRequest, delays: tuple[float, ...]) -> Result:
+        for delay in (*delays, None):
+            try:
+                status = await self._sender.send(request)
+            except Exception as error:
+                # Only its kind: the text may quote the URL or a header.
+                problem, may_pass = type(error).__name__, not isinstance(error, WebhookRefused)
+            else:
+                if 200 <= status < 300:
+                    return Result("delivered")
+                if status == _GONE:
+                    return Result("gone")
+                problem, may_pass = f"status {status}", status >= 500 or status in _WORTH_ANOTHER_ATTEMPT
+            if delay is None or not may_pass:
+                break
+            await trio.sleep(delay)
+        return Result("failed", problem)
+
+    async def _acquire(self, delivery: Delivery, held: list[_Cap]) -> None:
+        """Adds to `held` as it goes, so that a cancellation leaves nothing taken."""
+        limits, host = self._limits, delivery.host
+        for cap in ((host, True), ("", True), (host, False), ("", False))[0 if delivery.is_failing else 2 :]:
+            most = limits.max_push_connections_per_host if cap[0] else limits.max_push_connections
+            if self._taken[cap] < (max(most // 2, 1) if cap[1] else most):
+                self._taken[cap] += 1
+            else:
+                self._waiting.setdefault(cap, deque()).append(slot := Promise[None]())
+                await slot.wait()
+            held.append(cap)
+
+    def _release(self, held: list[_Cap]) -> None:
+        for cap in reversed(held):
+            if not self._hand_over(cap):
+                self._taken[cap] -= 1
+                if not self._taken[cap]:
+                    del self._taken[cap]
+
+    def _hand_over(self, cap: _Cap) -> bool:
+        waiting = self._waiting.get(cap)
+        while waiting:
+            slot = waiting.popleft()
+            if not slot.abandoned:
+                slot.tell(None)
+                return True
+        self._waiting.pop(cap, None)
+        return False

@@ -1,0 +1,113 @@
+"""What the task machine asks its actor to do. Its messages for the directory are effects too."""
+
+from enum import Enum, auto
+from typing import TypeAlias, final
+
+from msgspec import Struct
+
+from ...protocol.errors import A2AError
+from ...protocol.log import TaskLog
+from ..messages import Await, BlockedTurn, Deliver, OpenTurn, QueueTurn, ReplyAddress, Subscribe, TurnId
+
+
+@final
+class Answer(Struct, frozen=True, gc=False):
+    reply: ReplyAddress
+    value: object
+
+
+@final
+class Refuse(Struct, frozen=True):
+    reply: ReplyAddress
+    error: Exception
+
+
+@final
+class Load(Struct, frozen=True, gc=False):
+    after: int
+
+
+@final
+class Watch(Struct, frozen=True, gc=False):
+    """Hand the request to the task's watchers. A Deliver comes here once its message is stored."""
+
+    request: Deliver | Subscribe | Await
+
+
+@final
+class Publish(Struct, frozen=True, gc=False):
+    """The log has grown by `fresh` entries, or has been read again."""
+
+    fresh: int
+    to_webhooks: bool  # even if none of them is being served yet
+
+
+@final
+class Dismiss(Struct, frozen=True):
+    """End every stream and wait with this error."""
+
+    error: A2AError
+
+
+@final
+class StartTurn(Struct, frozen=True, gc=False):
+    turn: TurnId
+    log: TaskLog
+    size: int
+    note: bytes
+    ancestors: tuple[TurnId, ...]
+    is_new_context: bool  # so it has no memory to read
+
+
+@final
+class ReleaseTurn(Struct, frozen=True, gc=False):
+    """Give up the turn's place and its context. `outcome` is empty if its message was never accepted."""
+
+    outcome: str
+
+
+@final
+class Count(Struct, frozen=True, gc=False):
+    name: str
+    label: str
+
+
+@final
+class Deadline(Struct, frozen=True, eq=False, gc=False):
+    """Set the task's one deadline. It comes back as a message when it expires."""
+
+    limit: str
+    seconds: float
+
+
+@final
+class RetryLater(Struct, frozen=True, gc=False):
+    """Send the machine `message` after so many seconds."""
+
+    message: object
+    seconds: float
+
+
+class Action(Enum):
+    CLEAR_DEADLINE = auto()
+    CANCEL_BEHAVIOUR = auto()  # and take no more of its output
+    COLLECT_OUTCOME = auto()  # have the runner send Exited now, whatever child tasks are still doing
+    EXIT = auto()
+
+
+Effect: TypeAlias = (
+    Answer
+    | Refuse
+    | Watch
+    | Publish
+    | Dismiss
+    | OpenTurn
+    | QueueTurn
+    | BlockedTurn
+    | StartTurn
+    | ReleaseTurn
+    | Count
+    | Deadline
+    | RetryLater
+    | Action
+)
