@@ -79,7 +79,7 @@ def shared_collections(runtime):
 
 
 def caller_on(loop, runtimes):
-    """An agent whose first turn calls the same runtime, and then waits with the second until it is cancelled."""
+    """An agent whose first turn calls the same runtime, and waits with the second until it is cancelled."""
     options = {"metadata": {"list": [1]}, "push": HOOK}
 
     async def on_trio(turn):
@@ -88,7 +88,11 @@ def caller_on(loop, runtimes):
 
     async def on_asyncio(turn):
         await turn.status({"list": [1]})
-        await (AsyncioRuntime(runtimes[0]).send("child", **options) if turn.text == "parent" else asyncio.sleep(99))
+        await (
+            AsyncioRuntime(runtimes[0]).send("child", **options)
+            if turn.text == "parent"
+            else asyncio.sleep(99)
+        )
 
     def in_thread(turn):
         turn.status({"list": [1]})
@@ -109,17 +113,30 @@ async def test_no_mutable_collection_has_two_owners(loop, monkeypatch):
         tell(actor, message)
 
     monkeypatch.setattr(Actor, "tell", watched_tell)
-    options = {"store": MemoryStore(shared=True), "push_sender": Webhooks(takes=0.2), "limits": {"shutdown_grace": 0}}
+    options = {
+        "store": MemoryStore(shared=True),
+        "push_sender": Webhooks(takes=0.2),
+        "limits": {"shutdown_grace": 0},
+    }
     async with running(caller_on(loop, runtimes), **options) as runtime:
         runtimes.append(runtime)
         sending = {"context_id": "c", "metadata": {"list": [1]}, "push": HOOK, "wait": False}
         tasks = [await runtime.send("parent", **sending) for _ in range(3)]
         async with runtime.subscribe(tasks[0].id), runtime.subscribe(tasks[0].id):
-            await eventually(lambda: runtime.service.supervisor.turns_begun == 2 and actors(runtime, "push") == 4)
+            await eventually(
+                lambda: runtime.service.supervisor.turns_begun == 2 and actors(runtime, "push") == 4
+            )
             await trio.sleep(0.1)
             owners, shared = shared_collections(runtime)
             kinds = {type(owner).__name__ for owner in owners}
-            assert {"TaskActor", "ContextActor", "Subscriber", "PushActor", "Dispatcher", "TurnRunner"} <= kinds
+            assert {
+                "TaskActor",
+                "ContextActor",
+                "Subscriber",
+                "PushActor",
+                "Dispatcher",
+                "TurnRunner",
+            } <= kinds
             assert (shared, carried) == ([], [])
 
             # The check does see a leak.

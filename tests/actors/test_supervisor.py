@@ -26,7 +26,10 @@ def deadline(runtime, limit):
 async def test_a_child_that_is_killed_is_restarted_and_does_its_work(autojump_clock, name):
     database = MemoryStore(shared=True)
     link = FaultyStore(database)
-    async with running(store=link) as other, open_runtime(probe, store=FaultyStore(database), limits=HandlerLimits(turn_timeout=70)) as runtime:
+    async with (
+        running(store=link) as other,
+        open_runtime(probe, store=FaultyStore(database), limits=HandlerLimits(turn_timeout=70)) as runtime,
+    ):
         own = await runtime.send("sleep 60000", wait=False)
         watched = await other.send("sleep 2000", wait=False)
         orphan = await other.send("sleep 9000", wait=False)
@@ -62,7 +65,9 @@ async def test_readiness_fails_past_a_childs_budget_and_returns_once_it_runs(aut
         assert await runtime.service.why_not_ready() == ""
 
 
-async def test_a_directory_that_keeps_crashing_answers_its_callers_and_fails_readiness(autojump_clock, monkeypatch):
+async def test_a_directory_that_keeps_crashing_answers_its_callers_and_fails_readiness(
+    autojump_clock, monkeypatch
+):
     async with open_runtime(probe) as runtime:
         with monkeypatch.context() as patch:
             patch.setattr(Directory, "_start", lambda *_: 1 / 0)
@@ -96,7 +101,7 @@ async def test_readyz_fails_while_the_poll_keeps_dying():
 
     store = FaultyStore()
     store.marks = malformed
-    with pytest.raises(AssertionError, match="errors.crash"):  # from the check that a runtime ends clean
+    with pytest.raises(AssertionError, match=r"errors\.crash"):  # from the check that a runtime ends clean
         async with (
             served(store=store, limits={"subscribe_reattach_interval": 0.01}) as (runtime, url),
             httpx2.AsyncClient() as http,

@@ -91,7 +91,7 @@ class Injected(RecursionError):
 
 
 class Injector:
-    """Raises as the given task enters its Nth frame in our package, or one that such a frame calls in trio."""
+    """Raises as the given task enters its Nth frame in our package, or one that such a frame calls."""
 
     def __init__(self, nth):
         self.left, self.task, self.has_fired = nth, trio.lowlevel.current_task(), False

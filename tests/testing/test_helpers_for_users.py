@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from a2a_actors import AgentConfig, TaskPushNotificationConfig, TaskState, connect, Wait
+from a2a_actors import AgentConfig, TaskPushNotificationConfig, TaskState, Wait, connect
 from a2a_actors.testing import FakeAgent, WebhookRecorder, converse
 from tests.support import probe, running
 

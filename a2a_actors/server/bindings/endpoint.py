@@ -92,10 +92,7 @@ class Endpoint:
             raise BodyIsNotJson(f"Send Content-Type: application/json, not {given[:100]!r}.")
 
     def perform(
-        self,
-        operation: Operation,
-        request: Any,
-        call: RequestContext
+        self, operation: Operation, request: Any, call: RequestContext
     ) -> Awaitable[bytes | Subscriber]:
         if operation.request_type is SendMessageRequest:
             self.mount.load.shedder.admit()

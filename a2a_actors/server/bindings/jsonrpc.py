@@ -123,9 +123,7 @@ class JsonRpcEndpoint(Endpoint):
         return error_response(error, self.error_headers(error))
 
     async def _perform_in_0_3(
-        self,
-        envelope: Envelope,
-        call: RequestContext
+        self, envelope: Envelope, call: RequestContext
     ) -> tuple[bytes | Subscriber, _Render]:
         if (
             envelope.checked_method() in _OPERATIONS

@@ -44,7 +44,9 @@ class Driver:
 
     def loaded(self, phase, state, owner=""):
         entries = () if self.machine.log.entries else (OPENING, StatusEntry(state, 2))
-        return m.Loaded(StoredTask("t", SCOPE, "c", phase, state, 1, owner, 9 if owner else None, b"", 0, entries))
+        return m.Loaded(
+            StoredTask("t", SCOPE, "c", phase, state, 1, owner, 9 if owner else None, b"", 0, entries)
+        )
 
     def summary(self):
         names = [each.name if type(each) is e.Action else type(each).__name__ for each in self.effects]
@@ -110,8 +112,8 @@ STATES = {
     "cleaning up": after("running", "Cancel", "Receipt"),
 }
 
-# For each state, what each message leads to: where the turn then stands, the effects, and whether a request is
-# put "aside" or output is "buffered". A message that is not listed must change nothing.
+# For each state, what each message leads to: where the turn then stands, the effects, and whether a request
+# is put "aside" or output is "buffered". A message that is not listed must change nothing.
 TABLE = {
     "loading": {
         "Deliver Cancel Subscribe Await Shutdown": "NONE aside",

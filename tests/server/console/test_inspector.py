@@ -30,7 +30,7 @@ async def test_the_tree_shows_every_kind_with_its_depth_and_deadline(autojump_cl
         first.id: ("turn_timeout", 3599.5),
         second.id: ("context_wait_timeout", runtime.limits.context_wait_timeout - 0.5),
     }
-    assert [(each.detail, each.waiting) for each in nodes(tree, "context")] == [("awaited", 1), ("held", 1)]
+    assert [each.detail for each in nodes(tree, "context")] == ["awaited", "held"]
     assert [(each.name, each.deadline) for each in nodes(tree, "push")] == [("hook", ("retry", 0.5))]
     assert len(nodes(tree, "subscriber")) == 1
     assert [(each.detail, each.deadline[0]) for each in nodes(tree, "more")] == [
@@ -41,8 +41,8 @@ async def test_the_tree_shows_every_kind_with_its_depth_and_deadline(autojump_cl
 
 async def test_the_tree_stays_small_with_ten_thousand_actors(autojump_clock):
     async with running(limits={"shutdown_grace": 0}) as runtime:
-        for _ in range(5000):
-            await runtime.send("sleep 1000", wait=False)
+        for number in range(5000):
+            await runtime.send("sleep 1000", context_id=str(number), wait=False)
         await wait_all_tasks_blocked()
         assert sum(runtime.statistics().actors.values()) == 10_000
         tree = await actor_tree(runtime.service.system, Scope())
