@@ -89,7 +89,7 @@ class Service:
         """Empty if the runtime can take work. This asks the store."""
         if failing := self.supervisor.failing_children():
             return f"the runtime's {failing[0]} keeps crashing"
-        with suppress(A2AError):
+        with suppress(A2AError), self.supervisor.scope("store_timeout", self.limits.store_timeout):
             await self.system.store.load(new_id(), _NO_ENTRIES)
             return ""
         return "the store does not answer"

@@ -187,6 +187,7 @@ async def test_a_span_lasts_as_long_as_its_stream_or_turn(spans, autojump_clock)
             task = (await anext(events)).task
             await trio.sleep(1)
             assert spans.all() == ()
+        await trio.sleep(1)
         assert [span.name for span in spans.all()] == ["SendStreamingMessage"]
         await runtime.cancel(task.id)
         await runtime.send("sleep 90000")
