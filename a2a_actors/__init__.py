@@ -31,6 +31,7 @@ from .protocol.card import (
 )
 from .protocol.content import Content as Content
 from .protocol.conversation import Conversation as Conversation
+from .protocol.conversion import TypeMismatch as TypeMismatch
 from .protocol.errors import (
     A2AError as A2AError,
     BehaviourError as BehaviourError,

@@ -11,6 +11,7 @@ from ..protocol import codec
 from ..protocol.card import AgentCapabilities, AgentCard, AgentExtension, AgentProvider, AgentSkill
 from ..protocol.errors import ConfigError, InvalidParams
 from .hosts.host import Lifespan, Loop, open_host, open_lifespan
+from .memory import MemoryType
 from .registry import Behaviour, Registry
 
 ANY_MEDIA = ("text/plain", "application/json", "*/*")
@@ -21,9 +22,11 @@ class Agent:
     """Describes an agent. It holds no state, so any number of runtimes can run it.
 
     `behaviour` handles the first turn of each task. `behaviours` lists all that `then=` may name; as a
-    mapping it gives them stable names. `memory` is the type of `turn.memory`, and must be callable with no
-    arguments. What `lifespan()` yields is `turn.resources`. A part outside `input_modes` is refused.
-    `extended_skills` show on the extended card only.
+    mapping it gives them stable names. What `lifespan()` yields is `turn.resources`. A part outside
+    `input_modes` is refused. `extended_skills` show on the extended card only.
+
+    `memory` is the type of `turn.memory`, by default a dict, and must be callable with no arguments. Stored
+    memory that does not fit it is passed, as plain JSON values, to `migrate_memory`, which returns the new.
 
     An `async def` behaviour or lifespan runs on `loop`. A plain `def` behaviour runs in a thread, at most
     `max_threads` at a time in each runtime, and gets a `BlockingTurn`.
@@ -36,7 +39,8 @@ class Agent:
         name: str,
         description: str,
         behaviours: Iterable[Behaviour] | Mapping[str, Behaviour] = (),
-        memory: type[Any] = dict,
+        memory: type[Any] | None = None,
+        migrate_memory: Callable[[Any], object] | None = None,
         lifespan: Lifespan | None = None,
         loop: Loop = "trio",
         max_threads: int = 256,
@@ -59,7 +63,7 @@ class Agent:
             raise ConfigError("lifespan must be a function that returns a context manager.")
         self.loop = loop
         self.registry = Registry(behaviour, behaviours, loop)
-        self.memory = _checked_memory(memory)
+        self.memory = MemoryType(memory, migrate_memory)
         # What a runtime enters, on trio, and hands to each turn.
         self.lifespan: Callable[[], AbstractAsyncContextManager[Any]] | None = None
         if self.registry.needs_host:
@@ -101,13 +105,3 @@ def _checked_card(card: AgentCard) -> AgentCard:
         return codec.decode(codec.encode(card), AgentCard)
     except (InvalidParams, TypeError) as error:
         raise ConfigError(f"The agent's card is wrong: {error}") from None
-
-
-def _checked_memory(memory: type[Any]) -> type[Any]:
-    try:
-        msgspec.json.decode(codec.encode(memory()), type=memory)
-    except (TypeError, msgspec.ValidationError) as error:
-        raise ConfigError(
-            f"memory must be dict, list, or a struct or dataclass whose fields all have defaults: {error}"
-        ) from None
-    return memory

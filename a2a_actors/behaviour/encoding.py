@@ -1,7 +1,6 @@
 """Checks and encodes what a behaviour writes, at the moment it writes it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -108,24 +107,3 @@ def encode_value(value: object, subject: str, limits: HandlerLimits) -> bytes:
     if len(payload) > limits.max_task_size:
         raise LimitExceeded.of(subject, "max_task_size", limits.max_task_size)
     return payload
-
-
-def encode_stored(value: object, kind: Any, subject: str, hint: str, limits: HandlerLimits) -> bytes:
-    """Encode state or memory, making sure now that a later turn will get the same kind of value back."""
-    payload = encode_value(value, subject, limits)
-    try:
-        loaded = msgspec.json.decode(payload, type=kind)
-    except (msgspec.ValidationError, TypeError) as error:
-        raise BehaviourError(f"{subject} does not fit its declared type. {hint}") from error
-    if kind in (Any, dict, list) and not _has_same_shape(value, loaded):
-        raise BehaviourError(f"{subject} is not plain JSON, so it would come back changed. {hint}")
-    return payload
-
-
-def _has_same_shape(value: object, loaded: object) -> bool:
-    """Equality, except that a tuple may have become a list."""
-    if isinstance(value, list | tuple) and isinstance(loaded, list):
-        return all(map(_has_same_shape, value, loaded))
-    if isinstance(value, dict) and isinstance(loaded, dict):
-        return list(value) == list(loaded) and all(map(_has_same_shape, value.values(), loaded.values()))
-    return value == loaded

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, final
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from ..protocol.content import Content
 from ..protocol.errors import BehaviourError
 from ..protocol.lifecycle import Trigger
 from ..protocol.types import JsonObject
 from .continuation import Continuation, Ending
-from .encoding import encode_status, encode_stored
-from .output import ArtifactWriter, Output
+from .encoding import encode_status
+from .output import ArtifactWriter
 from .registry import Registered, Registry
+from .turn import Turn
+from .values import dump_over
 
 _COMPLETED = Ending(Trigger.COMPLETE)
 
@@ -64,11 +66,12 @@ class Pause(Outcome):
     """The task goes on in a later turn, perhaps in another process.
 
     `then` handles that turn (by default, the behaviour that paused) and finds `state` in `turn.state`.
+    With neither `then` nor `state`, it finds `turn.state` as this turn leaves it.
     The task fails if it has not gone on within `timeout` seconds.
     """
 
     _: KW_ONLY
-    state: Any = None
+    state: Any = UNSET
     then: Callable[[Any], object] | None = None
     timeout: float | None = None
 
@@ -94,8 +97,9 @@ class Wait(Pause):
     trigger = Trigger.WAIT
 
 
-def encode_outcome(result: Any, output: Output, behaviour: Registered, registry: Registry) -> Ending:
+def encode_outcome(result: Any, turn: Turn, behaviour: Registered, registry: Registry) -> Ending:
     """How the turn ends, given what `behaviour` returned. Plain content is written as an artifact."""
+    output = turn._output
     if not isinstance(result, Outcome):
         if inspect.iscoroutine(result):
             result.close()
@@ -112,9 +116,17 @@ def encode_outcome(result: Any, output: Output, behaviour: Registered, registry:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise BehaviourError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     then = behaviour if result.then is None else registry.find(result.then)
-    state = b""
-    if result.state is not None:
-        hint = f"Annotate the next behaviour's argument as Turn[{type(result.state).__name__}]."
-        state = encode_stored(result.state, then.state_type, "The state", hint, output.limits)
-    note = Continuation(then.name, state.decode()).encode()
+    state = result.state
+    if state is UNSET:
+        state = turn.state if result.then is None else None
+    payload = b""
+    if state is not None:
+        stored = output.info.continuation.state.encode() if then.state_type == behaviour.state_type else b""
+        payload = dump_over(stored, state, then.state_type, "state", _state_hint(state), output.limits)
+    note = Continuation(then.name, payload.decode()).encode()
     return Ending(result.trigger, status, note, None if timeout == math.inf else timeout)
+
+
+def _state_hint(state: object) -> str:
+    name = "YourDataclass" if isinstance(state, dict | list | tuple) else type(state).__name__
+    return f"Annotate the next behaviour's argument as Turn[{name}], with the exact type of each field."

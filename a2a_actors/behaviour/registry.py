@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-import msgspec
-
 from ..protocol.errors import BehaviourError, ConfigError
 from .continuation import Continuation
 from .hosts.host import Loop, run_in_thread, run_on_asyncio, run_on_trio
+from .values import TypeMismatch, load_value
 
 Behaviour: TypeAlias = Callable[[Any], object]
 
@@ -24,7 +23,7 @@ class Registered(NamedTuple):
     state_type: Any
 
     def load_state(self, stored: str) -> Any:
-        return msgspec.json.decode(stored, type=self.state_type) if stored else None
+        return load_value(stored, self.state_type) if stored else None
 
 
 class Registry:
@@ -72,7 +71,7 @@ class Registry:
             )
         try:
             return entry, entry.load_state(continuation.state)
-        except msgspec.ValidationError as error:
+        except TypeMismatch as error:
             # The complaint may quote the state, which is private, so it is only chained.
             raise BehaviourError(f"The stored state no longer fits {_name_of(entry.function)}.") from error
 

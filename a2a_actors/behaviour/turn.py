@@ -4,17 +4,18 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import aclosing, nullcontext
 from typing import Any, Generic, final, overload
 
-import msgspec
 import trio
 from typing_extensions import TypeVar
 
 from ..protocol import codec
 from ..protocol.content import Content
 from ..protocol.conversation import Conversation
-from ..protocol.errors import BehaviourError
+from ..protocol.conversion import TypeMismatch, convert_data
+from ..protocol.errors import BehaviourError, InputMismatch
 from ..protocol.log import encode_task
 from ..protocol.types import JsonObject, Message, Part, Task
-from .encoding import encode_status, encode_stored
+from .encoding import encode_status
+from .memory import TurnMemory
 from .output import ArtifactWriter, Output, TurnInfo
 
 State = TypeVar("State", default=Any)
@@ -22,17 +23,14 @@ Memory = TypeVar("Memory", default=Any)
 Resources = TypeVar("Resources", default=Any)
 T = TypeVar("T")
 
-_UNREAD: Any = object()
-
 
 class TurnInput(Generic[State, Memory, Resources]):
     """What `Turn` and `BlockingTurn` have in common."""
 
-    __slots__ = ("_info", "_output", "resources", "state")
+    __slots__ = ("_info", "_output", "resources")
 
     _info: TurnInfo
     _output: Output
-    state: State
     resources: Resources
 
     @property
@@ -54,17 +52,19 @@ class TurnInput(Generic[State, Memory, Resources]):
     @overload
     def data(self, kind: type[T]) -> T: ...
     def data(self, kind: Any = None) -> Any:
-        """The value of the first data part, or None. With a type, it must be there and is converted."""
+        """The value of the first data part, or None.
+
+        With a type it is converted, and a message that has none, or one that does not fit, rejects the task.
+        """
         part = next((part for part in self.message.parts if part.is_data), None)
         if kind is None:
             return part.data if part else None
         if part is None:
-            raise BehaviourError("The message needs a data part.")
+            raise InputMismatch("The message needs a data part.")
         try:
-            # Not strict, because callers built on protobuf send 3 as 3.0.
-            return msgspec.convert(part.data, kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise BehaviourError(f"The message's data is wrong: {error}.") from None
+            return convert_data(part.data, kind)
+        except TypeMismatch as error:
+            raise InputMismatch(f"The message's data is wrong: {error}.") from None
 
     @property
     def task_id(self) -> str:
@@ -112,21 +112,18 @@ class TurnInput(Generic[State, Memory, Resources]):
 class Turn(TurnInput[State, Memory, Resources]):
     """Annotate it as `Turn[State]`, and the state that was left for this turn is loaded as that type."""
 
-    __slots__ = ("_memory", "_memory_type", "_stored_memory")
+    __slots__ = ("_memory", "state")
 
     def __init__(
         self,
         output: Output,
         state: State,
-        memory_type: type[Memory],
-        stored_memory: bytes,
+        memory: TurnMemory[Memory],
         resources: Resources,
     ) -> None:
         self._info = output.info
         self._output = output
-        self._memory_type = memory_type
-        self._stored_memory = stored_memory
-        self._memory: Memory = _UNREAD
+        self._memory = memory
         self.state = state
         self.resources = resources
 
@@ -141,19 +138,11 @@ class Turn(TurnInput[State, Memory, Resources]):
     @property
     def memory(self) -> Memory:
         """The context's state. It is saved with the outcome, and not if the turn raises or is cancelled."""
-        if self._memory is _UNREAD:
-            stored, kind = self._stored_memory, self._memory_type
-            try:
-                self._memory = msgspec.json.decode(stored, type=kind) if stored else kind()
-            except msgspec.ValidationError as error:
-                raise BehaviourError(
-                    "The context's stored memory no longer fits the agent's type."
-                ) from error
-        return self._memory
+        return self._memory.get()
 
     @memory.setter
     def memory(self, value: Memory) -> None:
-        self._memory = value
+        self._memory.set(value)
 
     async def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
@@ -190,10 +179,3 @@ class Turn(TurnInput[State, Memory, Resources]):
         async with closing, self.artifact(name) as out:
             async for chunk in iterator:
                 await out.write(chunk)
-
-    def _changed_memory(self) -> bytes | None:
-        if self._memory is _UNREAD:
-            return None
-        hint = "Declare it with Agent(memory=YourType)."
-        payload = encode_stored(self._memory, self._memory_type, "turn.memory", hint, self._info.limits)
-        return None if payload == self._stored_memory else payload

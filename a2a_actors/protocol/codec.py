@@ -12,12 +12,13 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 from msgspec import inspect
 
+from .conversion import dump_model, shortened
 from .errors import InvalidParams, LimitExceeded, ParseError
 
 T = TypeVar("T")
 _Rewrite: TypeAlias = Callable[[Any], Any]
 
-encode = msgspec.json.Encoder().encode
+encode = msgspec.json.Encoder(enc_hook=dump_model).encode
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -52,12 +53,7 @@ def convert(value: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(_normalizer(kind)(value), kind)  # type: ignore[arg-type]
     except msgspec.ValidationError as error:
-        raise InvalidParams(_shortened(str(error))) from None
-
-
-def _shortened(message: str) -> str:
-    # msgspec quotes a bad enum value whole, and puts the path last.
-    return message if len(message) < 300 else f"{message[:100]}...{message[-150:]}"
+        raise InvalidParams(shortened(str(error))) from None
 
 
 def check_depth(payload: bytes, max_json_depth: int) -> None:
@@ -81,7 +77,9 @@ def encode_checked(value: object, max_json_depth: int) -> bytes:
     except TypeError as error:
         raise ValueError(str(error)) from None
     check_depth(payload, max_json_depth)
-    if b"null" in payload and not _is_finite(msgspec.to_builtins(value, builtin_types=(bytes,))):
+    if b"null" in payload and not _is_finite(
+        msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=dump_model)
+    ):
         raise ValueError("JSON has no NaN or infinity")
     return payload
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from .conversion import is_model_type
 from .types import Part
 
 
@@ -13,7 +14,11 @@ class _Dataclass(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
 
-Piece: TypeAlias = str | bytes | Part | Mapping[str, Any] | Struct | _Dataclass
+class _Model(Protocol):
+    __pydantic_complete__: ClassVar[bool]
+
+
+Piece: TypeAlias = str | bytes | Part | Mapping[str, Any] | Struct | _Dataclass | _Model
 Content: TypeAlias = Piece | Sequence[Piece]
 
 
@@ -21,9 +26,16 @@ def as_parts(content: Content) -> tuple[Part, ...]:
     """Raises ValueError, with the right form, for anything that is not content."""
     if not isinstance(content, list | tuple):
         return (_as_part(content),)
-    if not content:
-        raise ValueError("an empty list has no part; for a JSON array use Part(data=[...])")
+    if all(map(_is_record, content)):
+        # One part, so that a list of records reads the same at any length.
+        return (Part(data=[_as_part(record).data for record in content]),)
     return tuple(map(_as_part, content))
+
+
+def _is_record(piece: object) -> bool:
+    if isinstance(piece, Mapping | Struct):
+        return not isinstance(piece, Part)
+    return dataclasses.is_dataclass(piece) or is_model_type(type(piece))
 
 
 def _as_part(piece: object) -> Part:
@@ -35,9 +47,9 @@ def _as_part(piece: object) -> Part:
         return Part(raw=bytes(piece), media_type="application/octet-stream")
     if isinstance(piece, Mapping):
         return Part(data=dict(piece))
-    if isinstance(piece, Struct) or dataclasses.is_dataclass(piece):
+    if _is_record(piece):
         return Part(data=piece)
     raise ValueError(
         f"{type(piece).__name__} is not content; use str, bytes, a dict, a struct, a dataclass, "
-        "Part(data=...) for any other JSON value, or a list of these"
+        "a pydantic model, Part(data=...) for any other JSON value, or a list of these"
     )

@@ -151,6 +151,10 @@ class BehaviourError(Exception):
     """A behaviour used its turn wrongly. The text holds no user data, so the task's caller may read it."""
 
 
+class InputMismatch(BehaviourError):
+    """The message does not fit the type that the behaviour asks for. Unless caught, it rejects the task."""
+
+
 class TurnEnded(BehaviourError):
     """Output came after its turn had ended."""
 

@@ -7,10 +7,14 @@ from collections.abc import Iterable
 from datetime import datetime
 from enum import Enum
 from types import MappingProxyType
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from msgspec import UNSET, Meta, Struct
 from msgspec.structs import force_setattr
+
+from .conversion import convert_data
+
+_T = TypeVar("_T")
 
 JsonObject: TypeAlias = dict[str, Any]
 Timestamp: TypeAlias = Annotated[datetime, Meta(tz=True)]
@@ -162,6 +166,11 @@ class Task(Wire, frozen=True, kw_only=True):
     def data(self) -> Any:
         """The value of the last data part, or None."""
         return next((part.data for part in reversed(self.parts) if part.is_data), None)
+
+    def data_as(self, kind: type[_T]) -> _T:
+        """`data` as a dataclass, a pydantic model or any other type. Raises TypeMismatch if it is not one."""
+        value: _T = convert_data(self.data, kind)
+        return value
 
 
 class TaskStatusUpdateEvent(Wire, frozen=True, kw_only=True):

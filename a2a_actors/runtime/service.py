@@ -15,7 +15,7 @@ import msgspec
 from msgspec import structs
 
 from ..actors.actor import Promise
-from ..actors.logs import CALLING_TURNS
+from ..actors.logs import CALLING_TURNS, log_ids
 from ..actors.messages import (
     Await,
     Cancel,
@@ -29,15 +29,24 @@ from ..actors.messages import (
     Want,
 )
 from ..actors.subscriber import OnEnd, Subscriber
+from ..actors.supervisor import logger
 from ..actors.system import ServerLoad, System
 from ..actors.task.refusals import TaskIsBusy
 from ..behaviour.continuation import Continuation
 from ..protocol import requests
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
 from ..protocol.codec import encode
-from ..protocol.errors import A2AError, InvalidParams, PermissionDenied, TaskNotFound, UnsupportedOperation
+from ..protocol.conversion import dump_model
+from ..protocol.errors import (
+    A2AError,
+    BehaviourError,
+    InvalidParams,
+    PermissionDenied,
+    TaskNotFound,
+    UnsupportedOperation,
+)
 from ..protocol.ids import Scope, new_id
-from ..protocol.lifecycle import Trigger
+from ..protocol.lifecycle import Phase, Trigger
 from ..protocol.log import TaskLog, bare_reply, encode_task
 from ..protocol.requests import Operation, SendMessageRequest
 from ..stores.contract import SendKey, StoredTask
@@ -195,6 +204,8 @@ class Service:
             None if push is None else self._push_configs.entry(push, context),
         )
         try:
+            if message.task_id and self.system.agent.memory.is_declared:
+                await self._check_memory(message.task_id, scope)
             return await self._ask(message.task_id or new_id(), delivery, is_new=not message.task_id)
         except (KeyTaken, UnsupportedOperation):
             # A repeated answer is refused by its task before the store gets to see its key.
@@ -203,6 +214,17 @@ class Service:
         if want is Want.STREAM:
             return await self._follow(task_id, scope, context, until_settled=True)
         return await (self.settled(task_id, scope) if want is Want.SETTLED else self._log(task_id, scope))
+
+    async def _check_memory(self, task_id: str, scope: Scope) -> None:
+        """Refuse a message for a resting task whose next turn could not read its memory."""
+        task = await self._load(task_id, scope, _NO_ENTRIES)
+        if task.phase is Phase.RESTING:
+            context = await self.system.store.read(lambda store: store.context(scope, task.context_id))
+            try:
+                self.system.agent.memory.load(context.memory)
+            except BehaviourError as error:
+                logger.warning("%s", error, exc_info=error, extra=log_ids(task_id, task.context_id))
+                raise UnsupportedOperation(f"{error} Task {task_id} stays as it is.") from error
 
     async def settled(self, task_id: str, scope: Scope) -> TaskLog:
         log: TaskLog = await self._ask(task_id, Await(Promise(), scope, ancestors=CALLING_TURNS.get()))
@@ -237,7 +259,7 @@ class Service:
         self._check.id("Idempotency-Key", context.idempotency_key)
         # A retry may well have a new message id, and another way of waiting.
         content = structs.replace(request.message, message_id=""), request.metadata
-        digest = hashlib.sha256(msgspec.json.encode(content, order="sorted")).digest()
+        digest = hashlib.sha256(msgspec.json.encode(content, order="sorted", enc_hook=dump_model)).digest()
         return SendKey(context.idempotency_key, digest)
 
     async def _first_use(self, key: SendKey, scope: Scope) -> str | None:

@@ -99,7 +99,6 @@ async def unlisted(turn):
     ("value", "named"),
     [
         (42, "int is not content"),
-        ([], "empty list"),
         ({"x": float("nan")}, "NaN"),
         ({"x": object()}, "object"),
         ("\ud800", "surrogate"),

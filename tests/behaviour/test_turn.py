@@ -35,7 +35,7 @@ async def test_a_turn_shows_its_message_and_request():
     assert task.text == f"{task.id} {task.context_id}"
 
 
-async def test_data_of_the_wrong_shape_fails_the_turn_with_the_field():
+async def test_data_of_the_wrong_shape_is_rejected_with_the_field():
     async def behaviour(turn):
         turn.data(Order)
 

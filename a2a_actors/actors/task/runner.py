@@ -13,13 +13,15 @@ from msgspec import Struct, structs
 from ...behaviour.agent import Agent
 from ...behaviour.continuation import EMPTY_STATUS, Continuation, Ending, failure
 from ...behaviour.hosts.host import wrong_loop_advice
+from ...behaviour.memory import TurnMemory
 from ...behaviour.outcomes import encode_outcome
 from ...behaviour.output import Output
 from ...behaviour.turn import Turn
 from ...protocol import codec
 from ...protocol.conversation import Conversation
-from ...protocol.errors import BehaviourError, LimitExceeded, TurnEnded, turn_has_ended
+from ...protocol.errors import BehaviourError, InputMismatch, LimitExceeded, TurnEnded, turn_has_ended
 from ...protocol.ids import Scope
+from ...protocol.lifecycle import Trigger
 from ...protocol.log import Entry, StatusEntry, TaskLog, encode_message
 from ...protocol.types import Message
 from ...stores.contract import Record
@@ -136,15 +138,15 @@ class TurnRunner:
                 lambda store: store.context(scope, turn_id.context_id)
             )
             memory = context.memory
-        self._turn = Turn(output, state, agent.memory, memory, environment.resources)
-        self._ending = encode_outcome(await behaviour.run(self._turn), output, behaviour, agent.registry)
+        self._turn = turn = Turn(output, state, TurnMemory(agent.memory, memory), environment.resources)
+        self._ending = encode_outcome(await behaviour.run(turn), turn, behaviour, agent.registry)
 
     def _outcome(self) -> Ending:
         if self._ending is None:
             return failure("The agent cancelled its own turn.")
         if self._turn is not None and not self.has_ended:
             try:
-                if (memory := self._turn._changed_memory()) is not None:
+                if (memory := self._turn._memory.changed(self.limits)) is not None:
                     return structs.replace(self._ending, memory=memory)
             except Exception as error:
                 self.fail(error)
@@ -153,6 +155,10 @@ class TurnRunner:
     def fail(self, error: BaseException) -> None:
         cause, environment = _first_cause(error), self._environment
         if cause is None or (self.has_ended and isinstance(cause, TurnEnded)):
+            return
+        self._turn = None  # its memory is not saved
+        if isinstance(cause, InputMismatch):  # the caller's mistake, and so no error of the agent's
+            self._ending = structs.replace(failure(str(cause)), trigger=Trigger.REJECT)
             return
         if advice := wrong_loop_advice(cause, environment.agent.loop):
             error.add_note(advice)
@@ -165,7 +171,6 @@ class TurnRunner:
         # Any other exception's text may hold a secret.
         reason = str(cause) if isinstance(cause, BehaviourError | LimitExceeded) else "The agent failed."
         self._ending = failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
-        self._turn = None  # its memory is not saved
 
     # For the behaviour.
 

@@ -50,8 +50,15 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
         self._info = turn._info
         self._output = turn._output
         self._proxy = proxy
-        self.state = turn.state
         self.resources = turn.resources
+
+    @property
+    def state(self) -> State:
+        return self._turn.state
+
+    @state.setter
+    def state(self, value: State) -> None:
+        self._turn.state = value
 
     @property
     def memory(self) -> Memory:
