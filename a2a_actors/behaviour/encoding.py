@@ -48,6 +48,8 @@ def encode_status(content: Content | None, metadata: JsonObject | None, limits: 
         return EMPTY_STATUS
     header = b""
     if isinstance(content, Message):
+        if not content.parts:
+            raise BehaviourError("A Message needs at least one part.")
         header = encode_header(
             "A message",
             limits,

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 import msgspec
 
 from . import codec
+from .conversion import dump_model
 from .errors import InvalidParams, MethodNotAllowed
 from .requests import Operation
 
@@ -95,7 +96,7 @@ def write_request(operation: Operation, request: Any) -> tuple[str, str, bytes]:
         for method in methods
         if methods[method] is operation
     )
-    fields = msgspec.to_builtins(request)
+    fields = msgspec.to_builtins(request, enc_hook=dump_model)
     template = "/{tenant}" + path if fields.get("tenant") else path
     target = _FIELD.sub(lambda field: _segment(field[1], fields.pop(field[1], "")), template)
     if method == "POST":

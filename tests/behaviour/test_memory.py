@@ -138,6 +138,11 @@ async def test_asking_again_keeps_the_state_unless_it_is_cleared(hosted):
 
 
 @dataclass
+class Place:
+    city: str
+
+
+@dataclass
 class Team:
     members: list[New]
 
@@ -155,8 +160,8 @@ async def test_models_go_in_and_out_and_a_misfit_is_rejected_quietly(hosted, cap
     assert misfit.state is absent.state is TaskState.REJECTED
     assert "`$.members[1].address.city`" in misfit.text
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
-    with pytest.raises(TypeMismatch, match=r"\$\.members"):
-        task.data_as(dict[str, int])
+    with pytest.raises(TypeMismatch, match="missing required field `city`"):
+        task.data_as(Place)
 
 
 @pytest.mark.parametrize("length", range(4))
