@@ -23,8 +23,8 @@ from .transports.registry import TRANSPORTS, bindings_named
 TOOL_PREFIX = "a2a__"
 
 # Model APIs take tool names of up to 64 of these characters.
-_LONGEST_NAME = 64 - len(TOOL_PREFIX)
-_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{_LONGEST_NAME}}}")
+LONGEST_NAME = 64 - len(TOOL_PREFIX)
+_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{LONGEST_NAME}}}")
 _SHORTEST_SECRET = 6  # Redacting anything shorter would garble ordinary words.
 _DEFAULT_LIMITS = ClientLimits()
 
@@ -117,7 +117,7 @@ class AgentConfig:
 
     def _check_fields(self) -> None:
         if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
-            raise self._error(f"name must be 1 to {_LONGEST_NAME} ASCII letters, digits, - and _")
+            raise self._error(f"name must be 1 to {LONGEST_NAME} ASCII letters, digits, - and _")
         if not isinstance(self.allow_plaintext_credentials, bool):
             raise self._error("allow_plaintext_credentials must be true or false, without quotes")
         if not isinstance(self.limits, ClientLimits):

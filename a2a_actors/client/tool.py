@@ -30,6 +30,11 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
     context_id: str | None = None
 
 
+def tool_schema() -> dict[str, Any]:
+    properties = {key: {"type": "string", "description": text} for key, text in _ARGUMENTS}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
 @final
 class AgentTool:
     def __init__(self, agent: AgentHandle, name: str, max_output_bytes: int) -> None:
@@ -37,11 +42,7 @@ class AgentTool:
         self._max_output_bytes = max_output_bytes
         self.name = TOOL_PREFIX + name
         self.description = _description(agent.card)
-        self.input_schema: dict[str, Any] = {
-            "type": "object",
-            "properties": {key: {"type": "string", "description": text} for key, text in _ARGUMENTS},
-            "additionalProperties": False,
-        }
+        self.input_schema = tool_schema()
 
     async def call(self, arguments: Mapping[str, Any] | str) -> str:
         """Take a model's arguments, parsed or as JSON. Failures come back as text too, for the model to read.

@@ -87,10 +87,8 @@ class AgentHandle(ABC):
         try:
             return await self._within(max_wait, task_ref, lambda: self._send(sending, task_ref))
         except trio.Cancelled:
-            if task_ref.task_id and not detach:
-                # Shielded, or the cancellation that brought us here would stop the request too.
-                with trio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(A2AError):
-                    await self.cancel(task_ref.task_id)
+            if not detach:
+                await self._cancel_quietly(task_ref.task_id)
             raise
 
     async def wait(self, task_id: str, *, max_wait: float | None = None) -> Task:
@@ -174,6 +172,12 @@ class AgentHandle(ABC):
     async def extended_card(self) -> AgentCard:
         card: AgentCard = await self._call(Operation.EXTENDED_CARD, requests.GetExtendedAgentCardRequest())
         return card
+
+    async def _cancel_quietly(self, task_id: str) -> None:
+        """For a caller that is being cancelled. Shielded, or that would stop the request too."""
+        if task_id:
+            with trio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(A2AError):
+                await self.cancel(task_id)
 
     async def _within(
         self, max_wait: float | None, task_ref: TaskRef, settle: Callable[[], Awaitable[Task]]

@@ -62,7 +62,7 @@ def open_connection(
     card_keys: tuple[str, ...],
     **options: Any,
 ) -> AbstractAsyncContextManager[RemoteAgent]:
-    config = _config_of(agent, config_file).with_limits(_limits_of(limits))
+    config = config_of(agent, config_file).with_limits(_limits_of(limits))
     for header in headers:
         name, colon, value = header.partition(":")
         if not colon:
@@ -74,8 +74,12 @@ def open_connection(
     return connect(config, ssl_context=ssl_context, card_keys=_keys_of(card_keys), **options)
 
 
-def _config_of(agent: str, file: Path | None) -> AgentConfig:
-    if not any(mark in agent for mark in ":./"):
+def is_name(agent: str) -> bool:
+    return not any(mark in agent for mark in ":./")
+
+
+def config_of(agent: str, file: Path | None) -> AgentConfig:
+    if is_name(agent):
         # The working directory is never searched, since the file chooses which secrets are sent where.
         file = file or Path(click.get_app_dir("a2a-actors")) / "agents.toml"
         if not file.exists():
