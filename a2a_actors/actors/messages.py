@@ -77,7 +77,7 @@ class Deliver(TaskRequest, frozen=True):
 
 @final
 class Cancel(TaskRequest, frozen=True):
-    pass
+    metadata: bytes = b""  # the request's, as JSON
 
 
 @final

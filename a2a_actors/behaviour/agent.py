@@ -71,6 +71,7 @@ class Agent:
         elif lifespan is not None:
             self.lifespan = partial(open_lifespan, lifespan, loop)
         self.serial_contexts = serial_contexts
+        self._enforces_input_modes = True  # False for the card of an a2a-sdk executor
         if not (name and description):
             raise ConfigError("An agent needs a name and a description, which other agents choose it by.")
         self.card = _checked_card(

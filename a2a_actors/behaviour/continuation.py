@@ -25,6 +25,7 @@ class Continuation(Struct, frozen=True, omit_defaults=True):
     metadata: JsonObject | None = None
     extensions: tuple[str, ...] = ()
     accepted_output_modes: tuple[str, ...] = ()
+    history_length: int | None = None
     is_resumed: bool = False
     trace: TraceContext = ()
 

@@ -48,6 +48,7 @@ class ChunkEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=T
 Entry: TypeAlias = StatusEntry | ChunkEntry
 
 _QUOTE = ord('"')
+_OWN_ID = b'"messageId"'
 _FLAGS = ((b"", b',"lastChunk":true'), (b',"append":true', b',"append":true,"lastChunk":true'))
 _members = json.Decoder(dict[str, Raw]).decode
 
@@ -101,7 +102,20 @@ class Fold:
 
 
 def _is_kept(status: StatusEntry) -> bool:
-    return bool(status.received or status.metadata or (status.message and status.state in SETTLED))
+    return bool(status.metadata) or _is_history(status)
+
+
+def _is_history(status: StatusEntry) -> bool:
+    """A progress note is not: the next status replaces it. A whole Message with an id of its own is."""
+    if not status.message:
+        return bool(status.received)
+    return status.state in SETTLED or status.header.startswith(_OWN_ID)
+
+
+def _is_repeat(status: StatusEntry, earlier: StatusEntry) -> bool:
+    """Whether a turn ends with the Message that its last working status has put in the history."""
+    is_same = status.message == earlier.message and status.header == earlier.header
+    return is_same and status.state in SETTLED and earlier.state not in SETTLED
 
 
 def _merge_text(chunks: list[ChunkEntry]) -> list[ChunkEntry]:
@@ -166,8 +180,7 @@ def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifac
             status = entry
             if entry.metadata:
                 metadata.append(entry.metadata)
-            # A progress note is not history: the next status replaces it.
-            if entry.received or (entry.message and entry.state in SETTLED):
+            if _is_history(entry) and not (history and _is_repeat(entry, history[-1])):
                 history.append(entry)
     pieces = [
         b'{"id":%b,"contextId":%b,"status":%b'
@@ -189,11 +202,15 @@ def encode_message(log: TaskLog, entry: StatusEntry) -> bytes:
     return encode_agent_message(log, entry.at, entry.message, entry.header)
 
 
-def encode_agent_message(log: TaskLog, at: int, content: bytes, header: bytes = b"") -> bytes:
-    if not header.startswith(b'"messageId"'):
+def encode_agent_message(
+    log: TaskLog, at: int, content: bytes, header: bytes = b"", *, is_bare: bool = False
+) -> bytes:
+    if not header.startswith(_OWN_ID):
         # Shaped as a UUID, which some peers' stores expect.
         header = b'"messageId":%b,%b' % (encode(f"{log.task_id[:24]}{at % 2**48:012x}"), header)
-    return b'{%b%b,"role":"ROLE_AGENT","parts":[%b]}' % (header, _ids(log), as_part_objects(content))
+    # A client that finds a task's id on a bare Message sends its next message to that finished task.
+    ids = b'"contextId":%b' % encode(log.context_id) if is_bare else _ids(log)
+    return b'{%b%b,"role":"ROLE_AGENT","parts":[%b]}' % (header, ids, as_part_objects(content))
 
 
 def as_part_objects(content: bytes) -> bytes:
@@ -211,7 +228,9 @@ def bare_reply(log: TaskLog) -> bytes:
     if not (type(last) is StatusEntry and last.is_reply):
         return b""
     quiet = all(type(e) is StatusEntry and not (e.message or e.received or e.metadata) for e in earlier[1:])
-    return encode_message(log, last) if quiet and last.message and not last.metadata else b""
+    if not (quiet and last.message) or last.metadata:
+        return b""
+    return encode_agent_message(log, last.at, last.message, last.header, is_bare=True)
 
 
 def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:

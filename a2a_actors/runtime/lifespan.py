@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextvars import ContextVar
 
 import trio
 
@@ -23,6 +24,9 @@ from ..webhooks.contract import PushSender
 from ..webhooks.sender import HttpPushSender
 from .embedded import Runtime
 from .service import Service
+
+# For an agent's lifespan: gives the runtime that it was entered for, once that has started.
+HOSTING_RUNTIME: ContextVar[Callable[[], Runtime]] = ContextVar("HOSTING_RUNTIME")
 
 
 @asynccontextmanager
@@ -69,6 +73,7 @@ async def open_runtime(
                     backend = await stack.enter_async_context(
                         open_store(backend, limits, retention=retention)
                     )
+                HOSTING_RUNTIME.set(lambda: runtime)
                 resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
                 nursery = await stack.enter_async_context(trio.open_nursery())
                 meter = metrics
@@ -93,7 +98,8 @@ async def open_runtime(
                 with trio.CancelScope() as block:
                     if _is_sigterm_unclaimed():
                         await outer.start(_cancel_on_sigterm, block)
-                    yield Runtime(Service(system), Scope())
+                    runtime: Runtime = Runtime(Service(system), Scope())
+                    yield runtime
             finally:
                 leaving.set()
                 outer.cancel_scope.cancel()

@@ -72,7 +72,11 @@ class Service:
         # Both are without interfaces, which bindings add.
         self.card = _served_card(system.agent.card, has_extended=extended is not None)
         self._extended_card = extended and _served_card(extended, has_extended=True)
-        self._check = validation.Validator(self._extended_card or self.card, self.limits)
+        self._check = validation.Validator(
+            self._extended_card or self.card,
+            self.limits,
+            takes_any_media=not system.agent._enforces_input_modes,
+        )
         self._push_configs = push = PushConfigs(system, self._check, partial(self._load, after=_NO_ENTRIES))
         self._handlers: Mapping[Operation, _Handler] = MappingProxyType(
             {
@@ -152,7 +156,8 @@ class Service:
 
     async def _cancel(self, request: requests.CancelTaskRequest, scope: Scope, _: RequestContext) -> bytes:
         self._check.metadata("metadata", request.metadata)
-        return encode_task(await self._ask(request.id, Cancel(Promise(), scope)))
+        metadata = msgspec.json.encode(request.metadata) if request.metadata else b""
+        return encode_task(await self._ask(request.id, Cancel(Promise(), scope, metadata)))
 
     async def _subscribe(
         self, request: requests.SubscribeToTaskRequest, scope: Scope, context: RequestContext
@@ -186,6 +191,7 @@ class Service:
             metadata=request.metadata or None,
             extensions=context.extensions,
             accepted_output_modes=configuration.accepted_output_modes,
+            history_length=configuration.history_length,
             is_resumed=trigger is Trigger.RESUME,
             trace=self.tracer.current() if self.tracer else (),
         )

@@ -15,11 +15,11 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Validator:
-    def __init__(self, card: AgentCard, limits: HandlerLimits) -> None:
+    def __init__(self, card: AgentCard, limits: HandlerLimits, *, takes_any_media: bool) -> None:
         self._limits = limits
         modes = (*card.default_input_modes, *(mode for skill in card.skills for mode in skill.input_modes))
         self._input_modes = tuple(dict.fromkeys(map(_essence, modes)))
-        self._takes_any_media = "*/*" in self._input_modes
+        self._takes_any_media = takes_any_media or "*/*" in self._input_modes
         self._required_extensions = tuple(e.uri for e in card.capabilities.extensions if e.required)
 
     def id(self, field: str, value: str, *, required: bool = True) -> None:

@@ -56,6 +56,7 @@ from .effects import (
     Count,
     Deadline,
     Dismiss,
+    ExplainCancel,
     Publish,
     Refuse,
     ReleaseTurn,
@@ -220,6 +221,10 @@ class TaskActor(Actor[TaskMessage]):
             self._exit()
         elif self._runner is not None:
             (self._runner.cancel if action is Action.CANCEL_BEHAVIOUR else self._runner.exit)()
+
+    def _explain_cancel(self, explanation: ExplainCancel) -> None:
+        if self._runner is not None:
+            self._runner.cancel_metadata = explanation.metadata
 
     def _answer(self, answer: Answer) -> None:
         answer.reply.tell(answer.value)
@@ -433,6 +438,7 @@ _EFFECTS: Mapping[type, _Handler] = MappingProxyType(
         Action: TaskActor._act,
         Answer: TaskActor._answer,
         Refuse: TaskActor._refuse,
+        ExplainCancel: TaskActor._explain_cancel,
         Watch: TaskActor._watch,
         Publish: TaskActor._publish,
         Dismiss: TaskActor._dismiss,

@@ -67,6 +67,13 @@ class ReleaseTurn(Struct, frozen=True, gc=False):
 
 
 @final
+class ExplainCancel(Struct, frozen=True, gc=False):
+    """Give the running turn the metadata of the cancel request that is about to end it."""
+
+    metadata: bytes
+
+
+@final
 class Count(Struct, frozen=True, gc=False):
     name: str
     label: str
@@ -106,6 +113,7 @@ Effect: TypeAlias = (
     | BlockedTurn
     | StartTurn
     | ReleaseTurn
+    | ExplainCancel
     | Count
     | Deadline
     | RetryLater

@@ -65,6 +65,7 @@ from .effects import (
     Deadline,
     Dismiss,
     Effect,
+    ExplainCancel,
     Load,
     Publish,
     Refuse,
@@ -323,6 +324,8 @@ class TaskMachine:
             self._refuse(request, error)
         else:
             runs_elsewhere = self.turn is Turn.NONE and log.phase < Phase.RESTING
+            if request.metadata:
+                self._effects.append(ExplainCancel(request.metadata))
             self._conclude(Ending(Trigger.CANCEL), revokes=runs_elsewhere)
             self._aside.append(request)  # answered from what the store makes of it
 

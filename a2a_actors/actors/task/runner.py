@@ -62,6 +62,7 @@ class TurnRunner:
         self.log = start.log
         self.is_nested = bool(start.ancestors)
         self.has_ended = False
+        self.cancel_metadata = b""
         self.check_cancelled = trio.lowlevel.checkpoint_if_cancelled
         self._environment = environment
         self._task = task
