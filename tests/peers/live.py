@@ -27,28 +27,40 @@ def _command(peer):
             "pip install -r bench/requirements.txt",
         )
     elif peer == "python-sdk-0.3":
-        is_there = os.environ.get("A2A_SDK_0_3_PYTHON")
-        command = [is_there, "tests/peers/sdk_0_3_server.py"]
-        remedy = "A2A_SDK_0_3_PYTHON, the python of a virtualenv with 'a2a-sdk[http-server]<0.4' and uvicorn"
+        return [python_of_sdk_0_3(), "tests/peers/sdk_0_3_server.py"]
     else:
         is_there = shutil.which("node") and (ROOT / "bench/peers/node_modules/@a2a-js/sdk").is_dir()
         command, remedy = ["node", "bench/peers/js_sdk.mjs"], "npm install --prefix bench/peers"
-    if not is_there:
-        (pytest.fail if os.environ.get("A2A_REQUIRE_PEERS") else pytest.skip)(f"{peer} needs: {remedy}")
+    _require(is_there, peer, remedy)
     return command
 
 
-@contextmanager
+def python_of_sdk_0_3():
+    python = os.environ.get("A2A_SDK_0_3_PYTHON")
+    venv = "a virtualenv with this package, 'a2a-sdk[http-server]<0.4' and uvicorn"
+    _require(python, "python-sdk-0.3", f"A2A_SDK_0_3_PYTHON, the python of {venv}")
+    return python
+
+
+def _require(is_there, peer, remedy):
+    if not is_there:
+        (pytest.fail if os.environ.get("A2A_REQUIRE_PEERS") else pytest.skip)(f"{peer} needs: {remedy}")
+
+
 def live_peer(peer, *flags):
-    """Yields its URL."""
+    return live_server([*_command(peer), *flags])
+
+
+@contextmanager
+def live_server(command):
+    """Runs a command that takes `--port`, and yields its URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
-    command = [*_command(peer), "--port", str(address[1]), *flags]
-    with subprocess.Popen(command, cwd=ROOT) as process:
+    with subprocess.Popen([*command, "--port", str(address[1])], cwd=ROOT) as process:
         try:
             deadline = time.monotonic() + 60
             while not _is_listening(address):
-                assert process.poll() is None and time.monotonic() < deadline, f"{peer} did not start"
+                assert process.poll() is None and time.monotonic() < deadline, f"{command} did not start"
                 time.sleep(0.05)
             yield f"http://127.0.0.1:{address[1]}"
         finally:

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
@@ -11,7 +12,7 @@ from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from google.protobuf.json_format import MessageToDict
 
-from a2a_actors import ConfigError, Part, Task, TaskState, agent_from_executor
+from a2a_actors import ConfigError, ContentTypeNotSupported, Part, Task, TaskState, agent_from_executor
 from a2a_actors.protocol import codec
 from bench.peers.python_sdk_agent import ProbeExecutor
 from tests.support import HEADERS, eventually, on_asyncio, running, served
@@ -179,9 +180,96 @@ async def test_the_executors_state_settles_the_task_even_if_it_never_returns(met
         await getattr(updater, method)(updater.new_agent_message(text("Why")))
         await asyncio.sleep(lingers)
 
-    async with run(script, limits={"executor_drain_timeout": 0.05}) as runtime:
+    async with run(script, limits={"shutdown_grace": 0}) as runtime:
         task = await runtime.send("go")
     assert (task.state, task.text) == (state, "Why")
+
+
+async def test_work_after_complete_ends_before_the_lifespan_does():
+    seen = []
+
+    @asynccontextmanager
+    async def lifespan():
+        yield "database"
+        seen.append("closed")
+
+    async def script(context, updater):
+        await updater.complete()
+        await asyncio.sleep(0.5)
+        await updater.add_artifact(text("dropped"))
+        seen.append(context.call_context.state["turn"].resources)
+
+    agent = agent_from_executor(Scripted(script), CARD, lifespan=lifespan)
+    async with running(agent, limits={"executor_drain_timeout": 0.2}) as runtime:
+        assert (await runtime.send("go")).state is TaskState.COMPLETED
+    assert seen == ["database", "closed"]
+
+
+async def test_work_after_complete_is_stopped_at_turn_timeout(caplog):
+    stopped = []
+
+    async def script(context, updater):
+        await updater.complete()
+        try:
+            await asyncio.sleep(1000)
+        finally:
+            stopped.append(True)
+
+    async with run(script, limits={"turn_timeout": 2}) as runtime:
+        assert (await runtime.send("go")).state is TaskState.COMPLETED
+        await eventually(lambda: stopped)
+    assert "turn_timeout" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("then", "state", "reason"),
+    [("raise", TaskState.FAILED, "No login came"), ("write", TaskState.AUTH_REQUIRED, "Log in")],
+)
+async def test_what_follows_a_request_for_authorization_reaches_the_task(then, state, reason):
+    is_shown = []
+
+    async def script(context, updater):
+        await updater.requires_auth(updater.new_agent_message(text("Log in")))
+        while not is_shown:
+            await asyncio.sleep(0.01)
+        if then == "raise":
+            raise InvalidParamsError("No login came")
+        await updater.add_artifact(text("the link"))
+
+    async with run(script) as runtime:
+        mine = runtime.acting_as("ada", tenant="t")
+        task = await mine.send("go")
+        async with mine.subscribe(task.id) as events:
+            is_shown.append(await anext(events))
+            while not ((status := (await anext(events)).status) and status.state is state):
+                pass
+        assert status.text == reason
+        assert len((await mine.get(task.id)).artifacts) == (then == "write")
+
+
+async def test_an_answer_waits_for_the_call_that_asked_and_gets_its_late_output():
+    is_answered = []
+
+    async def script(context, updater):
+        if context.current_task is not None:
+            await updater.add_artifact(text("second"))
+            return
+        await updater.requires_input()
+        while not is_answered:
+            await asyncio.sleep(0.01)
+        await updater.add_artifact(text("first"))
+
+    async with run(script) as runtime:
+        task = await runtime.send("go")
+        await runtime.send("on", task_id=task.id, wait=False)
+        is_answered.append(True)
+        assert [each.text for each in (await runtime.wait(task.id)).artifacts] == ["first", "second"]
+
+
+async def test_input_modes_are_enforced_when_given_as_an_option():
+    async with running(agent_from_executor(ProbeExecutor(), CARD, input_modes=["text/plain"])) as runtime:
+        with pytest.raises(ContentTypeNotSupported):
+            await runtime.send({"a": 1})
 
 
 async def test_errors_fail_the_task_and_only_the_sdks_own_are_shown():
