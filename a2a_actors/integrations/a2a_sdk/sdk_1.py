@@ -123,8 +123,10 @@ def execute_context(
 
 
 def cancel_context(call: ServerCallContext, task: Task, metadata: JsonObject | None) -> RequestContext:
-    request: Any = sdk.CancelTaskRequest(id=task.id, metadata=metadata)
-    return RequestContext(call, request, task.id, task.context_id, _their_task(task))
+    context = RequestContext(call, None, task.id, task.context_id, _their_task(task))
+    # Set afterwards, because the constructor of early 1.x releases fails on a cancel request.
+    context._request = sdk.CancelTaskRequest(id=task.id, metadata=metadata)
+    return context
 
 
 def _their_task(task: Task) -> sdk.Task:
