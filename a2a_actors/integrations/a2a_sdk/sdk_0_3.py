@@ -20,7 +20,7 @@ IS_0_3 = True
 
 # Untyped, because the type checker sees 1.x.
 sdk: Any = import_module("a2a.types")
-_ServerError: Any = import_module("a2a.utils.errors").ServerError
+sdk_errors: Any = import_module("a2a.utils.errors")
 
 
 @final
@@ -92,4 +92,4 @@ def means_no_cancel(error: Exception) -> bool:
 
 
 def _inner(error: Exception) -> Any:
-    return error.error if isinstance(error, _ServerError) else None
+    return error.error if isinstance(error, sdk_errors.ServerError) else None
