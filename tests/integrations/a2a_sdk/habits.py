@@ -10,6 +10,7 @@ from importlib.metadata import version
 from a2a import types as sdk
 from a2a.server.agent_execution import AgentExecutor
 from a2a.server.tasks import TaskUpdater
+from a2a.utils import errors
 
 from a2a_actors import agent_from_executor
 
@@ -115,6 +116,9 @@ class Habits(AgentExecutor):
             raise
         await updater.add_artifact(text("the secret"), "secret")
         await updater.complete()
+
+    async def error(self, context, updater, kind):
+        raise errors.ServerError(getattr(sdk, kind)(message="Name a city"))
 
     async def sleep(self, context, updater, _):
         await updater.start_work()

@@ -138,3 +138,10 @@ async def test_a_whole_task_replaces_the_task_in_0_3_and_repeats_nothing(remote)
         ("two", "ab"),
     ]
     assert events.task.state is TaskState.COMPLETED
+
+
+@pytest.mark.parametrize("server", ["ours-0.3"], indirect=True)
+async def test_the_caller_reads_a_server_error_of_0_3_unless_it_is_internal(remote):
+    for kind, reason in ("InvalidParamsError", "Name a city"), ("InternalError", "The agent failed."):
+        task = await send(remote, f"error {kind}")
+        assert task.state is TaskState.FAILED and task.status.text.startswith(reason)
