@@ -91,6 +91,7 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     # Stores
     store_timeout: float = 5
     lease_duration: float = 10
+    max_loop_stall: float = 60
     max_memory_finished_tasks: int = 10_000
     max_memory_finished_size: int = 256 * MiB
     max_memory_unfinished_size: int = GiB

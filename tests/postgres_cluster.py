@@ -29,6 +29,15 @@ def execute(url, sql):
         return cursor.fetchall() if cursor.description else None
 
 
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _give_up(reason):
+    (pytest.fail if os.environ.get("A2A_REQUIRE_POSTGRES") else pytest.skip)(reason)
+
+
 class PostgresCluster:
     def __init__(self, programs, *, fsync=False):
         self._programs = programs
@@ -40,8 +49,7 @@ class PostgresCluster:
             shutil.chown(self.folder, "nobody")
             # Not subprocess's `user=`, which forks: gRPC's threads, if it is loaded, can crash that child.
             self._as_user = ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = _free_port()
 
     def __enter__(self):
         try:
@@ -95,17 +103,36 @@ class PostgresCluster:
             self.start()
             execute(self.url(), f"DROP DATABASE {name} WITH (FORCE)")
 
+    @contextmanager
+    def pooled(self, url, sessions):
+        """The same database behind PgBouncer in transaction mode, with so many sessions to share."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+        if not program:
+            _give_up("PgBouncer is not installed")
+        port, settings = _free_port(), self.folder / "pgbouncer.ini"
+        settings.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {sessions}\n"
+            "log_connections = 0\nlog_disconnections = 0\n"
+        )
+        with subprocess.Popen([*self._as_user, program, settings], stderr=subprocess.PIPE) as pooler:
+            try:
+                assert any(b"process up" in line for line in pooler.stderr)
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
+
 
 @pytest.fixture(scope="session")
 def postgres_cluster():
-    give_up = pytest.fail if os.environ.get("A2A_REQUIRE_POSTGRES") else pytest.skip
     try:
         import psycopg  # noqa: F401
     except ImportError:
-        give_up('psycopg is not installed: pip install ".[postgres]"')
+        _give_up('psycopg is not installed: pip install ".[postgres]"')
     programs = find_programs()
     if not programs:
-        give_up("PostgreSQL is not installed: there is no initdb on the PATH or in /usr/lib/postgresql")
+        _give_up("PostgreSQL is not installed: there is no initdb on the PATH or in /usr/lib/postgresql")
     with PostgresCluster(programs) as cluster:
         yield cluster
 

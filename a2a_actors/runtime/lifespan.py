@@ -19,6 +19,7 @@ from ..observability.tracing import Tracing, tracer_for
 from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..stores.contract import Store
+from ..stores.memory import MemoryStore
 from ..stores.urls import open_store
 from ..webhooks.contract import PushSender
 from ..webhooks.sender import HttpPushSender
@@ -71,8 +72,10 @@ async def open_runtime(
                 backend = store
                 if isinstance(backend, str):
                     backend = await stack.enter_async_context(
-                        open_store(backend, limits, retention=retention)
+                        open_store(backend, limits, retention=retention, agent=agent.card.name)
                     )
+                elif isinstance(backend, MemoryStore):
+                    backend.claim(agent.card.name)
                 HOSTING_RUNTIME.set(lambda: runtime)
                 resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
                 nursery = await stack.enter_async_context(trio.open_nursery())

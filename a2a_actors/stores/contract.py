@@ -4,6 +4,9 @@ A store decides nothing about a task. It keeps logs, and it is the one place whe
 may write a task, whose turn it is in a context, and who delivers a task's webhooks. Every duration here is
 measured on the store's own clock. Any method may raise; the runtime then answers "unavailable" and, since
 the write may have landed all the same, reads before it writes again.
+
+A store that can tell whether an owner's process is alive may end the leases of a dead one early, and may
+keep other processes from those of a live one past their time.
 """
 
 from collections.abc import Collection, Sequence
@@ -204,7 +207,8 @@ class Store(Protocol):
     async def post(self, task_id: str, record: Record) -> Verdict:
         """Add a record to an unfinished task, whoever owns it, and count that in its `posted`.
 
-        CONFLICT if the task is missing or FINISHED, and otherwise KEY_TAKEN if it has that key.
+        CONFLICT if the task is missing or FINISHED, and otherwise KEY_TAKEN if it has that key. A store
+        that has no room for it may answer FULL.
         """
 
     async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]: ...

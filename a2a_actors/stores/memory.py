@@ -14,7 +14,8 @@ from typing import TypeAlias, final
 import trio
 from msgspec import Struct, structs
 
-from ..limits import HandlerLimits
+from ..limits import HandlerLimits, MiB
+from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase
 from ..protocol.log import Entry, size_of
@@ -44,7 +45,8 @@ _ENTRY_OVERHEAD = 100
 _TASK_OVERHEAD = 1000
 _CONTEXT_OVERHEAD = 400
 _ITEM_OVERHEAD = 200  # of a push config or a record
-_FINISHED = Phase.FINISHED
+_SMALL_ANSWER = 4096
+_RESTING, _FINISHED = Phase.RESTING, Phase.FINISHED
 _MISSING = rules.TaskHead()
 
 
@@ -85,6 +87,16 @@ class MemoryStore:
         self._empty_contexts: OrderedDict[_ContextKey, None] = OrderedDict()
         self._finished_size = self._unfinished_size = self._empty_contexts_size = 0
         self._last_ticket = 0
+        self._agent: str | None = None
+
+    def claim(self, agent: str) -> None:
+        """The store belongs to the first agent that uses it, and refuses any other."""
+        if self._agent not in (None, agent):
+            raise ConfigError(
+                f"This MemoryStore belongs to the agent {self._agent!r}, and this one is {agent!r}. "
+                "Give each agent a store of its own."
+            )
+        self._agent = agent
 
     async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
         now = trio.current_time()
@@ -103,6 +115,12 @@ class MemoryStore:
                 return Receipt(Verdict.FULL)
             task = self._create(commit)
             added += _TASK_OVERHEAD
+        elif (
+            task.phase is _RESTING
+            and commit.phase < _RESTING
+            and not self._has_room(added + sum(map(_record_size, commit.records)))
+        ):
+            return Receipt(Verdict.FULL)
         elif task.position[0] != commit.updated or task.state is not commit.state:
             self._unindex(task)
             task.position, task.state = (commit.updated, task.key), commit.state
@@ -134,6 +152,13 @@ class MemoryStore:
             self._finished.append(task)
             self._make_room()
         return receipt
+
+    def _has_room(self, size: int) -> bool:
+        """For an answer or a post. Small ones get more room, as they let parked tasks finish."""
+        limit = self._limits.max_memory_unfinished_size
+        if size <= _SMALL_ANSWER:
+            limit += max(limit // 8, MiB)
+        return self._unfinished_size + size <= limit
 
     def _create(self, commit: Commit) -> _Task:
         key, task_id = (commit.scope.tenant, commit.scope.caller, commit.context_id), commit.task_id
@@ -238,10 +263,13 @@ class MemoryStore:
         task = self._tasks.get(task_id)
         if task is None:
             return Verdict.CONFLICT
-        verdict = rules.post(task, record.key in (task.records or ()))
-        if verdict is Verdict.STORED:
-            self._grow(task, _change_records(task, (), (record,)))
-        return verdict
+        if refusal := rules.check_post(task, record.key in (task.records or ())):
+            return refusal
+        if not self._has_room(_record_size(record)):
+            return Verdict.FULL
+        task.posted += 1
+        self._grow(task, _change_records(task, (), (record,)))
+        return Verdict.STORED
 
     async def marks(self, task_ids: Sequence[str]) -> Sequence[Mark | None]:
         tasks = map(self._tasks.get, task_ids)
@@ -324,12 +352,16 @@ def _change_records(task: _Task, dropped: tuple[str, ...], added: Sequence[Recor
     growth = 0
     if dropped:
         for key in [key for key in records if key.startswith(dropped)]:
-            growth -= _ITEM_OVERHEAD + len(key) + len(records.pop(key).value)
+            growth -= _record_size(records.pop(key))
     for record in added:
         if record.key not in records:
             records[record.key] = record
-            growth += _ITEM_OVERHEAD + len(record.key) + len(record.value)
+            growth += _record_size(record)
     return growth
+
+
+def _record_size(record: Record) -> int:
+    return _ITEM_OVERHEAD + len(record.key) + len(record.value)
 
 
 def _config_size(entry: PushEntry) -> int:

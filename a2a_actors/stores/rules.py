@@ -100,13 +100,10 @@ def _take_place(task: TaskHead, queue: TurnQueue, start: Start) -> Receipt:
     return Receipt(Verdict.STORED, queue.tickets[task.key])
 
 
-def post(task: TaskHead, key_is_taken: bool) -> Verdict:
+def check_post(task: TaskHead, key_is_taken: bool) -> Verdict | None:
     if task.phase in (_NEW, _FINISHED):
         return Verdict.CONFLICT
-    if key_is_taken:
-        return Verdict.KEY_TAKEN
-    task.posted += 1
-    return Verdict.STORED
+    return Verdict.KEY_TAKEN if key_is_taken else None
 
 
 def is_due_for_posts(task: TaskHead) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING
 
 from ..extras import missing_extra
 from ..limits import HandlerLimits
@@ -9,15 +10,24 @@ from ..protocol.errors import ConfigError
 from .contract import Store
 from .memory import MemoryStore
 
+if TYPE_CHECKING:
+    from .sql.store import SqlStore
+
 
 @asynccontextmanager
-async def open_store(url: str, limits: HandlerLimits, retention: float | None = None) -> AsyncIterator[Store]:
-    """With a `retention`, a SQL store deletes tasks that finished more than that many seconds ago."""
+async def open_store(
+    url: str, limits: HandlerLimits, retention: float | None = None, *, agent: str | None = None
+) -> AsyncIterator[Store]:
+    """With a `retention`, a SQL store deletes tasks that finished more than that many seconds ago.
+
+    A SQL store belongs to the first `agent` that opens it, and refuses any other. With None, it opens whoever
+    it belongs to, and is not claimed.
+    """
     if retention is not None and (type(retention) not in (int, float) or not retention > 0):
         raise ConfigError(f"retention must be a number of seconds above 0, or None, not {retention!r}.")
     url = url.strip()
     if url.lower() != "memory":
-        async with _open_sql(url, limits, retention) as store:
+        async with _open_sql(url, limits, retention, agent) as store:
             yield store
     elif retention is None:
         yield MemoryStore(limits)
@@ -28,18 +38,30 @@ async def open_store(url: str, limits: HandlerLimits, retention: float | None = 
         )
 
 
-def _open_sql(url: str, limits: HandlerLimits, retention: float | None) -> AbstractAsyncContextManager[Store]:
+async def rename_agent(url: str, name: str) -> str | None:
+    """Give a SQL store to the agent of this name. Returns the name that it had, if any."""
+    if url.strip().lower() == "memory":
+        raise ConfigError("The memory store ends with its runtime, so there is nothing to rename.")
+    if not name.strip():
+        raise ConfigError("An agent's name cannot be empty.")
+    async with _open_sql(url.strip(), HandlerLimits(), None, None) as store:
+        return await store.rename_agent(name)
+
+
+def _open_sql(
+    url: str, limits: HandlerLimits, retention: float | None, agent: str | None
+) -> AbstractAsyncContextManager["SqlStore"]:
     scheme, _, rest = url.partition(":")
     if scheme.lower() == "sqlite":
         from .sql.sqlite import open_sqlite
 
-        return open_sqlite(rest, limits, retention)
+        return open_sqlite(rest, limits, retention, agent)
     if scheme.lower() in ("postgresql", "postgres") and rest.startswith("//"):
         try:
             from .sql.postgres import open_postgres
         except ImportError as error:
             raise missing_extra("postgres", "A PostgreSQL store") from error
-        return open_postgres(f"postgresql:{rest}", limits, retention)
+        return open_postgres(f"postgresql:{rest}", limits, retention, agent)
     raise ConfigError(
         "store must be 'memory', sqlite:///PATH, postgresql://USER:PASSWORD@HOST/DATABASE or a Store object."
     )

@@ -24,6 +24,14 @@ class TestSql(StoreContract):
             yield store
 
 
+class TestBehindPgBouncer(StoreContract):
+    @pytest.fixture
+    async def store(self, postgres_url, postgres_cluster):
+        with postgres_cluster.pooled(postgres_url, sessions=3) as url:
+            async with open_store(url, HandlerLimits(store_timeout=30)) as store:
+                yield store
+
+
 def test_the_contract_imports_without_pytest_or_psycopg():
     script = (
         "import sys; sys.modules.update(pytest=None, psycopg=None); import a2a_actors.testing.store_contract"

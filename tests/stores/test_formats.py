@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from a2a_actors import TaskState, open_runtime
+from a2a_actors import ConfigError, HandlerLimits, TaskState, open_runtime
 from a2a_actors.protocol.ids import Scope
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.stores.contract import Record, TaskQuery, Verdict
+from a2a_actors.stores.urls import open_store
 from a2a_actors.testing.store_contract.helpers import move
 from tests.postgres_cluster import execute
 from tests.stores.helpers import Webhooks, opened
@@ -75,3 +76,20 @@ async def test_the_tasks_of_every_format_go_on(released_url):
             assert {("X-A2A-Notification-Token", "token"), ("Authorization", "Bearer secret")} <= {
                 *request.headers
             }
+
+
+async def test_the_first_agent_claims_a_store_of_every_format(released_url):
+    async with open_store(released_url, HandlerLimits(), agent="first"):
+        with pytest.raises(ConfigError, match="belongs to the agent 'first'"):
+            async with open_store(released_url, HandlerLimits(), agent="second"):
+                pass
+
+
+@pytest.mark.parametrize("dump", [None, *sorted(FORMATS.glob("*.postgres.sql"))], ids=lambda p: p and p.name)
+async def test_a_database_that_publishes_all_its_tables(postgres_url, dump):
+    if dump:
+        execute(postgres_url, dump.read_text())
+    execute(postgres_url, "CREATE PUBLICATION everything FOR ALL TABLES")
+    async with opened(postgres_url):
+        for [table] in execute(postgres_url, "SELECT tablename FROM pg_publication_tables"):
+            execute(postgres_url, f"DELETE FROM {table} WHERE false")  # refused without a replica identity

@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from a2a_actors import Agent, Ask, Unavailable, open_runtime
 from a2a_actors.limits import HandlerLimits
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.log import StatusEntry, TaskLog, encode_task
@@ -42,6 +45,24 @@ async def test_unfinished_tasks_stay_and_new_ones_are_refused():
     assert await verdicts(store, create("c")) == [Verdict.STORED]
 
 
+async def test_large_answers_are_refused_past_the_limit_and_small_ones_still_end_their_tasks():
+    async def ask(turn):
+        return "done" if turn.text == "stop" else Ask("More?")
+
+    agent, limits = (
+        Agent(ask, name="Asker", description="Asks"),
+        HandlerLimits(max_memory_unfinished_size=10**6),
+    )
+    async with open_runtime(agent, limits=limits) as runtime:
+        tasks = [await runtime.send("start") for _ in range(4)]
+        for task in tasks[:3]:
+            await runtime.send("x" * 300_000, task_id=task.id)
+        with pytest.raises(Unavailable, match="max_memory_unfinished_size"):
+            await runtime.send("x" * 300_000, task_id=tasks[3].id)
+        assert (await runtime.send("stop", task_id=tasks[0].id)).text == "done"
+        assert (await runtime.send("x" * 300_000, task_id=tasks[3].id)).state is TaskState.INPUT_REQUIRED
+
+
 async def test_a_task_takes_its_keys_and_configs_along():
     store = store_with(max_memory_finished_tasks=1)
     extras = {"send_key": SendKey("k", b"d"), "push": (PushEntry("p", b"c"), PushQuota(1, 1))}
@@ -66,8 +87,9 @@ async def test_records_and_posts_count_towards_the_size_of_their_task_and_leave_
     store = store_with(max_memory_unfinished_size=80_000, max_memory_finished_size=50_000)
     await apply(store, create("a", Phase.RESTING, records=(Record("kept", LARGE), Record("kept", LARGE))))
     await apply(store, create("b", Phase.RESTING))
-    await store.post("b", Record("posted", LARGE))
-    assert await verdicts(store, create("c")) == [Verdict.FULL]
+    assert await store.post("b", Record("posted", LARGE[:30_000])) is Verdict.STORED
+    assert await store.post("b", Record("more", LARGE[:30_000])) is Verdict.FULL
+    assert (await load(store, "b")).posted == 1
     await move(store, "b", Phase.RESTING, drop_records=("post",))
     await move(store, "b", Phase.FINISHED)
     await move(store, "a", Phase.FINISHED)

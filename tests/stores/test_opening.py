@@ -1,11 +1,14 @@
 import socket
 import sys
 import traceback
+from contextlib import suppress
 
 import pytest
 import trio
 
+from a2a_actors import Agent, open_runtime
 from a2a_actors.protocol.errors import ConfigError
+from a2a_actors.stores import urls
 from a2a_actors.stores.memory import MemoryStore
 from a2a_actors.stores.sql import schema
 from a2a_actors.testing.store_contract.helpers import apply, create, listed
@@ -97,3 +100,43 @@ async def test_a_migration_that_fails_leaves_the_old_format(sql_url, monkeypatch
     monkeypatch.undo()
     async with opened(sql_url) as store:
         assert await listed(store) == (["a"], 1)
+
+
+def named(name):
+    async def answer(turn):
+        return name
+
+    return Agent(answer, name=name, description="Says its name")
+
+
+async def test_a_store_refuses_another_agent_until_it_is_renamed(sql_url):
+    async with opened(sql_url):  # claims nothing
+        pass
+    async with open_runtime(named("C++ helper"), store=sql_url) as runtime:
+        task = await runtime.send("hello")
+    with pytest.raises(ConfigError, match=r"'C\+\+ helper'.*--store.*admin rename-agent 'C# helper' --store"):
+        async with open_runtime(named("C# helper"), store=sql_url):
+            pass
+    assert await urls.rename_agent(sql_url, "C# helper") == "C++ helper"
+    async with open_runtime(named("C# helper"), store=sql_url) as runtime:
+        assert await runtime.get(task.id) == task
+
+
+async def test_one_of_several_agents_that_start_together_gets_the_store(sql_url):
+    admitted = []
+
+    async def start(name):
+        with suppress(ConfigError):
+            async with open_runtime(named(name), store=sql_url):
+                admitted.append(name)
+
+    await together(start, "abcd")
+    assert len(admitted) == 1
+
+
+async def test_a_memory_store_refuses_another_agent():
+    store = MemoryStore(shared=True)
+    async with open_runtime(named("a"), store=store), open_runtime(named("a"), store=store):
+        with pytest.raises(ConfigError, match="belongs to the agent 'a'"):
+            async with open_runtime(named("b"), store=store):
+                pass

@@ -126,7 +126,7 @@ async def test_a_page_reads_only_its_own_tasks(postgres_url):
         await apply(store, *(create(str(n), Phase.FINISHED, updated=n) for n in range(2000)))
     with closing(PostgresConnection({"conninfo": postgres_url}, 30, "reader")) as db:
         db.start([("BEGIN", ())])  # The server counts the rows that one transaction has read.
-        page = list_tasks(db, TaskQuery(scope=SCOPE, limit=50, with_total=False))
+        page = list_tasks(db, "", TaskQuery(scope=SCOPE, limit=50, with_total=False))
         counts = (
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'a2a_tasks'"
         )
@@ -163,3 +163,32 @@ async def test_a_foreign_table_is_refused_and_a_schema_keeps_stores_apart(postgr
     async with opened(f"{postgres_url}?options=-csearch_path%3Dagent") as store:
         await apply(store, create("a"))
     assert execute(postgres_url, "SELECT key FROM agent.a2a_tasks") == [("a",)]
+
+
+async def test_nothing_is_left_on_a_session_that_a_pooler_shares(postgres_url, postgres_cluster):
+    traces = """SELECT name FROM pg_settings WHERE source = 'session'
+        AND name NOT IN ('application_name', 'client_encoding')
+        UNION ALL SELECT pg_listening_channels()
+        UNION ALL SELECT relname FROM pg_class WHERE relpersistence = 't'
+        UNION ALL SELECT name FROM pg_prepared_statements"""
+    large = Record("k", bytes(2_000_000))
+    with postgres_cluster.pooled(postgres_url, sessions=1) as url:
+        async with opened(url) as store:
+            await apply(store, create("a", records=(large,)))
+            assert await store.records("a", "") == [large]
+            assert await listed(store) == (["a"], 1)
+            assert execute(url, traces) == []
+
+
+async def test_settings_hold_in_each_transaction_behind_a_pooler(postgres_url, postgres_cluster):
+    from a2a_actors.stores.sql.connection import Query
+    from a2a_actors.stores.sql.postgres.connection import PostgresConnection
+
+    query = Query("setting", "pg_settings WHERE name IN ('synchronous_commit', 'enable_sort') ORDER BY name")
+    execute(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET synchronous_commit = off")
+    with (
+        postgres_cluster.pooled(postgres_url, sessions=1) as url,
+        closing(PostgresConnection({"conninfo": url}, 30, "")) as db,
+    ):
+        results = [db.fetch(query), *db.read([query]), *db.read([query, query]), *db.begin(["a"], [query])]
+    assert results == [[("off",), ("on",)]] * 5

@@ -1,3 +1,4 @@
+import errno
 import os
 import resource
 import sqlite3
@@ -6,19 +7,22 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import trio
 
+from a2a_actors import HandlerLimits, Unavailable, open_runtime
 from a2a_actors.protocol.errors import ConfigError
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.types import PARKED
 from a2a_actors.stores.contract import Record
 from a2a_actors.testing.store_contract.helpers import apply, chunk, create, listed, load, output
-from tests.stores.helpers import opened
+from tests.stores.helpers import eventually, opened
+from tests.stores.trips import agent
 
 
 def connect(path):
@@ -32,7 +36,8 @@ async def test_a_relative_path_and_its_files_are_private(tmp_path, monkeypatch, 
         monkeypatch.chdir(tmp_path.parent)
         await apply(store, create("a"))
         modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
-    assert modes == {name + suffix: 0o600 for suffix in ("", "-wal", "-shm")}
+    assert {name, f"{name}-wal", f"{name}-shm"} <= modes.keys()
+    assert set(modes.values()) == {0o600}
     assert os.listdir(tmp_path) == [name]
 
 
@@ -107,7 +112,6 @@ async def test_opening_and_idling_write_nothing(sqlite_url, sqlite_path):
     with connect(sqlite_path) as watcher:
         before = watcher.execute("PRAGMA data_version").fetchall()
         async with opened(sqlite_url, retention=0.02) as store:
-            await store.renew("me", ["a"], 10)
             assert not await store.due(10)
             await trio.sleep(0.1)
         assert watcher.execute("PRAGMA data_version").fetchall() == before
@@ -195,8 +199,91 @@ async def test_a_disk_that_takes_no_more_loses_nothing(sqlite_url):
         try:
             with pytest.raises(sqlite3.OperationalError):
                 await apply(store, create("b"), large)
+            await apply(store, create("c"))
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-        assert await listed(store) == (["a"], 1)
+        assert await listed(store) == (["c", "a"], 2)
         await apply(store, large)
         assert len((await load(store, "large")).note) == 12_000_000
+
+
+@pytest.mark.parametrize("size", [12_000_000, 6_000_000])
+async def test_a_write_that_would_fill_the_disk_takes_none_of_it(sqlite_url, tmp_path, monkeypatch, size):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=8_000_000))
+    async with opened(sqlite_url) as store:
+        with pytest.raises(OSError, match="which has 8,000,000") as caught:
+            await apply(store, create("large", note=bytes(size)))
+        assert caught.value.errno == errno.ENOSPC
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1_000_000
+        await apply(store, create("fits", note=bytes(2_000_000)))
+
+
+async def test_checkpoints_exclude_writers_and_keep_the_wal_small(sqlite_url, sqlite_path, monkeypatch):
+    true_connect, automatic, could_write = sqlite3.connect, [], []
+
+    class Spy(sqlite3.Connection):
+        def execute(self, sql, *parameters):
+            if sql == "COMMIT":
+                automatic.append(super().execute("PRAGMA wal_autocheckpoint").fetchone()[0])
+            elif "wal_checkpoint" in sql:
+                with (
+                    closing(true_connect(sqlite_path, timeout=0)) as writer,
+                    suppress(sqlite3.OperationalError),
+                ):
+                    could_write.append(False)
+                    writer.execute("BEGIN IMMEDIATE")
+                    could_write[-1] = True
+            return super().execute(sql, *parameters)
+
+    monkeypatch.setattr(sqlite3, "connect", partial(true_connect, factory=Spy))
+    async with opened(sqlite_url) as store:
+        for number in range(100):
+            await apply(store, create(str(number), note=bytes(200_000)))
+        assert os.stat(f"{sqlite_path}-wal").st_size < 10_000_000
+    assert set(automatic) == {0}
+    assert set(could_write) == {False}
+
+
+@pytest.mark.parametrize("suffixes", [[""], ["-wal"], ["", "-wal", "-shm"]])
+async def test_a_deleted_file_gives_no_false_success(sqlite_url, sqlite_path, suffixes, caplog):
+    async with open_runtime(agent, store=sqlite_url, limits=HandlerLimits(store_timeout=1)) as runtime:
+        await runtime.send("count")
+        assert not await runtime.service.why_not_ready()
+        for suffix in suffixes:
+            os.unlink(f"{sqlite_path}{suffix}")
+        with pytest.raises(Unavailable):
+            await runtime.send("count")
+        assert await runtime.service.why_not_ready()
+    assert "was deleted, moved or replaced while in use" in caplog.text
+
+
+async def test_an_idle_store_notices_a_moved_file_and_goes_on_once_it_is_back(sqlite_url, sqlite_path):
+    async def fails():
+        try:
+            await listed(store)
+        except OSError:
+            return True
+
+    async with opened(sqlite_url) as store:
+        await apply(store, create("a"))
+        moved = sqlite_path.rename(sqlite_path.with_name("moved.db"))
+        await eventually(fails)
+        moved.rename(sqlite_path)
+        await apply(store, create("b"))
+    async with opened(sqlite_url) as store:
+        assert await listed(store) == (["b", "a"], 2)
+
+
+async def test_a_replaced_file_and_its_replacement_both_stay_whole(sqlite_url, sqlite_path, tmp_path):
+    old, new = tmp_path / "old.db", tmp_path / "new.db"
+    async with opened(f"sqlite:///{new}") as store:
+        await apply(store, create("restored"))
+    async with opened(sqlite_url) as store:
+        await apply(store, create("a"))
+        sqlite_path.rename(old)
+        new.rename(sqlite_path)
+        with pytest.raises(OSError, match="replaced"):
+            await apply(store, create("unsure"))
+    async with opened(sqlite_url) as store, opened(f"sqlite:///{old}") as before:
+        assert await listed(store) == (["restored"], 1)
+        assert "a" in (await listed(before))[0]

@@ -7,6 +7,7 @@ Except for `fetch`, results hold only integers, text and NULL; binary columns ar
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -41,8 +42,12 @@ class Write(NamedTuple):
             return
         for start in range(0, len(self.rows), _ROWS_PER_STATEMENT):
             rows = self.rows[start : start + _ROWS_PER_STATEMENT]
-            marks = f"({'?,' * (len(rows[0]) - 1)}?)"
-            yield self.sql.replace("{rows}", ",".join([marks] * len(rows))), [*chain.from_iterable(rows)]
+            yield _with_rows(self.sql, len(rows), len(rows[0])), [*chain.from_iterable(rows)]
+
+
+@lru_cache(maxsize=512)
+def _with_rows(sql: str, rows: int, columns: int) -> str:
+    return sql.replace("{rows}", ",".join([f"({'?,' * (columns - 1)}?)"] * rows))
 
 
 class Connection(Protocol):
@@ -52,7 +57,7 @@ class Connection(Protocol):
     deadline: float  # on `time.monotonic`; past it, nothing more is waited for or written
 
     def read(self, queries: Sequence[Query]) -> list[list[Row]]:
-        """The rows of each query, all as of one instant."""
+        """The rows of each query, all as of one instant. Within a write, it takes only one query."""
 
     def fetch(self, query: Query) -> list[Row]:
         """The rows of a query that selects binary columns as they are, for values that may be large."""
@@ -60,13 +65,16 @@ class Connection(Protocol):
     def begin(
         self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
     ) -> list[list[Row]]:
-        """Start a write, exclude other writers of the named things, then read.
+        """Start a write, exclude other writers of the named things (of anything, if none), then read.
 
         `blobs` are those of the write's values that may be large.
         """
 
     def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
         """Finish the write durably, and tell other runtimes the ids in `changed` if there is a way to."""
+
+    def write(self, write: Write) -> None:
+        """Run one statement as its own transaction, so that no lock is held while Python code runs."""
 
     def reset(self) -> None:
         """Become usable again after an error."""

@@ -7,11 +7,11 @@ without spaces. Keys joined by spaces are therefore as unambiguous as their part
 import re
 from binascii import a2b_hex
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from itertools import chain, islice
-from typing import NamedTuple
 
-from msgspec import json, msgpack
+from msgspec import Struct, json, msgpack
 
 from ...protocol.ids import Scope
 from ...protocol.log import ChunkEntry, Entry, StatusEntry
@@ -25,10 +25,12 @@ _STATUSES = msgpack.Decoder(list[tuple[int, StatusEntry]])
 _CHUNKS = msgpack.Decoder(tuple[int, list[ChunkEntry]])
 
 
+@lru_cache(maxsize=4096)  # A turn's ids come again with each of its commits.
 def key_of(name: str) -> str:
     return name if _PLAIN.fullmatch(name) else "#" + sha256(to_blob(name)).hexdigest()[:40]
 
 
+@lru_cache(maxsize=256)
 def scope_key(scope: Scope) -> str:
     return f"{key_of(scope.tenant)} {key_of(scope.caller)}"
 
@@ -57,7 +59,7 @@ def each_with(values: Mapping[str, int]) -> str:
 
 
 def to_blob(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
+    return text.encode("utf-8", "surrogatepass")
 
 
 def from_hex(column: str | None) -> bytes:
@@ -69,7 +71,12 @@ def text_from_hex(column: str | None) -> str:
 
 
 def pack_names(scope: Scope, context_id: str) -> bytes:
-    return _SEPARATOR.join((to_blob(scope.tenant), to_blob(scope.caller), to_blob(context_id)))
+    return _pack_scope(scope) + to_blob(context_id)
+
+
+@lru_cache(maxsize=256)
+def _pack_scope(scope: Scope) -> bytes:
+    return to_blob(scope.tenant) + _SEPARATOR + to_blob(scope.caller) + _SEPARATOR
 
 
 def unpack_names(column: str) -> tuple[Scope, str]:
@@ -84,10 +91,10 @@ def in_range(number: int) -> int:
 
 
 def microseconds(seconds: float) -> int:
-    return round(min(seconds, _FOR_EVER) * 1e6)
+    return round((seconds if seconds < _FOR_EVER else _FOR_EVER) * 1e6)
 
 
-class LogRow(NamedTuple):
+class LogRow(Struct, gc=False):
     """One commit's entries. Statuses lie apart, so that a listing can leave the chunks unread."""
 
     has_status: int
@@ -97,6 +104,10 @@ class LogRow(NamedTuple):
 
 
 def pack_entries(after: int, entries: Sequence[Entry]) -> LogRow:
+    if len(entries) == 1:  # by far the most common
+        if type(entries[0]) is ChunkEntry:
+            return LogRow(0, after + 1, None, msgpack.encode((after + 1, entries)))
+        return LogRow(1, after + 1, msgpack.encode(((after + 1, entries[0]),)), None)
     chunks = [entry for entry in entries if type(entry) is ChunkEntry]
     statuses = None
     if len(chunks) < len(entries):

@@ -1,7 +1,7 @@
 """Runs blocking database calls on threads, each with a connection of its own.
 
-A cancelled call returns at once. Its thread keeps its connection until it ends, so abandoned work cannot pile
-up. If it is still running at its deadline, it is interrupted.
+A cancelled call returns at once, with its result if it has one. Otherwise its thread keeps its connection
+until it ends, so abandoned work cannot pile up. If it is still running at its deadline, it is interrupted.
 """
 
 import time
@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 import trio
 
 from ...portal.future import Future
-from ...portal.waits import trio_call_queue, wait
+from ...portal.waits import trio_call_queue
 from .connection import PATIENCE, Connection
 
 C = TypeVar("C", bound=Connection)
@@ -51,18 +51,36 @@ class Pool(Generic[C]):
             self._limiter.release_on_behalf_of(call)
             raise
         self._busy[call] = db
-        await wait(done, partial(self._abandon, call, done, deadline))
+        await self._wait(call, done, deadline)
         self._take_back(call)
         result: T = done.value.unwrap()
         return result
+
+    async def _wait(self, call: object, done: Future[Any], deadline: float) -> None:
+        waiting = [trio.lowlevel.current_task()]
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            if done.is_set:  # A late loop sees the timeout first, but the call ended and must say how.
+                return trio.lowlevel.Abort.FAILED
+            waiting.clear()
+            self._abandon(call, deadline)
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        def finish() -> None:
+            if waiting:
+                trio.lowlevel.reschedule(waiting.pop())
+            else:
+                self._take_back(call)
+
+        done.add_callback(partial(trio_call_queue().post, finish))
+        await trio.lowlevel.wait_task_rescheduled(abort)
 
     def _take_back(self, call: object) -> None:
         self._idle.append(self._busy.pop(call))
         self._limiter.release_on_behalf_of(call)
 
-    def _abandon(self, call: object, done: Future[Any], deadline: float) -> None:
+    def _abandon(self, call: object, deadline: float) -> None:
         self._busy[call].deadline = 0  # A write that has not been sent yet never will be.
-        done.add_callback(partial(trio_call_queue().post, self._take_back, call))
         if not self._is_closed:
             self._nursery.start_soon(self._interrupt_if_late, call, deadline)
 

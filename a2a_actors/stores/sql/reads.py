@@ -23,6 +23,7 @@ from .encoding import (
     to_blob,
     unpack_names,
 )
+from .liveness.holders import runtime_of, unpack_holder
 from .log_reads import LogDeleted, Logs, log_columns, log_size
 from .schema import COUNT_COLUMNS, STATES
 
@@ -43,36 +44,41 @@ IN_KEYS = "IN (SELECT key FROM json_each(?))"
 RECORDS = "a2a_records WHERE task = ? AND key >= ? AND key < ?"
 # Subqueries, because with an outer join PostgreSQL walks every task to make a page of a listing.
 _POSTED = "coalesce((SELECT p.posted FROM a2a_posts p WHERE p.task = t.key), 0)"
-POSTS = f"{_POSTED}, coalesce((SELECT p.seen FROM a2a_posts p WHERE p.task = t.key), 0)"
+_POSTS = f"{_POSTED}, coalesce((SELECT p.seen FROM a2a_posts p WHERE p.task = t.key), 0)"
+_STANDING_LEASE = f"""CASE WHEN t.ticket IS NOT NULL
+    THEN (SELECT r.lease FROM a2a_runtimes r WHERE r.id = {runtime_of("t.holder")}) END"""
 
 
 def _task_columns(after: str, with_chunks: bool) -> str:
-    return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.owner), t.due_at,
-        hex(t.note), t.push_revision, {POSTS}, {log_columns(after, with_chunks)}"""
+    return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.holder), t.due_at,
+        {_STANDING_LEASE}, hex(t.note), t.push_revision, {_POSTS}, {log_columns(after, with_chunks)}"""
 
 
 _LOADED = _task_columns("CAST(w.value AS BIGINT)", with_chunks=True)
 
 
-def _stored_task(row: Row, logs: Logs, after: int, now: int) -> StoredTask:
-    _, task_id, names, phase, state, updated, owner, due_at, note, push_revision, posted, seen, _, _ = row
+def _stored_task(row: Row, logs: Logs, after: int, now: int, runtime: str) -> StoredTask:
+    _, task_id, names, phase, state, updated, holder, due_at, lease, note, revision, posted, seen, _, _ = row
+    holding_runtime, owner = unpack_holder(holder)
+    if lease is not None and holding_runtime != runtime:
+        due_at = now + lease
     return StoredTask(
         text_from_hex(task_id),
         *unpack_names(names),
         Phase(phase),
         STATES[state],
         updated,
-        text_from_hex(owner),
+        owner,
         None if due_at is None else (due_at - now) / 1e6,
         from_hex(note),
-        push_revision,
+        revision,
         logs.entries(row, after),
         posted,
         seen,
     )
 
 
-def load(db: Connection, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
+def load(db: Connection, runtime: str, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
     keyed = [(key_of(task_id), in_range(after)) for task_id, after in wanted]
     lowest = dict(sorted(keyed, reverse=True))  # a task may be wanted twice
     items = [*lowest.items()]
@@ -83,9 +89,9 @@ def load(db: Connection, wanted: Sequence[tuple[str, int]]) -> list[StoredTask |
     rows = [row for result in db.read(queries) for row in result]
     logs = Logs(db, rows)
     try:
-        found = {row[0]: _stored_task(row, logs, lowest[row[0]], db.now) for row in rows}
+        found = {row[0]: _stored_task(row, logs, lowest[row[0]], db.now, runtime) for row in rows}
     except LogDeleted:
-        return load(db, wanted)
+        return load(db, runtime, wanted)
     tasks: list[StoredTask | None] = []
     for key, after in keyed:
         task = found.get(key)
@@ -142,7 +148,7 @@ class _Listing:
         return Query("total", f"({counts}) c", parameters)
 
 
-def list_tasks(db: Connection, query: TaskQuery) -> TaskPage:
+def list_tasks(db: Connection, runtime: str, query: TaskQuery) -> TaskPage:
     listing = _Listing(query)
     newest, of_newest = listing.page()
     size = "0" if query.max_size is None else log_size(query.with_chunks)
@@ -161,9 +167,9 @@ def list_tasks(db: Connection, query: TaskQuery) -> TaskPage:
     page, *totals = db.read(queries)
     logs = Logs(db, page)
     try:
-        tasks = [_stored_task(row[1:], logs, 0, db.now) for row in page]
+        tasks = [_stored_task(row[1:], logs, 0, db.now, runtime) for row in page]
     except LogDeleted:
-        return list_tasks(db, query)
+        return list_tasks(db, runtime, query)
     tasks.sort(key=lambda task: (task.updated, task.task_id), reverse=True)
     is_cut = bool(page) and len(page) < page[0][0]
     return TaskPage(tasks, sum(row[0] for rows in totals for row in rows), is_cut)
@@ -193,14 +199,20 @@ def marks(db: Connection, task_ids: Sequence[str]) -> list[Mark | None]:
     return [*map(found.get, keys)]
 
 
-def due(db: Connection, limit: int) -> list[str]:
-    soonest = "(SELECT {0} AS due, {1} AS id FROM {2} WHERE {0} <= clock() ORDER BY {0} LIMIT ?) d"
-    sources = (
-        soonest.format("due_at", "id", "a2a_tasks"),
-        soonest.format("push_due_at", "id", "a2a_tasks"),
-        soonest.format("p.due_at", "(SELECT t.id FROM a2a_tasks t WHERE t.key = p.task)", "a2a_posts p"),
-    )
-    results = db.read([Query("due, hex(id)", source, [limit]) for source in sources])
+def _lapsed(time: str, holder: str) -> str:
+    held = f"SELECT 1 FROM a2a_runtimes r WHERE r.id = {runtime_of(holder)} AND r.id <> ?"
+    return f"""(SELECT {time} AS due, id FROM a2a_tasks WHERE {time} <= clock()
+        AND ({held}) IS NULL ORDER BY {time} LIMIT ?) d"""
+
+
+_LAPSED = _lapsed("due_at", "holder"), _lapsed("push_due_at", "push_holder")
+_UNSEEN_POSTS = """(SELECT p.due_at AS due, (SELECT t.id FROM a2a_tasks t WHERE t.key = p.task) AS id
+    FROM a2a_posts p WHERE p.due_at IS NOT NULL ORDER BY p.due_at LIMIT ?) d"""
+
+
+def due(db: Connection, runtime: str, limit: int) -> list[str]:
+    lapsed = [Query("due, hex(id)", source, [to_blob(runtime), limit]) for source in _LAPSED]
+    results = db.read([*lapsed, Query("due, hex(id)", _UNSEEN_POSTS, [limit])])
     overdue = sorted(tuple(row) for rows in results for row in rows)
     return [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)][:limit]
 

@@ -1,12 +1,15 @@
-"""The stored format: its tables, and how it is brought up to date.
+"""The stored format: its tables, how it is brought up to date, and which agent it belongs to.
 
 A released migration never changes. To change the format, add one, and keep a file of the old format among
 the tests' fixtures.
 """
 
+import shlex
+
 from ...protocol.errors import ConfigError
 from ...protocol.types import TaskState
-from .connection import Write
+from .connection import Connection, Query, Write
+from .encoding import text_from_hex, to_blob
 
 # A state is stored as its place here, which is its number in A2A.
 STATES = (
@@ -105,10 +108,24 @@ _FORMAT_2 = (
         due_at BIGINT
     ) WITHOUT ROWID""",
     "CREATE INDEX a2a_posts_due ON a2a_posts (due_at) WHERE due_at IS NOT NULL",
+    "CREATE TABLE a2a_agent (only_row INTEGER NOT NULL PRIMARY KEY, name BLOB NOT NULL)",
+    """CREATE TABLE a2a_runtimes (
+        id BLOB NOT NULL PRIMARY KEY,
+        beat BIGINT NOT NULL,
+        lease BIGINT NOT NULL
+    ) WITHOUT ROWID""",
+    # The new names also stop any runtime of format 1 that is still running, so its leases can end now.
+    "ALTER TABLE a2a_tasks RENAME COLUMN owner TO holder",
+    "ALTER TABLE a2a_tasks RENAME COLUMN push_owner TO push_holder",
+    "UPDATE a2a_tasks SET due_at = 0 WHERE ticket IS NOT NULL",
+    "UPDATE a2a_tasks SET push_due_at = 0 WHERE push_due_at IS NOT NULL AND length(push_holder) > 0",
 )
 
 # The statements that lead from each format to the next. An empty database has format 0.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FORMAT_1, _FORMAT_2)
+
+_AGENT = Query("hex(name)", "a2a_agent")
+_NAME_AGENT = "INSERT INTO a2a_agent VALUES (1, ?) ON CONFLICT (only_row) DO UPDATE SET name = excluded.name"
 
 
 def upgrade(found: int, where: str, record: str) -> list[Write]:
@@ -121,3 +138,25 @@ def upgrade(found: int, where: str, record: str) -> list[Write]:
         )
     steps = [sql for migration in MIGRATIONS[found:] for sql in migration]
     return [Write(sql, [()]) for sql in (*steps, record.format(current))] if found < current else []
+
+
+def claim(db: Connection, agent: str | None, where: str) -> None:
+    """Give a store that has no agent to this one, and refuse a store that has another."""
+    [names] = db.read([_AGENT])
+    if agent is None:
+        return
+    if not names:
+        [names] = db.begin((), [_AGENT])  # another agent may have come first
+        db.commit(() if names else [Write(_NAME_AGENT, [[to_blob(agent)]])])
+    if names and (stored := text_from_hex(names[0][0])) != agent:
+        raise ConfigError(
+            f"{where} belongs to the agent {stored!r}, and this one is {agent!r}. Give it a store of its own "
+            "with --store or store=. If it is the same agent under a new name, run: "
+            f"a2a-actors admin rename-agent {shlex.quote(agent)} --store URL"
+        )
+
+
+def rename_agent(db: Connection, name: str) -> str | None:
+    [names] = db.begin((), [_AGENT])
+    db.commit([Write(_NAME_AGENT, [[to_blob(name)]])])
+    return text_from_hex(names[0][0]) if names else None

@@ -25,8 +25,9 @@ from ..contract import (
     TaskQuery,
     Verdict,
 )
-from . import reads, writes
+from . import reads, schema, writes
 from .connection import Connection
+from .liveness.heartbeat import Heartbeat
 from .pool import Pool
 from .retention import sweep
 
@@ -54,8 +55,14 @@ class SqlStore:
     shared = True
 
     def __init__(
-        self, writer: Pool[Connection], readers: Pool[Connection], listener: Listener | None
+        self,
+        writer: Pool[Connection],
+        readers: Pool[Connection],
+        heartbeat: Heartbeat,
+        listener: Listener | None,
     ) -> None:
+        self._heartbeat = heartbeat
+        self._runtime = heartbeat.runtime
         self._writer = writer
         self._readers = readers
         self._listener = listener
@@ -67,13 +74,22 @@ class SqlStore:
         now = time.monotonic()
         start = max(now, self._last_commit + _TRICKLE_INTERVAL) if _is_trickle(commits) else now
         self._last_commit = start
-        return await self._writer.run(_commit_at, start, owner, tuple(commits))
+        self._heartbeat.note_use()
+        return await self._writer.run(self._commit_at, start, owner, tuple(commits))
+
+    def _commit_at(
+        self, db: Connection, start: float, owner: str, commits: Sequence[Commit]
+    ) -> Sequence[Receipt]:
+        if (pause := start - time.monotonic()) > 0:
+            time.sleep(pause)
+        self._heartbeat.join(db)
+        return writes.commit(db, self._runtime, owner, commits)
 
     async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
-        return await self._readers.run(reads.load, tuple(wanted)) if wanted else ()
+        return await self._readers.run(reads.load, self._runtime, tuple(wanted)) if wanted else ()
 
     async def list(self, query: TaskQuery) -> TaskPage:
-        return await self._readers.run(reads.list_tasks, query)
+        return await self._readers.run(reads.list_tasks, self._runtime, query)
 
     async def context(self, scope: Scope, context_id: str) -> StoredContext:
         return await self._readers.run(reads.context, scope, context_id)
@@ -92,10 +108,16 @@ class SqlStore:
 
     async def renew(self, owner: str, task_ids: Sequence[str], lease: float) -> None:
         if task_ids:
-            await self._writer.run(writes.renew, owner, tuple(task_ids), lease)
+            self._heartbeat.note_use()
+            await self._writer.run(self._renew, owner, tuple(task_ids), lease)
+
+    def _renew(self, db: Connection, owner: str, task_ids: Sequence[str], lease: float) -> None:
+        self._heartbeat.join(db)
+        # This is a heartbeat too, in case the thread's own connection is in trouble.
+        db.commit([writes.begin_renewal(db, self._runtime, owner, task_ids, lease), self._heartbeat.beat()])
 
     async def due(self, limit: int) -> Sequence[str]:
-        return await self._readers.run(reads.due, limit)
+        return await self._readers.run(reads.due, self._runtime, limit)
 
     async def wait_changed(self) -> Collection[str]:
         if self._listener is None:
@@ -112,19 +134,24 @@ class SqlStore:
         return await self._readers.run(reads.push_configs, task_id)
 
     async def lease_push(self, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
-        return await self._writer.run(writes.lease_push, owner, tuple(leases)) if leases else ()
+        if not leases:
+            return ()
+        self._heartbeat.note_use()
+        return await self._writer.run(self._lease_push, owner, tuple(leases))
+
+    def _lease_push(self, db: Connection, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
+        self._heartbeat.join(db)
+        return writes.lease_push(db, self._runtime, owner, leases)
+
+    async def rename_agent(self, name: str) -> str | None:
+        """Give the store to the agent of this name. Returns the name that it had, if any."""
+        return await self._writer.run(schema.rename_agent, name)
 
 
 def _is_trickle(commits: Sequence[Commit]) -> bool:
     return sum(len(commit.entries) for commit in commits) < _TRICKLE_CHUNKS and all(
         commit.entries and type(commit.entries[-1]) is ChunkEntry and not commit.records for commit in commits
     )
-
-
-def _commit_at(db: Connection, start: float, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
-    if (pause := start - time.monotonic()) > 0:
-        time.sleep(pause)
-    return writes.commit(db, owner, commits)
 
 
 async def _keep_sweeping(writer: Pool[Connection], retention: float, timeout: float) -> None:
@@ -144,6 +171,7 @@ async def _keep_sweeping(writer: Pool[Connection], retention: float, timeout: fl
 @asynccontextmanager
 async def run_store(
     connect: Callable[[], Connection],
+    heartbeat: Heartbeat,
     limits: HandlerLimits,
     retention: float | None,
     listener: Listener | None = None,
@@ -153,17 +181,20 @@ async def run_store(
     async with trio.open_nursery() as nursery:
         writer = Pool(connect, 1, limits.store_timeout, nursery)
         readers = Pool(connect, _READERS, limits.store_timeout, nursery)
+        nursery.start_soon(heartbeat.watch_connection)
         if listener:
             nursery.start_soon(listener.run, nursery)
         if retention is not None:
             nursery.start_soon(_keep_sweeping, writer, retention, limits.store_timeout)
         try:
-            yield SqlStore(writer, readers, listener)
+            await heartbeat.start()
+            yield SqlStore(writer, readers, heartbeat, listener)
         except BaseException as error:
             failure = error  # raised outside the nursery, which would wrap it in a group
         nursery.cancel_scope.shield = True  # Otherwise an outer cancellation would replace `failure`.
         nursery.cancel_scope.cancel()
         await readers.aclose()
         await writer.aclose()
+        await heartbeat.aclose()  # last, so that no write takes a lease after the rest were given up
     if failure:
         raise failure

@@ -11,16 +11,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ...protocol.lifecycle import Phase
 from .. import rules
 from .connection import Connection, Query, Row, Write
-from .encoding import each, microseconds, tenant_key, text_from_hex, to_blob
-from .reads import IN_KEYS, LAST_EVENT, POSTS, TASKS
+from .encoding import each, microseconds, tenant_key, text_from_hex
+from .liveness.holders import NOBODY, pack_holder, unpack_holder
+from .reads import IN_KEYS, LAST_EVENT, TASKS
 from .schema import COUNT_COLUMNS
 
 _PHASES = tuple(Phase)
-_COLUMNS = f"""t.key, t.scope, t.context, t.state, t.updated, t.ticket, t.phase, {LAST_EVENT}, hex(t.owner),
-    t.due_at, {POSTS}, t.push_configs, t.push_revision, hex(t.push_owner), t.push_due_at"""
+# Most tasks have neither posts nor push configs, so each of those is one column that is usually NULL.
+_COLUMNS = f"""t.key, t.scope, t.context, t.state, t.updated, t.ticket, t.phase, {LAST_EVENT}, hex(t.holder),
+    t.due_at, (SELECT p.posted || ' ' || p.seen FROM a2a_posts p WHERE p.task = t.key),
+    CASE WHEN t.push_revision > 0 OR t.push_due_at IS NOT NULL THEN t.push_configs || ',' || t.push_revision
+        || ',' || coalesce(CAST(t.push_due_at AS VARCHAR), '')
+        || ',' || coalesce(hex(t.push_holder), '') END"""
+_RUNTIMES = Query("hex(id)", "a2a_runtimes")
 _PUT_POSTS = """INSERT INTO a2a_posts VALUES {rows} ON CONFLICT (task)
     DO UPDATE SET posted = excluded.posted, seen = excluded.seen, due_at = excluded.due_at"""
-_SET_PUSH = f"""UPDATE a2a_tasks SET push_configs = ?, push_revision = ?, push_owner = ?, push_due_at = ?
+_SET_PUSH = f"""UPDATE a2a_tasks SET push_configs = ?, push_revision = ?, push_holder = ?, push_due_at = ?
     WHERE key {IN_KEYS}"""
 _COUNT_CONFIGS = """INSERT INTO a2a_push_counts VALUES {rows}
     ON CONFLICT (key) DO UPDATE SET configs = a2a_push_counts.configs + excluded.configs"""
@@ -37,24 +43,24 @@ class TaskRow(rules.TaskHead):
     state: int | None = None  # its place in STATES
     updated: int = 0
     ticket: int | None = None
+    runtime: str = ""  # that of `owner`
+    push_runtime: str = ""
 
 
 def _task_row(row: Row) -> TaskRow:
-    phase, last_event, owner, due_at, posted, seen, configs, revision, push_owner, push_due_at = row[6:]
-    return TaskRow(
-        *row[1:6],
-        key=row[0],
-        phase=_PHASES[phase],
-        last_event=last_event,
-        owner=text_from_hex(owner),
-        due_at=due_at and due_at / 1e6,
-        posted=posted,
-        posts_seen=seen,
-        push_configs=configs,
-        push_revision=revision,
-        push_owner=text_from_hex(push_owner) if push_owner else "",
-        push_due_at=push_due_at and push_due_at / 1e6,
-    )
+    key, scope, context, state, updated, ticket, phase, last_event, holder, due_at, posts, push = row
+    task = TaskRow(scope, context, state, updated, ticket)
+    task.key, task.phase, task.last_event = key, _PHASES[phase], last_event
+    task.runtime, task.owner = unpack_holder(holder)
+    task.due_at = due_at and due_at / 1e6
+    if posts:
+        task.posted, task.posts_seen = map(int, posts.split())
+    if push:
+        configs, revision, push_due_at, push_holder = push.split(",")
+        task.push_configs, task.push_revision = int(configs), int(revision)
+        task.push_due_at = int(push_due_at) / 1e6 if push_due_at else None
+        task.push_runtime, task.push_owner = unpack_holder(push_holder)
+    return task
 
 
 class Transaction:
@@ -72,15 +78,22 @@ class Transaction:
         rows, *results = db.begin([*keys, *more_locks], [heads, *queries.values()], blobs)
         self.now = db.now / 1e6
         self.found = dict(zip(queries, results, strict=True))
-        stored = {row[0]: _task_row(row) for row in rows}
-        self.tasks = {key: stored.get(key) or TaskRow(key=key) for key in keys}
+        self.tasks = {row[0]: _task_row(row) for row in rows}
+        if len(rows) < len(keys):
+            self.tasks |= {key: TaskRow(key=key) for key in keys if key not in self.tasks}
         # The rows for each statement. Statements run in the order in which they were entered.
         self.writes: defaultdict[str, list[Row]] = defaultdict(list)
         self.changed: list[str] = []  # ids to tell other runtimes of
         self.added_configs: defaultdict[str, int] = defaultdict(int)  # live ones, by tenant
-        self._added_tasks: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(COUNT_COLUMNS))
+        self._added_tasks: defaultdict[str, list[int]] = defaultdict(([0] * len(COUNT_COLUMNS)).copy)
         self._by_push_state: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
         self._db = db
+
+    def live_peers(self, runtime: str, holders: set[str]) -> set[str]:
+        """Those of the runtimes in `holders` whose leases stand against `runtime`. There are seldom any."""
+        if others := holders - {runtime, NOBODY, ""}:
+            others &= {text_from_hex(column) for [column] in self._db.read([_RUNTIMES])[0]}
+        return others
 
     def save_posts(self, task: TaskRow) -> None:
         due_at = self._db.now if rules.is_due_for_posts(task) else None
@@ -89,7 +102,7 @@ class Transaction:
     def save_push(self, task: TaskRow) -> None:
         """Call this once for a task, when its `push_` fields are final."""
         due_at = None if task.push_due_at is None else microseconds(task.push_due_at)
-        state = task.push_configs, task.push_revision, to_blob(task.push_owner), due_at
+        state = task.push_configs, task.push_revision, pack_holder(task.push_runtime, task.push_owner), due_at
         self._by_push_state[state].append(task.key)
 
     def count_configs(self, task: TaskRow, added: int) -> None:
@@ -97,11 +110,13 @@ class Transaction:
 
     def set_state(self, task: TaskRow, state: int | None) -> None:
         """Move the task between the counts of its scope and its context. None is the state of no task."""
-        for counts in (self._added_tasks[task.scope], self._added_tasks[task.context]):
-            if task.state is not None:
-                counts[task.state] -= 1
-            if state is not None:
-                counts[state] += 1
+        of_scope, of_context = self._added_tasks[task.scope], self._added_tasks[task.context]
+        if task.state is not None:
+            of_scope[task.state] -= 1
+            of_context[task.state] -= 1
+        if state is not None:
+            of_scope[state] += 1
+            of_context[state] += 1
         task.state = state
 
     def commit(self) -> None:

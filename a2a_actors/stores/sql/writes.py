@@ -7,6 +7,7 @@ A quota is checked against running counts, and only a writer that checks one tak
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
+from math import inf
 
 from msgspec import Struct, structs
 
@@ -28,6 +29,7 @@ from .encoding import (
     tenant_key,
     to_blob,
 )
+from .liveness.holders import NOBODY, OWNER, pack_holder
 from .reads import IN_KEYS, LAST_EVENT, RECORDS, rows_by_key
 from .schema import STATES
 from .transaction import TaskRow, Transaction
@@ -49,13 +51,14 @@ _CONFIGS_BEHIND = f"""json_each(?) w CROSS JOIN a2a_tasks t CROSS JOIN a2a_push_
     WHERE t.key = w.key AND c.task = t.key AND c.delivered < {LAST_EVENT}"""
 
 _PUT_TASKS = """INSERT INTO a2a_tasks
-    (key, scope, context, phase, state, updated, last_event, owner, due_at, ticket, id, names, note)
+    (key, scope, context, phase, state, updated, last_event, holder, due_at, ticket, id, names, note)
     VALUES {rows} ON CONFLICT (key) DO UPDATE SET phase = excluded.phase, state = excluded.state,
-    updated = excluded.updated, last_event = excluded.last_event, owner = excluded.owner,
+    updated = excluded.updated, last_event = excluded.last_event, holder = excluded.holder,
     due_at = excluded.due_at, ticket = excluded.ticket, note = coalesce(excluded.note, a2a_tasks.note)"""
-_RENEW = f"UPDATE a2a_tasks SET due_at = ? WHERE key {IN_KEYS} AND owner = ?"
+_RENEW = f"UPDATE a2a_tasks SET due_at = ?, holder = ? WHERE key {IN_KEYS} AND {OWNER} = ?"
 _PUT_MEMORY = """INSERT INTO a2a_contexts (key, memory) VALUES {rows}
     ON CONFLICT (key) DO UPDATE SET memory = excluded.memory"""
+_ADD_LOG = "INSERT INTO a2a_log VALUES {rows}"
 _DROP_RECORDS = f"DELETE FROM {RECORDS}"
 _ADD_RECORDS = "INSERT INTO a2a_records (task, key, value) VALUES {rows} ON CONFLICT (task, key) DO NOTHING"
 _PUT_CONFIGS = """INSERT INTO a2a_push_configs VALUES {rows}
@@ -83,11 +86,11 @@ def _prepare(commit: Commit) -> _Change:
 
 
 class _Batch(Transaction):
-    def __init__(self, db: Connection, owner: str, changes: Sequence[_Change]) -> None:
+    def __init__(self, db: Connection, runtime: str, owner: str, changes: Sequence[_Change]) -> None:
         keys = [change.task for change in changes]
         queries: dict[str, Query] = {}
         if contexts := [change.context for change in changes if change.commit.phase is _QUEUED]:
-            queries["queues"] = Query(_QUEUE, _BUSY_CONTEXTS, [each(keys), each(keys), each(contexts)])
+            queries["queues"] = Query(_QUEUE, _BUSY_CONTEXTS, [*[each(keys)] * 2, each(contexts)])
         if send_keys := [change.send_key for change in changes if change.send_key]:
             queries["send_keys"] = Query("t.key", rows_by_key("a2a_send_keys"), [each(send_keys)])
         if puts := [(c.task, c.scope, c.commit.push[0]) for c in changes if c.commit.push]:
@@ -98,16 +101,21 @@ class _Batch(Transaction):
             commit, row = change.commit, change.log_row
             if not (commit.was is commit.phase is _RUNNING and commit.memory is None):
                 locks.append(change.context)
-            blobs += commit.note, commit.memory, row.statuses if row else None, row.chunks if row else None
+            if row:
+                blobs += row.statuses, row.chunks
+            blobs += commit.note, commit.memory
             if commit.records:
                 blobs += [record.value for record in commit.records]
         super().__init__(db, keys, queries, locks, [*filter(None, blobs)])
-        self._owner = owner
+        self._runtime, self._owner, self._holder = runtime, owner, pack_holder(runtime, owner)
+        if peers := self.live_peers(runtime, {task.runtime for task in self.tasks.values()}):
+            for task in self.tasks.values():
+                task.due_at = inf if task.runtime in peers else task.due_at
         self._taken_keys = {key for [key] in self.found.get("send_keys", ())}
-        self._queues = _turn_queues(self, db.now)
+        self._queues = _turn_queues(self, changes, db.now)
+        self._unused_queue = rules.TurnQueue({}, 0)
         self._memory: dict[str, bytes] = {}
         self._renewals: defaultdict[int, list[str]] = defaultdict(list)
-        self.writes[_DROP_RECORDS] = []  # entered first, so that it runs before any records are added
 
     def apply(self, change: _Change) -> Receipt:
         commit, task = change.commit, self.tasks[change.task]
@@ -117,16 +125,15 @@ class _Batch(Transaction):
         refusal = rules.check_commit(task, commit, self._owner, self.now, change.send_key in self._taken_keys)
         if refusal or (commit.push and (refusal := _put_config(self, task, *commit.push))):
             return Receipt(refusal)
-        receipt = rules.apply_commit(task, self._queues[task.context], commit, self._owner, self.now)
+        queue = self._queues.get(task.context, self._unused_queue)
+        receipt = rules.apply_commit(task, queue, commit, self._owner, self.now)
         row = change.log_row
         if commit.entries:
             if row is None or commit.after != before.last_event:
                 row = pack_entries(before.last_event, commit.entries)
-            self.writes["INSERT INTO a2a_log VALUES {rows}"].append((task.key, *row))
-        for prefix in commit.drop_records:
-            self.writes[_DROP_RECORDS].append((task.key, *prefix_range(prefix)))
-        for record in commit.records:
-            self.writes[_ADD_RECORDS].append((task.key, record.key, record.value))
+            self.writes[_ADD_LOG].append((task.key, row.has_status, row.last_event, row.statuses, row.chunks))
+        if commit.records or commit.drop_records:
+            self._change_records(task, commit)
         if commit.memory is not None:
             self._memory[task.context] = commit.memory
         if commit.send_key and change.send_key:
@@ -139,6 +146,7 @@ class _Batch(Transaction):
             self.save_push(task)
         keeps_row = not (row and row.has_status) and self._only_renews(before, task, commit)
         if not keeps_row:
+            task.ticket = queue.tickets.get(task.key, task.ticket) if task.phase <= _RUNNING else None
             self._put_task(task, commit, is_new=was is _NEW)
         # Nobody is watching a task that did not exist, and watchers do not see records.
         if was is not _NEW and (row or commit.push or not keeps_row):
@@ -147,11 +155,16 @@ class _Batch(Transaction):
                 self.changed.append(commit.context_id)
         return receipt
 
+    def _change_records(self, task: TaskRow, commit: Commit) -> None:
+        self.writes[_DROP_RECORDS] += [(task.key, *prefix_range(prefix)) for prefix in commit.drop_records]
+        self.writes[_ADD_RECORDS] += [(task.key, record.key, record.value) for record in commit.records]
+
     def _only_renews(self, before: TaskRow, task: TaskRow, commit: Commit) -> bool:
         """Whether the commit changes nothing in the row but the lease. If so, an aged lease is renewed."""
         if not (
             before.phase is task.phase is _RUNNING
-            and (before.owner == task.owner and before.updated == commit.updated and commit.note is None)
+            and (before.owner == task.owner and before.runtime == self._runtime and commit.due_in)
+            and (before.updated == commit.updated and commit.note is None)
             and (before.state is not None and STATES[before.state] is commit.state)
             and (before.due_at is not None and task.due_at is not None)
         ):
@@ -171,9 +184,9 @@ class _Batch(Transaction):
             state,
             commit.updated,
             task.last_event,
-            to_blob(task.owner),
+            self._holder if task.owner and commit.due_in != 0 else pack_holder(NOBODY, task.owner),
             None if task.due_at is None else microseconds(task.due_at),
-            self._queues[task.context].tickets.get(task.key),
+            task.ticket,
             to_blob(commit.task_id) if is_new else b"",
             pack_names(commit.scope, commit.context_id) if is_new else b"",
             commit.note,
@@ -183,19 +196,27 @@ class _Batch(Transaction):
     def commit(self) -> None:
         self.writes[_PUT_MEMORY] = [*self._memory.items()]
         self.writes[_RENEW] = [
-            (due, each(keys), to_blob(self._owner)) for due, keys in self._renewals.items()
+            (due, self._holder, each(keys), to_blob(self._owner)) for due, keys in self._renewals.items()
         ]
         super().commit()
 
 
-def _turn_queues(batch: Transaction, now: int) -> dict[str, rules.TurnQueue]:
-    """The queue of each context: the batch's own tasks, and a summary of the others.
+def _turn_queues(batch: Transaction, changes: Sequence[_Change], now: int) -> dict[str, rules.TurnQueue]:
+    """The queue of each context in which a turn queues or starts: the batch's tasks, and a summary of others.
 
     Tickets start from the time in microseconds, so they keep rising after a context has been idle.
     """
-    queues: defaultdict[str, rules.TurnQueue] = defaultdict(lambda: rules.TurnQueue({}, now))
+    queues = {}
+    for change in changes:
+        task, phase = batch.tasks[change.task], change.commit.phase
+        if phase is _QUEUED or (phase is _RUNNING and task.phase is not _RUNNING):
+            queues[task.context or change.context] = rules.TurnQueue({}, now)
+    if not queues:
+        return queues
     turns = [
-        (task.ticket, task.key, task.context, task.phase) for task in batch.tasks.values() if task.ticket
+        (t.ticket, t.key, t.context, t.phase)
+        for t in batch.tasks.values()
+        if t.ticket and t.context in queues
     ]
     for context, running, first_queued, last_queued, last_running in batch.found.get("queues", ()):
         last_ticket = max(now, last_queued or 0, last_running or 0)
@@ -208,9 +229,9 @@ def _turn_queues(batch: Transaction, now: int) -> dict[str, rules.TurnQueue]:
     return queues
 
 
-def commit(db: Connection, owner: str, commits: Sequence[Commit]) -> list[Receipt]:
+def commit(db: Connection, runtime: str, owner: str, commits: Sequence[Commit]) -> list[Receipt]:
     changes = [*map(_prepare, commits)]
-    batch = _Batch(db, owner, changes)
+    batch = _Batch(db, runtime, owner, changes)
     receipts = [*map(batch.apply, changes)]
     batch.commit()
     return receipts
@@ -220,19 +241,21 @@ def post(db: Connection, task_id: str, record: Record) -> Verdict:
     key = key_of(task_id)
     taken = Query("1", "a2a_records WHERE task = ? AND key = ?", [key, record.key])
     transaction = Transaction(db, [key], {"taken": taken}, blobs=[record.value])
-    verdict = rules.post(transaction.tasks[key], bool(transaction.found["taken"]))
-    if verdict is Verdict.STORED:
+    refusal = rules.check_post(transaction.tasks[key], bool(transaction.found["taken"]))
+    if not refusal:
+        transaction.tasks[key].posted += 1
         transaction.save_posts(transaction.tasks[key])
         transaction.writes[_ADD_RECORDS].append((key, record.key, record.value))
         transaction.changed.append(task_id)
     transaction.commit()
-    return verdict
+    return refusal or Verdict.STORED
 
 
-def renew(db: Connection, owner: str, task_ids: Sequence[str], lease: float) -> None:
+def begin_renewal(db: Connection, runtime: str, owner: str, task_ids: Sequence[str], lease: float) -> Write:
     keys = [*map(key_of, task_ids)]
     db.begin(keys, ())
-    db.commit([Write(_RENEW, [(db.now + microseconds(lease), each(keys), to_blob(owner))])])
+    due_at = db.now + microseconds(lease)
+    return Write(_RENEW, [(due_at, pack_holder(runtime, owner), each(keys), to_blob(owner))])
 
 
 def _config_queries(puts: Sequence[tuple[str, str, PushEntry]]) -> dict[str, Query]:
@@ -290,10 +313,15 @@ def delete_push(db: Connection, task_id: str, config_id: str) -> None:
     transaction.commit()
 
 
-def lease_push(db: Connection, owner: str, leases: Sequence[PushLease]) -> list[bool]:
+def lease_push(db: Connection, runtime: str, owner: str, leases: Sequence[PushLease]) -> list[bool]:
     keys = [key_of(lease.task_id) for lease in leases]
     released = each(key_of(lease.task_id) for lease in leases if lease.release)
-    transaction = Transaction(db, keys, {"behind": Query("t.key, c.key", _CONFIGS_BEHIND, [released])})
+    queries = {"behind": Query("t.key, c.key", _CONFIGS_BEHIND, [released])}
+    transaction = Transaction(db, keys, queries)
+    peers = transaction.live_peers(runtime, {task.push_runtime for task in transaction.tasks.values()})
+    for task in transaction.tasks.values():
+        if task.push_runtime in peers:
+            task.push_due_at = inf
     behind: defaultdict[str, list[str]] = defaultdict(list)
     for key, config in transaction.found["behind"]:
         behind[key].append(config)
@@ -304,6 +332,7 @@ def lease_push(db: Connection, owner: str, leases: Sequence[PushLease]) -> list[
         for config_id, position in lease.positions:
             config = key_within(key, config_id)
             positions[config] = max(position, positions.get(config, 0))
+        task.push_runtime = runtime
         is_behind = any(positions.get(config, 0) < task.last_event for config in behind[key])
         transaction.count_configs(task, rules.lease_push(task, lease, owner, transaction.now, is_behind))
     for key in dict.fromkeys(compress(keys, granted)):

@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import socket
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
@@ -15,7 +17,8 @@ from psycopg.conninfo import conninfo_to_dict
 from ....limits import HandlerLimits
 from ....protocol.errors import ConfigError
 from ..connection import Query, Row, Write
-from ..schema import upgrade
+from ..liveness.heartbeat import Heartbeat
+from ..schema import claim, upgrade
 from ..store import SqlStore, run_store
 from .connection import PostgresConnection, milliseconds
 from .listener import PostgresListener
@@ -26,7 +29,9 @@ _TABLES = Query(
     """pg_class WHERE relname IN ('a2a_format', 'a2a_tasks')
         AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())""",
 )
+# Without a replica identity, a table that is published for logical replication refuses a DELETE.
 _RECORD_FORMAT = """CREATE TABLE IF NOT EXISTS a2a_format (version INTEGER NOT NULL);
+    ALTER TABLE a2a_format REPLICA IDENTITY FULL;
     DELETE FROM a2a_format; INSERT INTO a2a_format VALUES ({})"""
 
 
@@ -65,7 +70,7 @@ def _upgrade(db: PostgresConnection, tables: list[Row]) -> list[Write]:
     return upgrade(version, "The database", _RECORD_FORMAT)
 
 
-def _migrate(db: PostgresConnection) -> None:
+def _prepare(db: PostgresConnection, agent: str | None) -> None:
     db.deadline = math.inf
     with closing(db):
         try:
@@ -73,17 +78,30 @@ def _migrate(db: PostgresConnection) -> None:
             if db.session and db.session.info.server_version < _OLDEST_SERVER:
                 raise ConfigError("The store needs PostgreSQL 13 or later.")
             if _upgrade(db, tables):
-                db.start([("SET statement_timeout = 0; SET lock_timeout = 0", ())])
                 [tables] = db.begin((), [_TABLES])  # another replica may have come first
                 db.commit(_upgrade(db, tables))
+            claim(db, agent, "The PostgreSQL store")
         except psycopg.Error as error:
             raise ConfigError(f"The PostgreSQL store cannot be opened: {error}") from None
 
 
+def _lock_prefix() -> str:
+    # The host is named in case machines share the folder but not its locks.
+    name = f"a2a-actors-{socket.gethostname()}-lock-"
+    try:
+        return os.path.join(tempfile.gettempdir(), name)
+    except FileNotFoundError:  # No folder is writable, so there will be no lock files.
+        return name
+
+
 @asynccontextmanager
-async def open_postgres(url: str, limits: HandlerLimits, retention: float | None) -> AsyncIterator[SqlStore]:
+async def open_postgres(
+    url: str, limits: HandlerLimits, retention: float | None, agent: str | None
+) -> AsyncIterator[SqlStore]:
     timeout, sender = limits.store_timeout, os.urandom(8).hex()
     connect = partial(PostgresConnection, _parameters_of(url, timeout), timeout, sender)
-    await trio.to_thread.run_sync(lambda: _migrate(connect()), abandon_on_cancel=True)
-    async with run_store(connect, limits, retention, PostgresListener(connect, timeout, sender)) as store:
+    await trio.to_thread.run_sync(lambda: _prepare(connect(), agent), abandon_on_cancel=True)
+    heartbeat = Heartbeat(connect(), limits, _lock_prefix())
+    listener = PostgresListener(connect, timeout, sender)
+    async with run_store(connect, heartbeat, limits, retention, listener) as store:
         yield store

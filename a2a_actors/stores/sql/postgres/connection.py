@@ -5,6 +5,9 @@ message has come, so a replica that freezes at any point of a write loses its lo
 Writers lock the names of what they change, all at once and in one order, so they never deadlock.
 Quoting a large value in SQL is slow, so it is first sent in binary to a temporary table, before any lock is
 held. `fetch` is binary too.
+
+Behind a pooler, the next transaction on a session may be another program's. There, every setting is local to
+its transaction, and there are no temporary tables.
 """
 
 import math
@@ -51,6 +54,8 @@ _DIALECT = (
     (r"\bBLOB\b", "bytea"),
     (r"\bTEXT\b", 'text COLLATE "C"'),
     (r"position INTEGER PRIMARY KEY", "position BIGINT GENERATED ALWAYS AS IDENTITY"),
+    # A table that is published for logical replication needs a primary key.
+    (r"UNIQUE \(task, key\)", "PRIMARY KEY (task, key)"),
     (r" WITHOUT ROWID", ""),
 )
 # Every query is written to walk an index. Other plans are switched off, because the planner would pick
@@ -59,6 +64,8 @@ _PLANS_OFF = (
     "jit",
     *(f"enable_{plan}" for plan in ("seqscan", "bitmapscan", "hashjoin", "mergejoin", "sort")),
 )
+_SERVER = """SELECT pg_backend_pid(), current_setting('synchronous_commit') <> 'off',
+    EXISTS (SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))"""
 _MAY_STAGE = "SELECT has_database_privilege(current_database(), 'TEMPORARY')"
 _NEW_STAGE = "CREATE TEMPORARY TABLE a2a_staged (number INTEGER PRIMARY KEY, value BLOB)"
 _STAGE = "INSERT INTO pg_temp.a2a_staged VALUES (%s, %b)"
@@ -77,22 +84,18 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(min(seconds * 1000, 2**31 - 1))
 
 
-def _session_settings(timeout: float) -> str:
-    settings = {
+def _settings(timeout: float, syncs: bool, has_lz4: bool) -> dict[str, object]:
+    return {
         "statement_timeout": milliseconds(timeout * PATIENCE),
         "lock_timeout": milliseconds(timeout * PATIENCE),
         "idle_in_transaction_session_timeout": milliseconds(_IDLE_IN_WRITE),
         "tcp_user_timeout": milliseconds(timeout),
         "tcp_keepalives_idle": 30,
         **dict.fromkeys(_PLANS_OFF, "off"),
-    }
-    return "".join(f"SET {name} = {value};" for name, value in settings.items()) + (
-        "SELECT set_config('synchronous_commit', 'on', false) "
-        "WHERE current_setting('synchronous_commit') = 'off';"
+        **({} if syncs else {"synchronous_commit": "on"}),
         # The default method, pglz, takes seconds for a large chunk.
-        "SELECT set_config(name, 'lz4', false) FROM pg_settings "
-        "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
-    )
+        **({"default_toast_compression": "lz4"} if has_lz4 else {}),
+    }
 
 
 def _notifications(sender: str, changed: Iterable[str]) -> Iterator[str]:
@@ -115,6 +118,9 @@ class PostgresConnection:
         self.now = 0
         self.deadline = 0.0
         self.session: psycopg.Connection[Row] | None = None
+        self.is_pooled = False  # known once it has connected
+        self._local_settings: list[tuple[str, Row]] = []
+        self._is_writing = False
         self._parameters = parameters
         self._timeout = timeout
         self._sender = sender
@@ -126,12 +132,23 @@ class PostgresConnection:
     def _connect(self) -> psycopg.Connection[Row]:
         session = self.session = psycopg.connect(**self._parameters, autocommit=True, prepare_threshold=None)
         os.dup2(session.fileno(), self._socket.fileno(), inheritable=False)
-        session.execute(_session_settings(self._timeout))
+        [(process, syncs, has_lz4)] = session.execute(_SERVER)
+        # A pooler makes up the process id that it tells its client.
+        self.is_pooled = process != session.info.backend_pid
+        command = "SET LOCAL" if self.is_pooled else "SET"
+        settings = _settings(self._timeout, syncs, has_lz4)
+        sql = ";".join(f"{command} {name} = {value}" for name, value in settings.items())
+        self._local_settings = [(sql, ())] if self.is_pooled else []
+        if not self.is_pooled:
+            session.execute(sql)
         return session
+
+    def ensure_connected(self) -> psycopg.Connection[Row]:
+        return self.session or self._connect()
 
     def _exchange(self, statements: Iterable[tuple[str, Row]]) -> list[list[Row]]:
         """The results of those statements that have any."""
-        with (self.session or self._connect()).cursor() as cursor:
+        with self.ensure_connected().cursor() as cursor:
             # psycopg's own quoting, without its search for placeholders, which costs more than all the rest.
             quote: Callable[[Any], bytes] = Transformer(cursor).as_literal
             if self._staged:
@@ -160,8 +177,9 @@ class PostgresConnection:
         self._staged = values
 
     def _reconnecting(self, exchange: Callable[[], T]) -> T:
-        """For an exchange that changes nothing: it is repeated if an idle connection turns out dead."""
-        kept = self.session
+        """For an exchange that is harmless to repeat: it is repeated if an idle connection turns out dead."""
+        # Never within a write, which would go on without its locks.
+        kept = None if self._is_writing else self.session
         try:
             return exchange()
         except psycopg.Error:
@@ -171,13 +189,24 @@ class PostgresConnection:
         return exchange()
 
     def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
-        """The first exchange of a call. It must change nothing that outlives the connection."""
-        return self._reconnecting(partial(self._exchange, statements))
+        """The first exchange of a call. It must be harmless to repeat."""
+
+        def exchange() -> list[list[Row]]:
+            self.ensure_connected()
+            # The statements of one message share a transaction, which a later BEGIN takes over.
+            return self._exchange(statements if self._is_writing else [*self._local_settings, *statements])
+
+        return self._reconnecting(exchange)
 
     def fetch(self, query: Query) -> list[Row]:
         def exchange() -> list[Row]:
-            with (self.session or self._connect()).cursor(binary=True) as cursor:
-                return cursor.execute(_translate(query.sql), query.parameters).fetchall()
+            with self.ensure_connected().cursor(binary=True) as cursor:
+                if self.is_pooled:
+                    self._exchange([("BEGIN", ()), *self._local_settings])
+                rows = cursor.execute(_translate(query.sql), query.parameters).fetchall()
+                if self.is_pooled:
+                    self._exchange([("COMMIT", ())])
+                return rows
 
         return self._reconnecting(exchange)
 
@@ -197,7 +226,7 @@ class PostgresConnection:
         self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
     ) -> list[list[Row]]:
         large = [blob for blob in blobs if len(blob) >= _LARGE_VALUE]
-        if large and self.start([(_MAY_STAGE, ())]) == [[(True,)]]:
+        if large and self.start([(_MAY_STAGE, ())]) == [[(True,)]] and not self.is_pooled:
             self._stage(large)
         size = sum(map(len, blobs)) - sum(map(len, self._staged))
         # At this level each query sees what was committed while the locks were awaited.
@@ -206,13 +235,17 @@ class PostgresConnection:
             idle = milliseconds(_IDLE_IN_WRITE + size / _SLOWEST_UPLOAD)
             before.append(("SET LOCAL idle_in_transaction_session_timeout = ?", [idle]))
         numbers = sorted({crc32(name.encode()) >> 1 for name in locks})
+        if self.deadline == math.inf:
+            before.append(("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0", ()))
         if 0 < len(numbers) <= _MOST_LOCKS:
             names = f"SELECT count(pg_advisory_xact_lock({_NAMES}, n)) FROM unnest(CAST(? AS int[])) n"
             before.append((f"SELECT pg_advisory_xact_lock_shared({_ALL_NAMES})", ()))
             before.append((names, [f"{{{','.join(map(str, numbers))}}}"]))
         else:
             before.append((f"SELECT pg_advisory_xact_lock({_ALL_NAMES})", ()))
-        return self._select(before, queries)
+        results = self._select(before, queries)
+        self._is_writing = True
+        return results
 
     def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
         statements = [statement for write in writes for statement in write.statements()]
@@ -222,10 +255,13 @@ class PostgresConnection:
         if time.monotonic() >= self.deadline:
             raise TimeoutError("The write took longer than store_timeout allows.")
         self._exchange([*statements, ("COMMIT", ())])
-        self._staged = []
+        self._staged, self._is_writing = [], False
+
+    def write(self, write: Write) -> None:
+        self.start([*write.statements()])
 
     def reset(self) -> None:
-        self._staged = []
+        self._staged, self._is_writing = [], False
         if self.session:
             self.session.close()
             self.session = None

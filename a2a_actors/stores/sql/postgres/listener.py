@@ -1,6 +1,7 @@
 """Tells replicas on PostgreSQL what the others have changed, by LISTEN and NOTIFY.
 
-These are hints: the runtime polls as well, so one that is lost while reconnecting only costs time.
+These are hints: the runtime polls as well, so one that is lost while reconnecting only costs time. Behind a
+pooler there are none, because other programs would inherit the session that listens.
 """
 
 from binascii import a2b_base64
@@ -18,7 +19,9 @@ _RECONNECT_PAUSE = 0.25
 
 
 def _listen(db: PostgresConnection) -> PostgresConnection:
-    db.start([(f"LISTEN {CHANNEL}", ())])
+    db.ensure_connected()
+    if not db.is_pooled:
+        db.start([(f"LISTEN {CHANNEL}", ())])
     return db
 
 
@@ -44,6 +47,8 @@ class PostgresListener:
                 try:
                     with trio.fail_after(self._timeout):
                         db = await pool.run(_listen)
+                    if db.is_pooled:
+                        return
                     with trio.move_on_after(_CHECK_INTERVAL):
                         await self._receive(db)
                 except Exception:  # the store's other calls report an outage

@@ -1,61 +1,61 @@
-"""A store in a SQLite file, in WAL mode with full syncs. Processes on one machine may share the file.
+"""The connection to SQLite.
 
 The sqlite3 module gives up the GIL for every row and column, and getting it back from a busy event loop
 costs more than the query does. So a result is fetched as one JSON value, and rows are written many to a
 statement.
+
+Before SQLite 3.51.3, a checkpoint that begins while another connection's commit restarts the WAL can lose
+commits (sqlite.org/wal.html, "The WAL-Reset Bug"). So automatic checkpoints are off, and ours run under the
+write lock.
 """
 
-import os
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
-import trio
 from msgspec import json
 
-from ...limits import HandlerLimits
-from ...protocol.errors import ConfigError
-from .connection import Query, Row, Write
-from .schema import upgrade
-from .store import SqlStore, run_store
+from ..connection import Query, Row, Write
+from .files import FileDisplaced, Files
 
-APPLICATION_ID = int.from_bytes(b"A2Aa")
-
-_OLDEST_SQLITE = (3, 33)
-_OWNER_ONLY = 0o600
-_OPENING_TIMEOUT = 60  # another process may be migrating
-_IDENTITY = Query(
-    "application_id, user_version, (SELECT count(*) FROM sqlite_master)",
-    "pragma_application_id, pragma_user_version",
-)
 _LONGEST_VALUE = 1_000_000_000  # SQLite's default
 _LONGEST_JSON = 4_000_000  # past this, copying and escaping cost more than fetching rows does
 _LARGE_WRITE = 256 * 1024
 _LARGE_VALUE = 4096
 # SQLite's own wait for a lock backs off to 100 ms, which starves a process among busier ones.
 _BUSY_TIMEOUT = 0.003
+# A heartbeat waits inside SQLite all the same, because each retry would have to win the GIL again.
+_LONE_WRITE_BUSY_TIMEOUT_MS = 500
+# Python cannot ask SQLite how long the WAL is, so a connection estimates how many pages it has added.
+_PAGES_PER_CHECKPOINT = 1000
+_PAGES_PER_COMMIT = 8
+_PAGE_SIZE = 4096
+_FREE_BYTES = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
 _SETTINGS = (
     "PRAGMA synchronous = FULL",
     "PRAGMA fullfsync = ON",
     "PRAGMA temp_store = MEMORY",
+    "PRAGMA wal_autocheckpoint = 0",
     "PRAGMA journal_size_limit = 67108864",
 )
 
 
 class SqliteConnection:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, files: Files) -> None:
         self.now = 0
         self.deadline = 0.0
-        self._path = path
+        self._files = files
         self._connection: sqlite3.Connection | None = None
-        self._is_large = False
+        self._checkpointer: sqlite3.Connection | None = None
+        self._is_large = self._writes_alone = False
+        self._pages_to_checkpoint = _PAGES_PER_CHECKPOINT
 
     def _connect(self) -> sqlite3.Connection:
+        self._files.check(at_once=True)
         connection = sqlite3.connect(
-            f"{self._path.as_uri()}?mode=rw",
+            f"{self._files.path.as_uri()}?mode=rw",
             uri=True,
             timeout=_BUSY_TIMEOUT,
             isolation_level=None,
@@ -82,6 +82,7 @@ class SqliteConnection:
                 time.sleep(0.001)  # some conflicts are reported without any wait
 
     def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        self._watching(self._files.check)
         self.now = time.time_ns() // 1000
         if not queries:
             return []
@@ -96,6 +97,7 @@ class SqliteConnection:
         return [*map(json.decode, row[1:])]
 
     def fetch(self, query: Query) -> list[Row]:
+        self._watching(self._files.check)
         return self.execute(query.sql.replace("clock()", str(self.now)), query.parameters)
 
     def _read_row_by_row(self, queries: Sequence[Query]) -> list[list[Row]]:
@@ -108,16 +110,61 @@ class SqliteConnection:
         self, locks: Iterable[str], queries: Sequence[Query], blobs: Sequence[bytes] = ()
     ) -> list[list[Row]]:
         self.execute("BEGIN IMMEDIATE")  # excludes every other writer
-        self._is_large = sum(map(len, blobs)) > _LARGE_WRITE
+        size = sum(map(len, blobs))
+        self._pages_to_checkpoint -= _PAGES_PER_COMMIT + size // _PAGE_SIZE
+        self._is_large = size > _LARGE_WRITE
+        if self._is_large:
+            # A WAL that has taken the last of the disk could never be moved into the main file.
+            self._files.check_room(size, self.execute(_FREE_BYTES)[0][0])
         return self.read(queries)
 
     def commit(self, writes: Iterable[Write], changed: Iterable[str] = ()) -> None:
         for write in _set_large_rows_apart(writes) if self._is_large else writes:
+            self._pages_to_checkpoint -= len(write.rows) // 5
             for sql, parameters in write.statements():
                 self.execute(sql, parameters)
         if time.monotonic() >= self.deadline:
             raise TimeoutError("The write took longer than store_timeout allows.")
         self.execute("COMMIT")
+        self._watching(self._files.check_commit)
+        if self._pages_to_checkpoint <= 0:
+            self._checkpoint()
+
+    def write(self, write: Write) -> None:
+        self._watching(self._files.check)
+        if not self._writes_alone:
+            self.execute(f"PRAGMA busy_timeout = {_LONE_WRITE_BUSY_TIMEOUT_MS}")
+            self._writes_alone = True
+        for sql, parameters in write.statements():
+            self.execute(sql, parameters)
+
+    def _checkpoint(self) -> None:
+        """If this fails, the next commit tries again.
+
+        It takes a second connection, as SQLite allows no checkpoint within a transaction. The mode FULL is no
+        substitute, because it goes on without the write lock if that is busy.
+        """
+        assert self._connection is not None
+        with suppress(sqlite3.Error, OSError):
+            self._checkpointer = self._checkpointer or self._connect()
+            self._connection.execute("BEGIN IMMEDIATE")
+            [(is_busy, pages, moved)] = self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            # Readers can keep the WAL from being moved or restarted. Then it is tried more often.
+            keeps_up = not is_busy and moved == pages < 4 * _PAGES_PER_CHECKPOINT
+            self._pages_to_checkpoint = _PAGES_PER_CHECKPOINT // (1 if keeps_up else 20)
+        self.reset()
+
+    def _watching(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except FileDisplaced:
+            # Empty the WAL. A moved file then has every commit, and one in its place gets none of them.
+            if self._connection and not self._files.is_flushed:
+                self.reset()
+                with suppress(sqlite3.Error):
+                    [(is_busy, _, _)] = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                    self._files.is_flushed = not is_busy
+            raise
 
     def reset(self) -> None:
         while self._connection and self._connection.in_transaction:
@@ -129,11 +176,14 @@ class SqliteConnection:
 
     def interrupt(self) -> None:
         if self._connection:
-            self._connection.interrupt()
+            with suppress(sqlite3.ProgrammingError):  # It has just been closed.
+                self._connection.interrupt()
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+        with suppress(OSError):
+            self._watching(partial(self._files.check, at_once=True))
+        for connection in filter(None, (self._checkpointer, self._connection)):
+            connection.close()
 
 
 def _set_large_rows_apart(writes: Iterable[Write]) -> Iterator[Write]:
@@ -149,66 +199,3 @@ def _set_large_rows_apart(writes: Iterable[Write]) -> Iterator[Write]:
             else:
                 small.append(row)
         yield Write(sql, small)
-
-
-def _path_of(location: str) -> Path:
-    """`location` is what follows `sqlite:`."""
-    name = location.removeprefix("///")
-    if name == location or not name or name == ":memory:" or "?" in name or "\0" in name:
-        raise ConfigError(
-            "A SQLite store is sqlite:///relative/path.db or sqlite:////absolute/path.db, without options. "
-            "For no file at all, use the store 'memory'."
-        )
-    path = Path(os.path.realpath(os.path.expanduser(name)))
-    if not path.parent.is_dir():
-        raise ConfigError(f"The store's folder {str(path.parent)!r} does not exist. Create it first.")
-    if path.exists() and not path.is_file():
-        raise ConfigError(f"The store {str(path)!r} is not a file. Name a file, such as tasks.db.")
-    return path
-
-
-def _upgrade(where: str, identity: Row) -> list[Write]:
-    application_id, version, tables = identity
-    if application_id != APPLICATION_ID and (application_id or version or tables):
-        raise ConfigError(f"{where} is another program's database. Name a new file for the store.")
-    return upgrade(version, where, "PRAGMA user_version = {}")
-
-
-def _migrate(path: Path, where: str) -> None:
-    with suppress(FileExistsError):
-        # Never open a file that exists: closing it would drop the locks of this process's connections.
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, _OWNER_ONLY))
-    with closing(SqliteConnection(path)) as db:
-        db.deadline = time.monotonic() + _OPENING_TIMEOUT
-        is_behind = bool(_upgrade(where, db.read([_IDENTITY])[0][0]))
-        for suffix in ("", "-wal", "-shm"):  # SQLite gives the last two the mode of the first
-            with suppress(FileNotFoundError, PermissionError):
-                os.chmod(f"{path}{suffix}", _OWNER_ONLY)
-        if db.execute("PRAGMA journal_mode = WAL") != [("wal",)]:
-            raise ConfigError(f"{where} cannot be put in WAL mode. Keep it on a local disk.")
-        if is_behind:
-            [[identity]] = db.begin((), [_IDENTITY])  # another process may have come first
-            db.deadline = float("inf")
-            db.commit([*_upgrade(where, identity), Write(f"PRAGMA application_id = {APPLICATION_ID}", [()])])
-
-
-def _prepare(location: str) -> Path:
-    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-        raise ConfigError(f"The store needs SQLite 3.33 or later; this Python has {sqlite3.sqlite_version}.")
-    try:
-        path = _path_of(location)
-        _migrate(path, repr(str(path)))
-    except OSError as error:
-        raise ConfigError(f"The store cannot be opened: {error}.") from error
-    except sqlite3.Error as error:
-        raise ConfigError(f"{str(path)!r} cannot be opened as a store: {error}.") from error
-    return path
-
-
-@asynccontextmanager
-async def open_sqlite(
-    location: str, limits: HandlerLimits, retention: float | None
-) -> AsyncIterator[SqlStore]:
-    path = await trio.to_thread.run_sync(_prepare, location, abandon_on_cancel=True)
-    async with run_store(partial(SqliteConnection, path), limits, retention) as store:
-        yield store
