@@ -3,7 +3,9 @@
 import base64
 import os
 import ssl
+from contextlib import suppress
 from functools import cached_property
+from ipaddress import ip_network
 from math import inf
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -14,7 +16,7 @@ import trio
 from ..protocol.errors import ConfigError
 from .errors import ConnectionFailed, connect_timed_out
 from .headers import Secret, revealed
-from .url import Url
+from .url import Url, ip_of
 
 STREAM_ERRORS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
@@ -35,6 +37,8 @@ def proxy_for(url: Url) -> Proxy | None:
     scheme = scheme if scheme in proxies else "all"
     if scheme not in proxies or request.proxy_bypass_environment(url.host_and_port, proxies):  # type: ignore[attr-defined]
         return None
+    if _is_in_a_range(url.host, proxies.get("no", "")):
+        return None
     try:
         parts = urlsplit(proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}")
         userinfo, _, host = parts.netloc.rpartition("@")
@@ -43,6 +47,16 @@ def proxy_for(url: Url) -> Proxy | None:
         raise ConfigError(f"{scheme.upper()}_PROXY must be an http:// or https:// URL.") from None
     login = Secret(f"Basic {base64.b64encode(unquote(userinfo).encode()).decode()}")
     return Proxy(proxy, (("proxy-authorization", login),) if userinfo else ())
+
+
+def _is_in_a_range(host: str, no_proxy: str) -> bool:
+    """urllib knows no CIDR ranges. As in curl and Go, a name is not resolved to compare it with one."""
+    if (ip := ip_of(host)) is not None:
+        for entry in no_proxy.split(","):
+            with suppress(ValueError):
+                if ip in ip_network(entry.strip(), strict=False):
+                    return True
+    return False
 
 
 class Connector:

@@ -54,6 +54,8 @@ def locate(method: str, path: str) -> Location | None:
     """None if no route has this path. Raises MethodNotAllowed if one has, for other methods."""
     for pattern, methods in _PATTERNS:
         if match := pattern.fullmatch(path):
+            if method == "HEAD" and "GET" in methods and not methods["GET"].streams:
+                method = "GET"
             if method not in methods:
                 raise MethodNotAllowed(f"Use {' or '.join(methods)} here.", allow=", ".join(methods))
             return Location(methods[method], match.groupdict())

@@ -33,13 +33,14 @@ from ..actors.supervisor import logger
 from ..actors.system import ServerLoad, System
 from ..actors.task.refusals import TaskIsBusy
 from ..behaviour.continuation import Continuation
-from ..protocol import requests
+from ..protocol import requests, v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
 from ..protocol.codec import encode
 from ..protocol.conversion import dump_model
 from ..protocol.errors import (
     A2AError,
     BehaviourError,
+    ExtendedCardNotConfigured,
     InvalidParams,
     PermissionDenied,
     TaskNotFound,
@@ -55,6 +56,7 @@ from .push_configs import PushConfigs
 from .request_context import RequestContext
 
 _NO_ENTRIES = 2**31 - 1  # an event number past the end of any log
+_NOT_GRANTED = "This caller is not granted that tenant. Name none, or have the agent's operator grant it."
 _IDEMPOTENCY = AgentExtension(
     uri=IDEMPOTENCY_EXTENSION, description="Sends with the same Idempotency-Key header and caller run once."
 )
@@ -127,9 +129,10 @@ class Service:
         self.supervisor.count("requests", operation.method)
         self._check.id("tenant", request.tenant, required=False)
         self._check.extensions(context.extensions)
-        if context.tenant is not None and request.tenant not in ("", context.tenant):
-            raise PermissionDenied("This caller does not belong to that tenant.")
-        return Scope(context.tenant or request.tenant, context.caller)
+        tenant = request.tenant or context.tenant
+        if context.granted_tenants is not None and tenant not in context.granted_tenants:
+            raise PermissionDenied(_NOT_GRANTED if tenant else "This caller has several tenants. Name one.")
+        return Scope(tenant, context.caller)
 
     # The handlers.
 
@@ -166,7 +169,8 @@ class Service:
 
     async def _get_extended_card(self, _: object, __: Scope, context: RequestContext) -> bytes:
         if self._extended_card is None:
-            raise UnsupportedOperation("The agent has no extended card.")
+            kind = ExtendedCardNotConfigured if context.version == v03.VERSION else UnsupportedOperation
+            raise kind("The agent has no extended card.")
         if context.is_stranger:
             raise PermissionDenied("The extended card is for authenticated callers.")
         return encode(self._extended_card)
@@ -186,6 +190,9 @@ class Service:
         """Hand a message to its task. Returns a Subscriber for `Want.STREAM`, and otherwise a TaskLog."""
         self._check.send(request)
         message, configuration = request.message, request.configuration
+        if context.is_stranger:
+            validation.unguessable("contextId", "" if message.task_id else message.context_id)
+            validation.unguessable("Idempotency-Key", context.idempotency_key)
         push = configuration.task_push_notification_config
         continuation = Continuation(
             metadata=request.metadata or None,

@@ -6,6 +6,7 @@ from ..limits import HandlerLimits
 from ..protocol.card import AgentCard
 from ..protocol.codec import encode
 from ..protocol.errors import ContentTypeNotSupported, ExtensionSupportRequired, InvalidParams, LimitExceeded
+from ..protocol.ids import is_guessable
 from ..protocol.requests import SendMessageRequest
 from ..protocol.types import JsonObject, Part, Role
 
@@ -71,6 +72,14 @@ class Validator:
             raise ContentTypeNotSupported(
                 f"message.parts[{index}] is {media_type[:100]!r}, not {' or '.join(self._input_modes)}."
             )
+
+
+def unguessable(name: str, value: str) -> None:
+    """Strangers share a scope, so two that chose one id would share what it names (A2A section 3.4.1)."""
+    if value and is_guessable(value):
+        raise InvalidParams(
+            f"Another anonymous caller could choose this {name} too. Send a random UUID, or leave it out."
+        )
 
 
 def history_length(field: str, value: int | None) -> None:

@@ -40,15 +40,16 @@ class Cards:
         # Some algorithms sign differently each time, so without a cache the ETag would keep changing.
         self.finished = lru_cache(maxsize=32)(self._finish)
 
-    def _finish(self, bare_card: bytes, url: str, version: str) -> bytes:
+    def _finish(self, bare_card: bytes, url: str, version: str, with_grpc: bool = True) -> bytes:
         """The card of an agent at `url`. Unless its reader asked for 1.0, it has the fields of 0.3 too."""
-        socket_url = f"ws{url.removeprefix('http')}{websocket.PATH}"
+        # With ws:// it would be of another origin than the card, and Google's ADK refuses such a card whole.
+        socket_url = url + websocket.PATH
         grpc_address = host_and_port(self.grpc_host or urlsplit(url).hostname or "", self.grpc_port)
         interfaces = [
             (f"{url}/", "JSONRPC", PROTOCOL_VERSION),
             (url, rest.BINDING, PROTOCOL_VERSION),
             *([(socket_url, websocket.BINDING, PROTOCOL_VERSION)] if self.has_websocket else []),
-            *([(grpc_address, grpc.BINDING, PROTOCOL_VERSION)] if self.grpc_port else []),
+            *([(grpc_address, grpc.BINDING, PROTOCOL_VERSION)] if self.grpc_port and with_grpc else []),
             *([(f"{url}/", "JSONRPC", v03.VERSION)] if self.speaks_0_3 else []),
         ]
         card = structs.replace(
@@ -66,9 +67,11 @@ class Cards:
             card = self._signer.sign(card)
         return codec.encode(card_for_both(card) if self.speaks_0_3 and version != PROTOCOL_VERSION else card)
 
-    def respond(self, head: RequestHead, url: str, version: str, extra_headers: Headers) -> Response:
+    def respond(
+        self, head: RequestHead, url: str, version: str, extra_headers: Headers, *, with_grpc: bool
+    ) -> Response:
         body = self.finished(
-            self._public, url, PROTOCOL_VERSION if version == PROTOCOL_VERSION else v03.VERSION
+            self._public, url, PROTOCOL_VERSION if version == PROTOCOL_VERSION else v03.VERSION, with_grpc
         )
         tag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
         headers = (

@@ -6,6 +6,8 @@ from functools import partial
 from math import inf
 from typing import Protocol
 
+from msgspec import structs
+
 from ..protocol import rest, websocket
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import A2AError, ConfigError, MethodNotAllowed, MethodNotFound
@@ -15,6 +17,7 @@ from .bindings.endpoint import Mount, encode_status, error_headers, version_of
 from .bindings.rest import RestEndpoint
 from .bindings.websocket import WebSocketEndpoint
 from .card import Cards
+from .compression import ACCEPT_ENCODING, coding_of, decompress, unknown_coding
 from .console.inspector import inspector_pages
 from .console.metrics import metrics_pages
 from .load import Load
@@ -26,6 +29,8 @@ from .security.origins import ClientInfo, OriginPolicy, preflight_headers
 
 _PREFIX = re.compile(r"(/(?!\.)[\w.~-]+)*", re.ASCII)
 _CARD_PATH_0_3 = "/.well-known/agent.json"
+# Google's ADK refuses a card that names any other origin, as that of gRPC is. This one leaves gRPC out.
+_HTTP_CARD_PATH = "/.well-known/agent-card-http.json"
 # Anyone may ask for readiness, so the stores are asked no more often than this.
 _READINESS_MAX_AGE = 1
 
@@ -58,7 +63,7 @@ class Site:
             raise ConfigError("Two agents have the same path prefix.")
         self._longest_first = sorted(self.mounts, key=lambda mount: -len(mount.prefix))
         self._is_signed = options.get("card_signer") is not None
-        self._probes = {"/healthz": self._health, "/readyz": self._readiness}
+        self._probes = {"/healthz": self._health, "/readyz": self._readiness, "/ping": self._ping}
         self._why_not_ready, self._readiness_checked = "", -inf
         self._pages = {
             **metrics_pages(options, policy, self._access),
@@ -100,7 +105,10 @@ class Site:
                 raise MethodNotFound(f"No agent is here. Try {prefixes}.")
             if self._is_signed:  # Otherwise anyone could have a card signed that names a host of their own.
                 client = client._replace(base_url=self.policy.fixed_url(head, self.own_url))
-            return self._route_to_agent(mount, path, head, client, cache)
+            route = self._route_to_agent(mount, path, head, client, cache)
+            if "content-encoding" in head.headers and (coding := coding_of(head.headers["content-encoding"])):
+                return _Compressed(route, coding, self.load.limits.max_request_size)
+            return route
         except A2AError as error:
             is_json_rpc = mount and path in ("", "/") and head.method == "POST" and error.codes.http == 403
             return _Page(self, (jsonrpc.error_response if is_json_rpc else self.refuse)(error, headers))
@@ -124,11 +132,14 @@ class Site:
                 return jsonrpc.JsonRpcEndpoint(mount, head, client, cache)
             hint = f"This is an A2A agent. POST JSON-RPC here; its card is at {mount.prefix}{CARD_PATH}."
             raise MethodNotAllowed(hint, allow="POST")
-        if path == CARD_PATH or (path == _CARD_PATH_0_3 and mount.cards.speaks_0_3):
+        if path in (CARD_PATH, _HTTP_CARD_PATH) or (path == _CARD_PATH_0_3 and mount.cards.speaks_0_3):
             if head.method not in ("GET", "HEAD"):
                 raise MethodNotAllowed("The card can only be read.", allow="GET, HEAD")
             url, headers = client.base_url + mount.prefix, self.policy.card_vary + client.cors_headers
-            return _Page(self, mount.cards.respond(head, url, version_of(head), headers))
+            card = mount.cards.respond(
+                head, url, version_of(head), headers, with_grpc=path != _HTTP_CARD_PATH
+            )
+            return _Page(self, card)
         if path == websocket.PATH:
             return WebSocketEndpoint(mount, head, client, cache)
         if location := rest.locate(head.method, path):
@@ -138,16 +149,52 @@ class Site:
     async def _health(self) -> Response:
         return text_response(200, "ok", NO_STORE)
 
+    async def _ping(self) -> Response:
+        """Bedrock AgentCore's health check. It stops an idle session unless that says that it is busy."""
+        is_busy = any(mount.service.supervisor.turns for mount in self.mounts)
+        return Response(
+            200, JSON + NO_STORE, b'{"status":"%b"}' % (b"HealthyBusy" if is_busy else b"Healthy")
+        )
+
     async def _readiness(self) -> Response:
+        reason = await self.why_not_ready()
+        return text_response(503 if reason else 200, reason or "ready", NO_STORE)
+
+    async def why_not_ready(self) -> str:
+        """Empty if every agent can take work."""
         if (now := self.load.supervisor.now()) - self._readiness_checked >= _READINESS_MAX_AGE:
             self._readiness_checked = now
             reasons = [await mount.service.why_not_ready() for mount in self.mounts]
             self._why_not_ready = next(filter(None, reasons), "")
         if any(mount.service.supervisor.stopping for mount in self.mounts):
-            return text_response(503, "stopping", NO_STORE)
-        if self._why_not_ready:
-            return text_response(503, self._why_not_ready, NO_STORE)
-        return text_response(200, "ready", NO_STORE)
+            return "stopping"
+        return self._why_not_ready
+
+
+class _Compressed:
+    """A route whose body is in a content coding. Only the body of an admitted caller is decompressed."""
+
+    def __init__(self, route: Route, coding: str, max_request_size: int) -> None:
+        self._route, self._coding, self._max_size = route, coding, max_request_size
+
+    async def precheck(self) -> Response | None:
+        if (response := await self._route.precheck()) is None and (error := unknown_coding(self._coding)):
+            # This is HTTP's own refusal, so it has its status on JSON-RPC too (RFC 9110, section 12.5.3).
+            response = self.refuse(error)
+            return structs.replace(response, status=415, headers=response.headers + ACCEPT_ENCODING)
+        return response
+
+    async def respond(self, body: bytes) -> Response | EventResponse | WebSocketEndpoint:
+        if (response := await self.precheck()) is not None:
+            return response
+        try:
+            body = decompress(body, self._coding, self._max_size)
+        except A2AError as error:
+            return self.refuse(error)
+        return await self._route.respond(body)
+
+    def refuse(self, error: A2AError) -> Response:
+        return self._route.refuse(error)
 
 
 class _Page:

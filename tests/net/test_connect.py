@@ -115,3 +115,13 @@ async def test_a_proxy_from_the_environment(virtual_network, scheme, contexts, m
             assert (await remote.get("t")).id == "t"
     assert seen[1].target == (agent if scheme == "http" else "agent.invalid:443")
     assert seen[1].headers["proxy-authorization"] == "Basic bWU6cEBzcw=="
+
+
+@pytest.mark.parametrize(
+    ("host", "is_direct"),
+    [("192.0.2.7", True), ("[2001:db8::1]", True), ("a.test", True), ("192.0.3.7", False), ("b.test", False)],
+)
+def test_no_proxy_takes_ranges(monkeypatch, host, is_direct):
+    monkeypatch.setenv("https_proxy", "http://proxy.test:3128")
+    monkeypatch.setenv("no_proxy", "a.test, 192.0.2.1/24,2001:db8::/32,bad/99")
+    assert (proxy_for(Url.parse(f"https://{host}/")) is None) == is_direct

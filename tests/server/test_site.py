@@ -148,7 +148,7 @@ async def test_the_card_names_the_public_url(options, base):
         assert urls(await get(url, CARD, FORWARDED)) == [
             f"http{base}/",
             f"http{base}",
-            f"ws{base}/ws",
+            f"http{base}/ws",
             f"http{base}/",
         ]
 
@@ -240,3 +240,14 @@ async def test_health_and_readiness(autojump_clock, monkeypatch):
             assert await statuses() == [200, 503]
         assert await statuses() == [200, 200]
     assert await statuses() == [200, 503]
+
+
+async def test_a_card_names_only_its_own_origin():
+    """Google's ADK refuses any other card. Stock clients find gRPC only among the interfaces."""
+    origin = "http://127.0.0.1"
+    async with served() as (_, url):
+        assert all(each.startswith(origin) for each in urls(await get(url, CARD)))
+    async with served(serve_options={"grpc_port": 0}) as (_, url):
+        everything = urls(await get(url, CARD))
+        on_http = urls(await get(url, "/.well-known/agent-card-http.json"))
+        assert on_http == [each for each in everything if each.startswith(origin)] != everything

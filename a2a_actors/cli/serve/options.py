@@ -21,7 +21,7 @@ from .files import read_tokens
 _NEEDS = (
     ("jwks_url", "jwt_issuer"),
     ("jwks_url", "jwt_audience"),
-    *((f"jwt_{name}", "jwks_url") for name in ("issuer", "audience", "caller_claim", "tenant_claim")),
+    *((f"jwt_{name}", "jwks_url") for name in ("issuer", "audience", "caller_claim", "tenant_claim", "type")),
     ("tls_key", "tls_cert"),
     ("tls_client_ca", "tls_cert"),
     ("card_key", "card_key_id"),
@@ -93,7 +93,9 @@ OPTIONS = (
         Option(["--jwt-issuer"], help="The `iss` that a JWT must have."),
         Option(["--jwt-audience"], help="The `aud` that a JWT must have."),
         Option(["--jwt-caller-claim"], metavar="CLAIM", help="Names the caller. Default: sub."),
-        Option(["--jwt-tenant-claim"], metavar="CLAIM", help="Names the tenant that the caller is held to."),
+        Option(["--jwt-tenant-claim"], metavar="CLAIM", help="Names the caller's tenant, or lists them."),
+        Option(["--jwt-type"], metavar="TYP", help="The `typ` that a JWT must have, such as at+jwt."),
+        Option(["--any-tenant"], is_flag=True, help="Let a caller that is held to no tenant name any."),
         Option(["--public"], is_flag=True, help="Serve anonymous callers beyond loopback."),
         Option(["--rate-limit"], type=float, metavar="N", help="Calls a second for each caller."),
         Option(["--rate-burst"], type=int, metavar="N", help="Calls at once. Default: a second's worth."),
@@ -165,6 +167,7 @@ def _authenticator(own: dict[str, Any]) -> Authenticator | None:
             audience=own["jwt_audience"],
             caller_claim=own["jwt_caller_claim"] or "sub",
             tenant_claim=own["jwt_tenant_claim"] or "",
+            token_type=own["jwt_type"] or "",
         )
     if own["tokens"]:
         return read_tokens(own["tokens"])

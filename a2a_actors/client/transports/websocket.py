@@ -187,7 +187,8 @@ class WebSocketTransport(Transport):
 
     @staticmethod
     def parse_url(url: str, card: Url) -> Url:
-        return Url.parse(url, ("ws", "wss"))
+        """A card may give the URL of the handshake, which is HTTP."""
+        return Url.parse(f"ws{url[4:]}" if url.lower().startswith("http") else url, ("ws", "wss"))
 
     @classmethod
     @asynccontextmanager

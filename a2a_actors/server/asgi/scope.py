@@ -24,8 +24,11 @@ def head_of(scope: Scope) -> AsgiHead:
     # Only the raw path tells a slash in an id from one between segments.
     raw_path = scope.get("raw_path")
     path = raw_path.partition(b"?")[0].decode("latin-1") if raw_path else quote(scope["path"], "/:")
-    if f"{scope['path']}/".startswith(f"{root}/"):
-        path = "/" + "/".join(path.split("/")[root.count("/") + 1 :])
+    # FastAPI(root_path=...) puts a proxy's prefix in the root. The path has only the mount's.
+    for prefix in (root, root.removeprefix(scope.get("app_root_path", "").rstrip("/"))):
+        if f"{scope['path']}/".startswith(f"{prefix}/"):
+            path = "/" + "/".join(path.split("/")[prefix.count("/") + 1 :])
+            break
     headers = decoded_headers(scope["headers"])
     if scope.get("type") == "websocket":  # A handshake over HTTP/2 has no such header.
         headers["upgrade"] = "websocket"

@@ -66,9 +66,13 @@ class Endpoint:
                 self.headers += ((name, active),)
 
     def _call_by(self, identity: Identity) -> RequestContext:
-        is_stranger = self.mount.access.is_stranger(identity)
+        access = self.mount.access
         return structs.replace(
-            self._parameters, caller=identity.caller, tenant=identity.tenant, is_stranger=is_stranger
+            self._parameters,
+            caller=identity.caller,
+            tenant=identity.tenant or "",
+            granted_tenants=access.granted_tenants(identity),
+            is_stranger=access.is_stranger(identity),
         )
 
     async def admit(self) -> RequestContext:

@@ -17,7 +17,7 @@ from ...actors.subscriber import Batch, Subscriber
 from ...portal import Portal
 from ...protocol import codec
 from ...protocol.errors import A2AError, InvalidRequest, LimitExceeded, Unavailable
-from ...protocol.grpc import FIRST_EVENT_ID, STATUS_DETAILS
+from ...protocol.grpc import FIRST_EVENT_ID, SERVICE, STATUS_DETAILS
 from ...protocol.grpc import codec as protobuf
 from ...protocol.requests import Operation
 from ...protocol.types import Event
@@ -37,6 +37,9 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 # Converting more than this may take long enough to hold up other calls.
 _LARGE = 256 * 1024
 _DEEPEST = protobuf.MAX_STRUCT_DEPTH + 10  # no request that can be read nests this deep
+# The messages of grpc.health.v1 have one field each: the service's name, and its status.
+_HEALTH_REQUESTS = (b"", b"\x0a\x00", b"\x0a%c%b" % (len(SERVICE), SERVICE.encode()))
+_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"
 _NAME_KINDS = (("peer_dns", "DNS"), ("peer_uri", "URI"), ("peer_email", "email"), ("peer_ip", "IP Address"))
 
 
@@ -61,6 +64,20 @@ class Handlers:
             )(partial(self._handle, operation))
             for operation in Operation
         }
+
+    def health(self) -> Any:
+        """`Check` of grpc.health.v1. `Watch` is left out, since it would let anyone hold a stream open."""
+        check: Any = grpc.stream_unary_rpc_method_handler(self._check_health)
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": check})
+
+    async def _check_health(self, _requests: object, context: _Context) -> bytes:
+        try:
+            request = await self._uploads.bounded(context.read())
+            if request not in _HEALTH_REQUESTS:
+                await context.abort(grpc.StatusCode.NOT_FOUND, f"Ask about {SERVICE}, or name no service.")
+            return _NOT_SERVING if await ask(self._portal, self._load, self._site.why_not_ready) else _SERVING
+        except A2AError:
+            return _NOT_SERVING
 
     def _endpoint(self, context: _Context) -> Endpoint:
         metadata, peer, policy = context.invocation_metadata() or (), context.peer(), self._site.policy

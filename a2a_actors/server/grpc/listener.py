@@ -100,6 +100,7 @@ class _Server:
             options=self._options, maximum_concurrent_rpcs=self._most_calls
         )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers.by_method())])
+        server.add_generic_rpc_handlers([handlers.health()])
         try:
             port = (
                 server.add_secure_port(target, self._tls) if self._tls else server.add_insecure_port(target)

@@ -2,6 +2,9 @@
 
 An event stream does not use the connection's trio task. Its subscriber writes to the socket as each event is
 published. Meanwhile the task waits for the next request, which is also how it sees the peer leave.
+
+The end of a peer's bytes does not show that it has left: it may have half-closed and still be reading
+(RFC 9112, section 9.6). So it is sent something harmless, to which a peer that has left answers with a reset.
 """
 
 from contextlib import suppress
@@ -25,6 +28,8 @@ from .transport import Transport
 
 # How often a connection whose request is still being worked on checks that its peer is there.
 _PEER_CHECK_INTERVAL = 1
+# How long after a probe its reset is first looked for.
+_FIRST_RESET_CHECK = 0.01
 # How long the body of a refused request is read and discarded.
 _LINGER = 5
 # A late event loop may ring the timer just before it reads bytes that came in time. This lets them be read.
@@ -51,6 +56,7 @@ class Connection:
         self._timer = self._supervisor.timer(self, None, "connection")
         self._awaiting = _Awaiting.REQUEST
         self._closes = self._is_in_flight = self._is_overdue = False
+        self._is_probed = self._takes_interim = False
         self._stream: EventResponse | None = None
         self._stream_done: Promise[None] | None = None
         self._is_chunked = self._stream_has_ended = False
@@ -71,6 +77,7 @@ class Connection:
                     self._parser.feed(data)
                     del data  # Otherwise it stays in memory for as long as a stream is open.
                     await self._serve_buffered()
+                await self._finish_stream()
         except OSError:
             pass
         finally:
@@ -107,6 +114,17 @@ class Connection:
                 return
             await trio.lowlevel.checkpoint()
 
+    async def _finish_stream(self) -> None:
+        """After the peer's last byte, wait until an open stream has ended or the peer proves to be gone."""
+        if self._awaiting is _Awaiting.EVENTS:
+            self._send(HEARTBEAT)
+        pause = _FIRST_RESET_CHECK
+        while self._stream is not None and not self._transport.is_broken():
+            self._stream_done = Promise()
+            with trio.move_on_after(pause):
+                await self._stream_done.wait()
+            pause = min(2 * pause, _PEER_CHECK_INTERVAL)
+
     def _take_route(self, head: RequestHead) -> Route:
         route, self._route = self._route, None
         return route or self._site.route(head, self._identities)
@@ -129,7 +147,7 @@ class Connection:
             self._await(_Awaiting.REST_OF_REQUEST, self._limits.read_timeout)
 
     async def _answer(self, head: RequestHead, body: bytes) -> None:
-        self._is_in_flight = True
+        self._is_in_flight, self._takes_interim = True, not head.is_http_1_0
         self._load.requests_in_flight += 1
         self._await(_Awaiting.ANSWER, _PEER_CHECK_INTERVAL)
         route = None
@@ -205,10 +223,7 @@ class Connection:
         if awaiting is _Awaiting.EVENTS:
             self._send(HEARTBEAT)
         elif awaiting is _Awaiting.ANSWER:
-            if self._transport.has_hung_up():
-                self._scope.cancel()
-            else:
-                self._timer.set(_PEER_CHECK_INTERVAL)
+            self._check_peer()
         elif not self._is_overdue:
             self._is_overdue = True
             self._timer.set(_LATE_READ_GRACE)
@@ -218,6 +233,23 @@ class Connection:
                     late = stalled_request(self._limits.read_timeout)
                     self._transport.write(response_bytes(late, closes=True))
             self._scope.cancel()
+
+    def _check_peer(self) -> None:
+        transport = self._transport
+        self._timer.set(_PEER_CHECK_INTERVAL)
+        if not transport.has_sent_all():
+            return
+        if transport.is_broken():
+            self._scope.cancel()
+        elif not self._is_probed:
+            self._is_probed = True
+            transport.keep_alive(self._limits.heartbeat_interval)
+            self._timer.set(_FIRST_RESET_CHECK)
+            try:
+                if self._takes_interim:  # Any client of HTTP/1.1 must skip it (RFC 9110, section 15.2).
+                    transport.write(CONTINUE)
+            except OSError:
+                self._scope.cancel()
 
     # The connection as the sink of a subscriber.
 

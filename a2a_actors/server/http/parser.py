@@ -82,7 +82,9 @@ class RequestParser:
             return False
         headers = decoded_headers(request.headers.raw_items())
         length = headers.pop("content-length", None)
-        path, query = _split_target(request.target.decode("latin-1"))
+        authority, path, query = _split_target(request.target.decode("latin-1"))
+        if authority:  # It overrides the header (RFC 9112, section 3.2.2).
+            headers["host"] = authority
         method, is_old, over = request.method.decode(), request.http_version < b"1.1", self._transport
         self.head = RequestHead(
             method, path, query, headers, over.scheme, over.peer, is_old, over.certificate
@@ -123,12 +125,12 @@ class RequestParser:
         return connection.next_event()
 
 
-def _split_target(target: str) -> tuple[str, str]:
+def _split_target(target: str) -> tuple[str, str, str]:
     if target.startswith("/"):
         path, _, query = target.partition("?")
-        return path, query
+        return "", path, query
     try:
         parts = urlsplit(target)
     except ValueError:
         raise MalformedHttp("The request's target is not a URL.") from None
-    return parts.path or "/", parts.query
+    return parts.netloc, parts.path or "/", parts.query

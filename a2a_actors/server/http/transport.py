@@ -3,6 +3,8 @@
 import socket
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from math import ceil
 from typing import Any
 
 import trio
@@ -85,7 +87,7 @@ class Transport:
     async def wait_writable(self) -> None:
         await trio.lowlevel.wait_writable(self._socket)
 
-    def has_hung_up(self) -> bool:
+    def has_sent_all(self) -> bool:
         """Other bytes, such as TLS close_notify, may come before the end. They are kept for `receive`."""
         try:
             while len(self._read_ahead) < READ_SIZE:
@@ -97,6 +99,21 @@ class Transport:
         except OSError:
             return True
         return False
+
+    def keep_alive(self, seconds: float) -> None:
+        """Have the kernel probe a quiet peer, so that `is_broken` comes true some time after it has gone."""
+        with suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, ceil(min(seconds, 3600)))
+
+    def is_broken(self) -> bool:
+        """Whether the peer has reset the connection, as one that has closed does when it is sent a byte."""
+        try:
+            self._socket.getpeername()
+        except OSError:
+            return True
+        return self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
 
     async def linger(self) -> None:
         """Discard input until the peer closes. Closing on unread bytes resets, which can lose our reply."""

@@ -68,11 +68,18 @@ class AccessControl:
         self._supervisor, self._authenticator = supervisor, authenticator
         self._rate_limit = None if rate is None else RateLimit(rate, options.get("rate_burst"))
         self._has_strangers = is_exposed or authenticator is not None
+        self._opens_tenants = options.get("any_tenant") or not self._has_strangers
         self.schemes = dict(authenticator.security_schemes if authenticator else {})
         self.challenge = _challenge(self.schemes)
 
     def is_stranger(self, identity: Identity) -> bool:
         return self._has_strangers and not identity.caller
+
+    def granted_tenants(self, identity: Identity) -> tuple[str, ...] | None:
+        """None for any. `any_tenant` does not widen what an authenticator has decided."""
+        if self._opens_tenants and identity.tenant is None and not identity.tenants:
+            return None
+        return identity.granted_tenants
 
     def admit_nowait(self, credentials: Credentials, cache: IdentityCache) -> Identity | None:
         """None unless there is nothing to check or to count. Any thread may call it."""

@@ -1,13 +1,15 @@
 """Callers who bring a JSON Web Token, signed by a key that its issuer publishes as a JWKS."""
 
 import time
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from math import inf
 from typing import TYPE_CHECKING, Any, final
 
 import msgspec
 import trio
+from msgspec import structs
 
 from ...actors.supervisor import logger
 from ...extras import require_extra
@@ -17,7 +19,7 @@ from ...net.url import Url
 from ...protocol.card import HTTPAuthSecurityScheme, SecurityScheme
 from ...protocol.errors import A2AError, ConfigError, LimitExceeded, Unauthenticated, Unavailable
 from ...signatures import ALGORITHMS
-from .identity import Credentials, Identity
+from .identity import Credentials, Identity, TenantGrants, identity_in, token_digest
 
 if TYPE_CHECKING:
     from jwt import PyJWK
@@ -30,6 +32,8 @@ _KEYS_USABLE_FOR = 3600
 _PAUSE_BETWEEN_FETCHES = 10
 _FETCH_TIMEOUT = 5
 _LARGEST_JWKS = 1024 * 1024
+_MOST_VERIFIED = 10_000
+_RSA_ALGORITHMS = tuple(name for name in ALGORITHMS if name.startswith(("RS", "PS")))
 
 
 class _KeySet(msgspec.Struct):
@@ -38,17 +42,35 @@ class _KeySet(msgspec.Struct):
 
 @final
 class JwtAuthenticator:
-    """Takes tokens of one issuer for one audience. With `tenant_claim`, each must name its tenant."""
+    """Takes tokens of one issuer for one audience.
+
+    With `tenant_claim`, each must name its tenant or a list of them. Otherwise `tenants` has the callers that
+    are granted each tenant, and under "*" those that may name any. `token_type` is a `typ` to require.
+    """
 
     def __init__(
-        self, jwks_url: str, *, issuer: str, audience: str, caller_claim: str = "sub", tenant_claim: str = ""
+        self,
+        jwks_url: str,
+        *,
+        issuer: str,
+        audience: str,
+        caller_claim: str = "sub",
+        tenant_claim: str = "",
+        tenants: Mapping[str, Sequence[str]] | None = None,
+        token_type: str = "",
     ) -> None:
         require_extra("jwt", "JwtAuthenticator")
         if not (issuer and audience):
             raise ConfigError("JWT needs an issuer and an audience, or tokens for other services would pass.")
+        if tenant_claim and tenants:
+            raise ConfigError("Grant tenants by tenant_claim or by tenants, not both.")
         self._keys = _KeyCache(_checked_url(jwks_url))
-        self._issuer, self._audience = issuer, audience
+        self._issuer, self._audience, self._type = issuer, audience, _media_type(token_type)
         self._caller_claim, self._tenant_claim = caller_claim, tenant_claim
+        self._grants = TenantGrants(tenants)
+        # Each token's identity and expiry, oldest first. The cache is here, and not in access control,
+        # because another authenticator's answer may depend on more than the token.
+        self._verified: OrderedDict[bytes, tuple[Identity, float]] = OrderedDict()
 
     @property
     def security_schemes(self) -> Mapping[str, SecurityScheme]:
@@ -56,37 +78,61 @@ class JwtAuthenticator:
         return {"bearer": SecurityScheme(http_auth_security_scheme=scheme)}
 
     async def authenticate(self, credentials: Credentials) -> Identity:
-        import jwt
-
         token = credentials.bearer_token
         if not token:
             raise Unauthenticated("Send a JWT, as Authorization: Bearer TOKEN.")
+        digest, now = token_digest(token), trio.current_time()
+        if (known := self._verified.get(digest)) and now < known[1]:
+            return structs.replace(known[0], valid_for=known[1] - now)
+        self._verified.pop(digest, None)
+        identity = self._identity_in(await self._verify(token))
+        self._verified[digest] = identity, now + identity.valid_for
+        if len(self._verified) > _MOST_VERIFIED:
+            self._verified.popitem(last=False)
+        return identity
+
+    async def _verify(self, token: str) -> dict[str, Any]:
+        import jwt
+
         try:
             header = jwt.get_unverified_header(token)
-            key = await self._keys.find(header.get("kid"))
-            claims = jwt.decode(
-                token,
-                key,
-                ALGORITHMS,
-                {"require": ["exp"], "enforce_minimum_key_length": True},
-                audience=self._audience,
-                issuer=self._issuer,
-                leeway=_CLOCK_SKEW,
-            )
+            if self._type and _media_type(str(header.get("typ"))) != self._type:
+                raise Unauthenticated(f"The token's typ must be {self._type}.")
+            for key in await self._keys.find(header.get("kid")):
+                if key.algorithm_name == header.get("alg"):
+                    with suppress(jwt.InvalidSignatureError, jwt.InvalidKeyError):
+                        return jwt.decode(
+                            token,
+                            key,
+                            ALGORITHMS,
+                            {"require": ["exp"], "enforce_minimum_key_length": True},
+                            audience=self._audience,
+                            issuer=[self._issuer],  # PyJWT 2.10.0 takes any part of a bare string.
+                            leeway=_CLOCK_SKEW,
+                        )
         except (jwt.PyJWTError, RecursionError) as error:
             raise Unauthenticated(f"The token is not valid: {str(error)[:100]}") from None
-        return Identity(
-            _claim(claims, self._caller_claim),
-            _claim(claims, self._tenant_claim) if self._tenant_claim else None,
-            min(float(claims["exp"]) - time.time(), _KEYS_FRESH_FOR),
-        )
+        raise Unauthenticated("The token is not valid: no usable key of its issuer verifies its signature.")
+
+    def _identity_in(self, claims: Mapping[str, Any]) -> Identity:
+        caller = _name(claims.get(self._caller_claim), self._caller_claim)
+        valid_for = min(float(claims["exp"]) - time.time(), _KEYS_FRESH_FOR)
+        if not self._tenant_claim:
+            return self._grants.identity_of(caller, valid_for)
+        claimed = claims.get(self._tenant_claim)
+        tenants = claimed if claimed and isinstance(claimed, list) else [claimed]
+        return identity_in(caller, [_name(each, self._tenant_claim) for each in tenants], valid_for)
 
 
-def _claim(claims: Mapping[str, Any], name: str) -> str:
-    value = claims.get(name)
+def _name(value: object, claim: str) -> str:
     if not (value and isinstance(value, str) and value.isprintable()):
-        raise Unauthenticated(f"The token needs the claim {name!r}, as a string.")
+        raise Unauthenticated(f"The token needs the claim {claim!r}, as a string.")
     return value
+
+
+def _media_type(typ: str) -> str:
+    """In its short form (RFC 7515, section 4.1.9)."""
+    return typ.lower().removeprefix("application/")
 
 
 def _checked_url(text: str) -> Url:
@@ -103,11 +149,11 @@ class _KeyCache:
     def __init__(self, url: Url) -> None:
         self._url = url
         self._connector = Connector()
-        self._by_id: Mapping[str | None, PyJWK] = {}
+        self._by_id: Mapping[str | None, list[PyJWK]] = {}
         self._fetched = self._tried = -inf
         self._fetching: trio.Event | None = None
 
-    async def find(self, key_id: str | None) -> "PyJWK":
+    async def find(self, key_id: str | None) -> "list[PyJWK]":
         now = trio.current_time()
         is_known = key_id in self._by_id and now - self._fetched < _KEYS_USABLE_FOR
         if self._fetching is not None:
@@ -148,17 +194,21 @@ class _KeyCache:
         return body
 
 
-def _signing_keys(document: bytes) -> "dict[str | None, PyJWK]":
+def _signing_keys(document: bytes) -> "dict[str | None, list[PyJWK]]":
+    """By id, which several may share (RFC 7517, section 4.5). A token that names none may be of any."""
     import jwt
 
-    found: dict[str | None, PyJWK] = {}
+    found: dict[str | None, list[PyJWK]] = {}
     for fields in msgspec.json.decode(document, type=_KeySet).keys:
-        # A set may hold kinds of key that we cannot use.
-        with suppress(jwt.PyJWTError, TypeError, ValueError):
-            key = jwt.PyJWK(fields)
-            if key.algorithm_name in ALGORITHMS and key.public_key_use in ("sig", None):
-                found[key.key_id] = key
+        # A curve implies its algorithm, but an RSA key that names none may be used with each.
+        is_open = fields.get("kty") == "RSA" and not fields.get("alg")
+        for algorithm in _RSA_ALGORITHMS if is_open else [None]:
+            # A set may hold kinds of key that we cannot use.
+            with suppress(jwt.PyJWTError, TypeError, ValueError):
+                key = jwt.PyJWK(fields, algorithm)
+                if key.algorithm_name in ALGORITHMS and key.public_key_use in ("sig", None):
+                    for key_id in {key.key_id, None}:
+                        found.setdefault(key_id, []).append(key)
     if not found:
         raise ValueError("it holds no public signing key")
-    # A token need not name the only key.
-    return found | {None: next(iter(found.values()))} if len(found) == 1 else found
+    return found

@@ -13,6 +13,7 @@ MAX_WEBSOCKET_CALLS = 1000
 class SiteOptions(TypedDict, total=False):
     authenticator: Authenticator | None
     public: bool  # anonymous callers from beyond this machine are wanted
+    any_tenant: bool  # a caller that its authenticator holds to no tenant may name any
     public_url: str | None
     allowed_hosts: Sequence[str]
     cors_origins: Sequence[str]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import trio
+from fastapi import FastAPI
 from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient, WebSocketDenialResponse
@@ -17,10 +18,10 @@ from a2a_actors.server.asgi.scope import AsgiOriginPolicy, head_of
 from bench.probe import agent as probe
 from tests import support
 from tests.server.drivers import JsonRpc, open_socket
-from tests.server.helpers import CARD, TOKENS, left_nothing, load_of, refused, send, state
+from tests.server.helpers import CARD, TOKENS, left_nothing, load_of, refused, send, state, text, whoami
 from tests.server.mounting import PREFIX, serve_mounted
 from tests.server.raw import dial, echo, fetch, get, message, request, rpc
-from tests.support import HEADERS, ROOT, eventually, served
+from tests.support import HEADERS, ROOT, agent_of, eventually, served
 
 LOCAL = "http://localhost"
 ALONE = """
@@ -55,7 +56,7 @@ def test_the_example():
         assert interfaces(card) == [
             ("JSONRPC", f"{LOCAL}/agent/"),
             ("HTTP+JSON", f"{LOCAL}/agent"),
-            ("websocket:v1", "ws://localhost/agent/ws"),
+            ("websocket:v1", f"{LOCAL}/agent/ws"),
             ("JSONRPC", f"{LOCAL}/agent/"),
         ]
         answer = client.post(card["url"], content=rpc("SendMessage", message("hi")), headers=HEADERS).json()
@@ -244,3 +245,14 @@ async def test_max_total_upload_size_holds_and_its_room_is_freed(monkeypatch):
             await first.send(large[:-1])
             await eventually(lambda: load.upload_bytes)
         await eventually(lambda: not load.upload_bytes)
+
+
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter is deprecated")
+@pytest.mark.parametrize("proxy_keeps", ["", "/api"])
+def test_a_mount_under_a_root_path(proxy_keeps):
+    agent_app = AsgiApp(agent_of(whoami))
+    app = FastAPI(lifespan=agent_app.lifespan, root_path="/api")
+    app.mount("/agent", agent_app)
+    with TestClient(app, base_url=LOCAL, headers={"A2A-Version": "1.0"}) as client:
+        assert text(client.post(f"{proxy_keeps}/agent/message:send", json=message("x")).json()) == "/"
+        assert interfaces(client.get(f"{proxy_keeps}/agent{CARD}").json())[0][1] == f"{LOCAL}/api/agent/"

@@ -146,3 +146,9 @@ async def test_it_can_be_turned_off():
         assert (await call(url, "message/send", old_message("quit")))["error"]["code"] == -32009
         card = (await get(url, CARD, OLD)).json
     assert "url" not in card and {each["protocolVersion"] for each in card["supportedInterfaces"]} == {"1.0"}
+
+
+async def test_no_extended_card_has_the_code_of_0_3():
+    asking = request(rpc("agent/getAuthenticatedExtendedCard", {}), headers={"A2A-Version": None})
+    async with served() as (_, url):
+        assert (await fetch(url, asking)).json["error"]["code"] == -32007

@@ -9,6 +9,7 @@ from functools import partial
 import grpc
 import pytest
 import trio
+from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
 from a2a_actors import ConfigError, serve
 from tests.server.grpc_driver import Grpc, grpc_address
@@ -203,3 +204,21 @@ async def test_many_calls_at_once_each_get_their_own_answer():
         for number in range(100):
             nursery.start_soon(call, number)
     assert answers == {number: str(number) for number in range(100)}
+
+
+async def test_the_health_check_needs_no_credentials():
+    def check(address, service):
+        # These wrappers have the same one field as the messages of grpc.health.v1.
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            call = channel.unary_unary("/grpc.health.v1.Health/Check")
+            return Int32Value.FromString(
+                call(StringValue(value=service).SerializeToString(), timeout=20)
+            ).value
+
+    async with served(serve_options={"grpc_port": 0, "authenticator": TOKENS}) as (runtime, url):
+        status = partial(trio.to_thread.run_sync, check, await grpc_address(url))
+        assert await status("") == await status("lf.a2a.v1.A2AService") == 1
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            await status("other")
+        runtime.service.supervisor.stopping = True
+        assert await status("") == 2

@@ -51,7 +51,7 @@ async def test_the_card_names_https_and_wss(secure):
     async with served(serve_options=secure) as (_, url):
         card = (await fetch(url, request(method="GET", path=CARD), tls=trusting())).json
     assert url.startswith("https://")
-    assert {each["url"].partition(":")[0] for each in card["supportedInterfaces"]} == {"https", "wss"}
+    assert {each["url"].partition(":")[0] for each in card["supportedInterfaces"]} == {"https"}
 
 
 async def test_a_failed_or_stalled_handshake_leaves_nothing(secure):

@@ -171,7 +171,7 @@ async def test_another_caller_or_tenant_learns_nothing(connect, other, is_live):
     if binding == "0.3" and tenant:
         pytest.skip("0.3 cannot name a tenant")
     key = {"Idempotency-Key": "shared"}
-    options = {"authenticator": Tokens({"alice": "a-token"})} if tenant else GUARDED
+    options = {"authenticator": Tokens(tenants={"*": {"alice": "a-token"}})} if tenant else GUARDED
     async with (
         served(remember, serve_options=options, push_sender=Inbox()) as (_, url),
         connect(url, bearer("a-token")) as owner,

@@ -49,7 +49,7 @@ def shown(value):
 
 @asynccontextmanager
 async def issuing():
-    issuer = SimpleNamespace(published=["old"], fetches=0, status=200)
+    issuer = SimpleNamespace(published=["old"], others=[], fetches=0, status=200)
 
     async def answer(stream):
         await stream.receive_some()
@@ -57,7 +57,14 @@ async def issuing():
         export = partial(jwt.algorithms.ECAlgorithm.to_jwk, as_dict=True)
         keys = [export(KEYS[name].public_key()) | {"kid": name} for name in issuer.published]
         body = json.dumps(
-            {"keys": [*keys, {"kty": "oct", "k": "c2VjcmV0" * 6, "kid": "shared"}, {"kty": "?"}]}
+            {
+                "keys": [
+                    *keys,
+                    *issuer.others,
+                    {"kty": "oct", "k": "c2VjcmV0" * 6, "kid": "shared"},
+                    {"kty": "?"},
+                ]
+            }
         )
         await stream.send_all(
             f"HTTP/1.1 {issuer.status} X\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -94,6 +101,8 @@ async def test_what_is_no_valid_token():
             token(aud="other"),
             token(aud=None),
             token(iss="https://issuer"),
+            token(iss=""),
+            token(iss=None),
             token(sub=""),
             token("new"),
             token("new", kid="old"),
@@ -105,6 +114,61 @@ async def test_what_is_no_valid_token():
                 await authenticator.authenticate(shown(bad))
         assert (await authenticator.authenticate(shown(token(exp=time.time() + 50)))).valid_for <= 50
         assert issuer.fetches == 1
+
+
+async def test_keys_without_an_algorithm_or_that_share_an_id():
+    claims = jwt.decode(token(), options={"verify_signature": False})
+    private = rsa.generate_private_key(65537, 2048)
+    public = jwt.algorithms.RSAAlgorithm.to_jwk(private.public_key(), as_dict=True)
+    second = jwt.algorithms.ECAlgorithm.to_jwk(KEYS["new"].public_key(), as_dict=True)
+    async with issuing() as issuer:
+        issuer.others = [
+            public | {"kid": "old"},
+            second | {"kid": "old"},
+            public | {"kid": "r", "alg": "RS256"},
+        ]
+        authenticate = JwtAuthenticator(issuer.url, **PARTIES).authenticate
+        signed = [jwt.encode(claims, private, name, {"kid": "old"}) for name in ("RS256", "RS512", "PS256")]
+        for good in (*signed, token(), token("new", kid="old"), jwt.encode(claims, KEYS["new"], "ES256")):
+            assert (await authenticate(shown(good))).caller == "alice"
+        with pytest.raises(Unauthenticated):
+            await authenticate(shown(jwt.encode(claims, private, "PS256", {"kid": "r"})))
+
+
+async def test_the_type_of_token_can_be_required():
+    claims = jwt.decode(token(), options={"verify_signature": False})
+    async with issuing() as issuer:
+        authenticate = JwtAuthenticator(issuer.url, **PARTIES, token_type="at+jwt").authenticate
+        for kind in ("at+jwt", "application/AT+JWT"):
+            assert await authenticate(shown(jwt.encode(claims, KEYS["old"], "ES256", {"typ": kind})))
+        with pytest.raises(Unauthenticated, match="typ"):
+            await authenticate(shown(token()))
+
+
+async def test_a_claim_grants_several_tenants_and_never_all():
+    async with issuing() as issuer:
+        authenticate = JwtAuthenticator(issuer.url, **PARTIES, tenant_claim="org").authenticate
+        for claim, granted in ((["a", "b"], ("a", "b")), (["a"], ("a",)), ("*", ("*",))):
+            assert (await authenticate(shown(token(org=claim)))).granted_tenants == granted
+        for claim in ([], ["a", ""], ["a", 1]):
+            with pytest.raises(Unauthenticated, match="org"):
+                await authenticate(shown(token(org=claim)))
+
+
+async def test_a_token_is_verified_once_until_it_expires(mock_clock, monkeypatch):
+    verified, decode, value = [], jwt.decode, token(exp=time.time() + 100)
+    monkeypatch.setattr(jwt, "decode", lambda *args, **kwargs: verified.append(1) or decode(*args, **kwargs))
+    async with issuing() as issuer:
+        authenticate = JwtAuthenticator(issuer.url, **PARTIES).authenticate
+        for number in range(3):
+            identity = await authenticate(Credentials(shown(value).headers | {"traceparent": str(number)}))
+            assert identity.valid_for <= 100 - 30 * number and len(verified) == 1
+            mock_clock.jump(30)
+        mock_clock.jump(11)
+        await authenticate(shown(value))
+        assert len(verified) == 2
+        with pytest.raises(Unauthenticated):
+            await authenticate(shown(value[:-8] + "A" * 8))
 
 
 async def test_keys_rotate_and_outlast_an_outage_for_a_while(mock_clock):
