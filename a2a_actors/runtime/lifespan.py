@@ -3,19 +3,25 @@
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from contextvars import ContextVar
+from types import FrameType
 
 import trio
 
+from ..actors.logs import log_ids
 from ..actors.supervisor import Supervisor
 from ..actors.system import System
 from ..behaviour.agent import Agent
+from ..behaviour.hosts.host import Host
+from ..behaviour.turn import TurnInput
 from ..exception_groups import without_lone_groups
 from ..limits import HandlerLimits
 from ..observability.metrics import Metrics
 from ..observability.tracing import Tracing, tracer_for
+from ..observability.watchdog import watching
+from ..portal import Portal, trio_portal
 from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..stores.contract import Store
@@ -78,6 +84,8 @@ async def open_runtime(
                     backend.claim(agent.card.name)
                 HOSTING_RUNTIME.set(lambda: runtime)
                 resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
+                for loop in _loops_to_watch(resources):
+                    stack.enter_context(watching(loop.post, _ids_of_turn))
                 nursery = await stack.enter_async_context(trio.open_nursery())
                 meter = metrics
                 if watch := getattr(metrics, "watch", None):
@@ -109,6 +117,26 @@ async def open_runtime(
     if block.cancelled_caught:
         # A server that is told to stop has done its job; any other program was cut short.
         raise SystemExit(0 if system.servers else 128 + signal.SIGTERM)
+
+
+def _loops_to_watch(resources: object) -> list[Portal]:
+    """None on a virtual clock, where the watchdog's calls would keep the loop from looking idle."""
+    if type(trio.lowlevel.current_clock()).__name__ != "SystemClock":  # trio does not export the class.
+        return []
+    return [
+        trio_portal(),
+        *([resources.asyncio] if isinstance(resources, Host) and resources.asyncio else []),
+    ]
+
+
+def _ids_of_turn(stack: Sequence[FrameType]) -> dict[str, str]:
+    """Another thread's context variables cannot be read, so this looks for a turn among its locals."""
+    for frame in stack:
+        for value in list(frame.f_locals.values()):
+            if issubclass(type(value), TurnInput):  # `isinstance` would wake a lazy proxy.
+                with suppress(AttributeError):  # The turn is still being made.
+                    return log_ids(value.task_id, value.context_id)
+    return {}
 
 
 def _is_sigterm_unclaimed() -> bool:
