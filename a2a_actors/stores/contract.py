@@ -185,7 +185,7 @@ class Store(Protocol):
     def shared(self) -> bool:
         """Whether another runtime may use the same data, now or after a restart.
 
-        If not, `marks`, `renew`, `due` and `wait_changed` are never called.
+        If not, `marks`, `renew`, `due`, `held` and `wait_changed` are never called.
         """
 
     async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
@@ -222,6 +222,9 @@ class Store(Protocol):
         A task is also due while it is RESTING with `posted` above `posts_seen`. That leaves its
         timeout as it is.
         """
+
+    async def held(self) -> Sequence[str]:
+        """The unfinished tasks that have a record with the key "held", in any order."""
 
     async def wait_changed(self) -> Collection[str]:
         """Wait for ids of tasks that others have changed, and of contexts in which they ended a turn.

@@ -290,6 +290,10 @@ class MemoryStore:
         )
         return tuple(dict.fromkeys(task_id for _, task_id in overdue))[:limit]
 
+    async def held(self) -> Sequence[str]:
+        unfinished = (task for task in self._tasks.values() if task.phase is not _FINISHED)
+        return [task.key for task in unfinished if "held" in (task.records or ())]
+
     async def wait_changed(self) -> Collection[str]:
         await trio.sleep_forever()
 

@@ -217,6 +217,16 @@ def due(db: Connection, runtime: str, limit: int) -> list[str]:
     return [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)][:limit]
 
 
+# A subquery, so that neither planner can start from the tasks.
+_HELD = """(SELECT (SELECT t.id FROM a2a_tasks t WHERE t.key = r.task AND t.phase < 4) AS id
+    FROM a2a_records r WHERE r.key = 'held') h"""
+
+
+def held(db: Connection) -> list[str]:
+    [rows] = db.read([Query("hex(id)", f"{_HELD} WHERE id IS NOT NULL")])
+    return [text_from_hex(task_id) for [task_id] in rows]
+
+
 def push_configs(db: Connection, task_id: str) -> list[PushEntry]:
     query = Query("hex(id), hex(config), delivered", "a2a_push_configs WHERE task = ?", [key_of(task_id)])
     [rows] = db.read([query])

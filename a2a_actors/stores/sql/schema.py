@@ -101,6 +101,7 @@ _FORMAT_2 = (
         value BLOB NOT NULL,
         UNIQUE (task, key)
     )""",
+    "CREATE INDEX a2a_records_held ON a2a_records (task) WHERE key = 'held'",
     """CREATE TABLE a2a_posts (
         task TEXT NOT NULL PRIMARY KEY,
         posted BIGINT NOT NULL,

@@ -119,6 +119,9 @@ class SqlStore:
     async def due(self, limit: int) -> Sequence[str]:
         return await self._readers.run(reads.due, self._runtime, limit)
 
+    async def held(self) -> Sequence[str]:
+        return await self._readers.run(reads.held)
+
     async def wait_changed(self) -> Collection[str]:
         if self._listener is None:
             await trio.sleep_forever()

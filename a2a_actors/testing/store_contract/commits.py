@@ -274,6 +274,15 @@ class CommitRules:
         expect(await verdicts(store, commit, owner=OTHER), [_CONFLICT])
         expect(await _stored(store, "a"), _records("old"))
 
+    async def test_an_unfinished_task_is_held_while_it_has_that_record(self, store: Store) -> None:
+        needs_sharing(store)
+        held = _records("held")
+        await apply(store, *(create(name, _RESTING, records=held) for name in ("a", "b é", "freed", "ended")))
+        await apply(store, create("other", _RESTING, records=_records("held/1", "hel")))
+        await move(store, "freed", _QUEUED, drop_records=("held",))
+        await move(store, "ended", _FINISHED)
+        expect(sorted(await store.held()), ["a", "b é"])
+
     async def test_a_post_needs_an_unfinished_task_and_a_new_key(self, store: Store) -> None:
         taken = _records("taken")
         await apply(store, create("a", _RUNNING, records=taken), owner=OTHER)
