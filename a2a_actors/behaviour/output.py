@@ -16,7 +16,7 @@ from ..protocol.content import Content
 from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded
 from ..protocol.ids import Scope, new_local_id
-from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, size_of
+from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, artifact_ids, size_of
 from ..protocol.types import JsonObject, Message, Part
 from .continuation import EMPTY_STATUS, Continuation
 from .encoding import encode_content, encode_header, encode_metadata, encode_text
@@ -75,7 +75,7 @@ class Output:
         self.port = port
         self.limits = info.limits
         self._room = info.limits.max_task_size - task_size
-        self._artifact_ids = {entry.artifact_id for entry in info.log.entries if type(entry) is ChunkEntry}
+        self._artifact_ids = artifact_ids(info.log.entries)
         self._ahead = 0
         self._is_silent = False  # the last status said nothing
 
@@ -94,7 +94,8 @@ class Output:
         if chunk.append or chunk.artifact_id in known:
             return self._write(chunk, size_of(chunk))
         if len(known) >= most:
-            raise LimitExceeded.of("One more artifact", "max_artifacts_per_task", most)
+            advice = "To go on, start a new task in the same context, which keeps the conversation."
+            raise LimitExceeded.of("One more artifact", "max_artifacts_per_task", most, advice)
         may_go_on = self._write(chunk, size_of(chunk))
         known.add(chunk.artifact_id)
         return may_go_on

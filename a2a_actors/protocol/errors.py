@@ -56,8 +56,9 @@ class LimitExceeded(InvalidParams):
     """Something is past a limit. The message names the setting and its value."""
 
     @classmethod
-    def of(cls, subject: str, limit: str, value: float) -> "LimitExceeded":
-        return cls(f"{subject} is past the limit {limit}={value}.", limit=limit, value=str(value))
+    def of(cls, subject: str, limit: str, value: float, advice: str = "") -> "LimitExceeded":
+        text = f"{subject} is past the limit {limit}={value}. {advice}".rstrip()
+        return cls(text, limit=limit, value=str(value))
 
 
 class RequestTooLarge(LimitExceeded):

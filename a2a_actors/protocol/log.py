@@ -4,10 +4,12 @@ Entries hold JSON that was checked and encoded when it was written, so that ever
 bytes. An entry does not know its number, which is its place in the log, counted from 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import chain
-from typing import TypeAlias, final
+from types import MappingProxyType
+from typing import Any, TypeAlias, cast, final
 
 from msgspec import Raw, Struct, json, structs
 
@@ -47,6 +49,10 @@ class ChunkEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=T
 
 Entry: TypeAlias = StatusEntry | ChunkEntry
 
+# A shorter log is cheaper to add up afresh than to keep folded.
+WORTH_FOLDING = 64
+
+_SMALL = 16 * 1024  # a larger member is quick to encode for its size, and a fold would hold it twice
 _QUOTE = ord('"')
 _OWN_ID = b'"messageId"'
 _FLAGS = ((b"", b',"lastChunk":true'), (b',"append":true', b',"append":true,"lastChunk":true'))
@@ -61,30 +67,62 @@ class TaskLog(Struct, frozen=True):
     entries: Sequence[Entry]
 
 
+@final
+@dataclass(frozen=True, slots=True, eq=False)
+class FoldedEntries(Sequence[Entry]):
+    """A fold's entries, with the members of their Task. Those that are small are encoded already."""
+
+    entries: tuple[Entry, ...]
+    artifacts: Mapping[bytes, bytes | tuple[ChunkEntry, ...]]
+    history: tuple[bytes | StatusEntry, ...]
+    metadata: bytes
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.entries[index]
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
 class Fold:
-    """Keeps a growing log short: `entries()` add up to the same Task, in work that follows its size.
+    """Keeps a growing log short: `snapshot()` adds up to the same Task, in work that follows its size.
 
     Runs of plain text become one chunk, and statuses that a later one has replaced are dropped. Event numbers
     are lost, so the result is for snapshots only.
     """
 
-    __slots__ = ("_artifacts", "_statuses", "_unmerged", "count")
+    __slots__ = (
+        "_artifacts",
+        "_encoded",
+        "_history",
+        "_ids",
+        "_last_said",
+        "_metadata",
+        "_statuses",
+        "_unmerged",
+        "count",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, task_id: str, context_id: str) -> None:
         self.count = 0  # how many entries it has been given
+        self._ids = TaskLog(task_id, context_id, ())
         self._statuses: list[StatusEntry] = []
         self._artifacts: dict[bytes, list[ChunkEntry]] = {}
         self._unmerged: dict[bytes, int] = {}  # for each artifact, where its new chunks begin
+        self._encoded: dict[bytes, bytes | tuple[ChunkEntry, ...]] = {}
+        self._history: list[bytes | StatusEntry] = []
+        self._last_said: StatusEntry | None = None  # the end of the history
+        self._metadata: dict[str, Raw] | None = None
 
     def extend(self, entries: Sequence[Entry]) -> None:
         self.count += len(entries)
-        statuses, artifacts, unmerged = self._statuses, self._artifacts, self._unmerged
+        artifacts, unmerged = self._artifacts, self._unmerged
         for entry in entries:
             if type(entry) is StatusEntry:
-                # The status before a message stays, so that the task as it stood then can still be told.
-                if statuses and not (entry.received or _is_kept(statuses[-1])):
-                    statuses.pop()
-                statuses.append(entry)
+                self._add_status(entry)
             elif entry.append and (chunks := artifacts.get(entry.artifact_id)):
                 if entry.artifact_id not in unmerged:
                     unmerged[entry.artifact_id] = len(chunks) - 1
@@ -93,16 +131,33 @@ class Fold:
                 artifacts[entry.artifact_id] = [entry]
                 unmerged[entry.artifact_id] = 0
 
-    def entries(self) -> tuple[Entry, ...]:
-        while self._unmerged:
-            artifact_id, start = self._unmerged.popitem()
+    def _add_status(self, status: StatusEntry) -> None:
+        statuses = self._statuses
+        # The status before a message stays, so that the task as it stood then can still be told.
+        if statuses and not (status.received or statuses[-1].metadata or _is_history(statuses[-1])):
+            statuses.pop()
+        statuses.append(status)
+        if _is_history(status) and not (self._last_said and _is_repeat(status, self._last_said)):
+            self._last_said = status
+            self._history.append(encode_message(self._ids, status) if size_of(status) < _SMALL else status)
+        if status.metadata:
+            self._metadata = self._metadata or {}
+            self._metadata.update(_members(status.metadata))
+
+    def snapshot(self) -> TaskLog:
+        for artifact_id, start in self._unmerged.items():
             chunks = self._artifacts[artifact_id]
             chunks[start:] = _merge_text(chunks[start:])
-        return (*chain.from_iterable(self._artifacts.values()), *self._statuses)
-
-
-def _is_kept(status: StatusEntry) -> bool:
-    return bool(status.metadata) or _is_history(status)
+            is_small = sum(map(size_of, chunks)) < _SMALL * len(chunks)
+            self._encoded[artifact_id] = _encode_artifact(chunks) if is_small else tuple(chunks)
+        self._unmerged.clear()
+        entries = FoldedEntries(
+            (*chain.from_iterable(self._artifacts.values()), *self._statuses),
+            MappingProxyType(self._encoded.copy()),
+            tuple(self._history),
+            b"" if self._metadata is None else encode(self._metadata),
+        )
+        return structs.replace(self._ids, entries=entries)
 
 
 def _is_history(status: StatusEntry) -> bool:
@@ -116,6 +171,12 @@ def _is_repeat(status: StatusEntry, earlier: StatusEntry) -> bool:
     """Whether a turn ends with the Message that its last working status has put in the history."""
     is_same = status.message == earlier.message and status.header == earlier.header
     return is_same and status.state in SETTLED and earlier.state not in SETTLED
+
+
+def artifact_ids(entries: Sequence[Entry]) -> set[bytes]:
+    if type(entries) is FoldedEntries:
+        return set(entries.artifacts)
+    return {entry.artifact_id for entry in entries if type(entry) is ChunkEntry}
 
 
 def _merge_text(chunks: list[ChunkEntry]) -> list[ChunkEntry]:
@@ -167,10 +228,34 @@ def encode_events(log: TaskLog) -> list[bytes]:
 
 def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifacts: bool = True) -> bytes:
     """The Task that the log adds up to."""
+    entries = log.entries
+    history: Sequence[bytes | StatusEntry]
+    if type(entries) is FoldedEntries:
+        status = cast("StatusEntry", entries[-1])
+        artifacts, history, metadata = entries.artifacts, entries.history, entries.metadata
+    else:
+        status, artifacts, history, metadata = _add_up(entries)
+    pieces = [
+        b'{"id":%b,"contextId":%b,"status":%b'
+        % (encode(log.task_id), encode(log.context_id), _encode_status(log, status))
+    ]
+    if artifacts and with_artifacts:
+        encoded = [each if isinstance(each, bytes) else _encode_artifact(each) for each in artifacts.values()]
+        pieces += b',"artifacts":[', b",".join(encoded), b"]"
+    if history and history_length != 0:
+        kept = history[-history_length:] if history_length else history
+        encoded = [each if isinstance(each, bytes) else encode_message(log, each) for each in kept]
+        pieces += b',"history":[', b",".join(encoded), b"]"
+    pieces.append(b',"metadata":%b}' % metadata if metadata else b"}")
+    return b"".join(pieces)
+
+
+def _add_up(entries: Sequence[Entry]) -> tuple[StatusEntry, Mapping[bytes, Any], Sequence[Any], bytes]:
+    """What a fold would give, in one pass that encodes nothing. Most logs are too short to need a fold."""
     history: list[StatusEntry] = []
     artifacts: dict[bytes, list[ChunkEntry]] = {}
     metadata: list[bytes] = []
-    for entry in log.entries:
+    for entry in entries:
         if type(entry) is ChunkEntry:
             if entry.append and entry.artifact_id in artifacts:
                 artifacts[entry.artifact_id].append(entry)
@@ -182,17 +267,7 @@ def encode_task(log: TaskLog, history_length: int | None = None, *, with_artifac
                 metadata.append(entry.metadata)
             if _is_history(entry) and not (history and _is_repeat(entry, history[-1])):
                 history.append(entry)
-    pieces = [
-        b'{"id":%b,"contextId":%b,"status":%b'
-        % (encode(log.task_id), encode(log.context_id), _encode_status(log, status))
-    ]
-    if artifacts and with_artifacts:
-        pieces += b',"artifacts":[', b",".join(map(_encode_artifact, artifacts.values())), b"]"
-    if history and history_length != 0:
-        kept = history[-history_length:] if history_length else history
-        pieces += b',"history":[', b",".join([encode_message(log, entry) for entry in kept]), b"]"
-    pieces.append(b',"metadata":%b}' % _merged(metadata) if metadata else b"}")
-    return b"".join(pieces)
+    return status, artifacts, history, _merged(metadata) if metadata else b""
 
 
 def encode_message(log: TaskLog, entry: StatusEntry) -> bytes:
@@ -255,7 +330,7 @@ def _ids(log: TaskLog) -> bytes:
     return b'"taskId":%b,"contextId":%b' % (encode(log.task_id), encode(log.context_id))
 
 
-def _encode_artifact(chunks: list[ChunkEntry]) -> bytes:
+def _encode_artifact(chunks: Sequence[ChunkEntry]) -> bytes:
     header = chunks[0].header
     if len(chunks) > 1 and (later := [chunk.header for chunk in chunks[1:] if chunk.header]):
         headers = [_members(b"{%b}" % each[:-1]) for each in (header, *later)]

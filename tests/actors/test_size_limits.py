@@ -91,13 +91,14 @@ async def test_max_artifacts_per_task_counts_across_turns(autojump_clock):
         assert task.state is TaskState.INPUT_REQUIRED
         task = await runtime.send("1", task_id=task.id)
     assert "max_artifacts_per_task=1000" in task.text
+    assert "start a new task in the same context" in task.text
     assert len(task.artifacts) == 1000
 
 
 async def test_max_parts_per_artifact_raises_in_the_behaviour_and_counts_merged_text_once(autojump_clock):
     async def behaviour(turn):
         async with turn.artifact() as out:
-            await out.write([{"n": n} for n in range(9999)])
+            await out.write([Part(data=n) for n in range(9999)])
             for _ in range(5):
                 await out.write("text")
             with pytest.raises(LimitExceeded, match="max_parts_per_artifact=10000"):

@@ -47,22 +47,28 @@ def test_history_has_messages_and_questions_but_no_progress_notes():
 
 
 IDS = st.sampled_from([b'"a"', b'"b"'])
-CONTENTS = st.sampled_from([b'""', b'"x"', b'"y\\n"', b'{"data":1}'])
+CONTENTS = st.sampled_from([b'""', b'"x"', b'"y\\n"', b'{"data":1}', encode("large" * 9000)])
 HEADERS = st.sampled_from([b"", b"", b'"metadata":{"k":1},', b'"metadata":{"j":2},'])
 ENTRIES = st.builds(ChunkEntry, IDS, CONTENTS, st.booleans(), st.booleans(), HEADERS) | st.builds(
     StatusEntry,
     st.sampled_from([TaskState.WORKING, TaskState.INPUT_REQUIRED]),
     st.integers(0, 99),
-    st.sampled_from([b"", b'"said"']),
+    st.sampled_from([b"", b'"said"', encode("large" * 9000)]),
     st.sampled_from([b"", b"", b'{"messageId":"m"}']),
+    header=st.sampled_from([b"", b'"messageId":"own",']),
     metadata=st.sampled_from([b"", b"", b'{"k":1}', b'{"k":2}']),
 )
 
 
 @given(st.lists(st.lists(ENTRIES, max_size=12), max_size=5))
 def test_a_fold_adds_up_to_the_same_task_however_often_it_is_read(batches):
-    fold, whole = Fold(), []
+    fold, whole, snapshots = Fold("t", "c"), [], []
     for batch in ([StatusEntry(TaskState.SUBMITTED, 0)], *batches):
         fold.extend(batch)
         whole += batch
-        assert encode_task(TaskLog("t", "c", fold.entries())) == encode_task(TaskLog("t", "c", whole))
+        snapshots.append((fold.snapshot(), TaskLog("t", "c", tuple(whole))))
+    for folded, plain in snapshots:  # later entries have not changed the earlier snapshots
+        assert (
+            encode_task(folded) == encode_task(TaskLog("t", "c", tuple(folded.entries))) == encode_task(plain)
+        )
+        assert encode_task(folded, 1) == encode_task(plain, 1)

@@ -8,13 +8,11 @@ from msgspec import structs
 
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
-from ...protocol.log import ChunkEntry, Entry, Fold, StatusEntry, TaskLog, size_of
+from ...protocol.log import WORTH_FOLDING, ChunkEntry, Entry, Fold, StatusEntry, TaskLog, size_of
 from ...protocol.types import TaskState
 from ...stores.contract import Commit, Mark, Record, Start, StoredTask
 
 _NO_SCOPE = Scope()
-# A shorter log is cheaper to fold afresh than to keep folded.
-_WORTH_FOLDING = 64
 
 
 class BufferedLog:
@@ -62,11 +60,11 @@ class BufferedLog:
     def snapshot(self, upto: int | None = None) -> TaskLog:
         """A log that adds up to the task as it stood at event `upto`, by default the last."""
         entries = self.entries
-        if len(entries) < _WORTH_FOLDING or upto not in (None, len(entries)):
+        if len(entries) < WORTH_FOLDING or upto not in (None, len(entries)):
             return TaskLog(self.task_id, self.context_id, tuple(entries[:upto]))
-        fold = self._fold = self._fold or Fold()
+        fold = self._fold = self._fold or Fold(self.task_id, self.context_id)
         fold.extend(entries[fold.count :])
-        return TaskLog(self.task_id, self.context_id, fold.entries())
+        return fold.snapshot()
 
     def size(self) -> int:
         if self._sized < len(self.entries):
