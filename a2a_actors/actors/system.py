@@ -21,6 +21,7 @@ from .push.dispatcher import Dispatcher
 from .store.actor import StoreActor
 from .store.chores import chores
 from .store.client import StoreClient
+from .store.folds import FoldCache
 from .supervisor import Supervisor
 from .task.actor import TaskActor, TaskPeers
 from .task.machine import TaskRules
@@ -77,6 +78,7 @@ class System:
         owner, clock = new_id(), WallClock(wall_clock).now  # `owner` is this runtime's name in the store
         self.store_actor = StoreActor(supervisor, store, owner)
         self.store = StoreClient(self.store_actor, store)
+        self.folds = FoldCache(supervisor)
         self._pool = RunnerPool(supervisor)
         deliveries = Deliveries(supervisor, push_sender)
         peers = TaskPeers(
@@ -125,7 +127,7 @@ class System:
         with supervisor.scope("linger", _LINGER):
             await self._reach(Milestone.READ)
         self.store.close()
-        for actor in (self.directory, self._pool, self.store_actor):
+        for actor in (self.directory, self._pool, self.folds.actor, self.store_actor):
             actor.tell(Stop.ABORT)
         supervisor.scheduler.close()
         with supervisor.scope("linger", _LINGER):

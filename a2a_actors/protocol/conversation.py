@@ -1,10 +1,11 @@
 """A context's tasks, read as a chat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 from msgspec import Struct
 
+from .codec import encode
 from .log import (
     ChunkEntry,
     Entry,
@@ -15,7 +16,7 @@ from .log import (
     encode_message,
     encode_parts,
 )
-from .types import SETTLED, Message, Role, TaskState
+from .types import SETTLED, Message, Part, Role, TaskState
 
 # The status message of these is not something that the agent said to its caller.
 _SILENT = frozenset({TaskState.FAILED, TaskState.CANCELED})
@@ -35,36 +36,66 @@ class Conversation(Struct, frozen=True):
         return len(self.messages)
 
     def as_chat(self) -> list[Any]:
-        """The texts as chat models take them: `{"role": "user" | "assistant", "content": ...}`."""
+        """The messages as chat models take them: `{"role": "user" | "assistant", "content": text}`.
+
+        Each part is a line of the text. Data is written as JSON, and a file as `[file: name, media type]`.
+        """
         return [
-            {"role": "assistant" if message.role is Role.AGENT else "user", "content": message.text}
+            {"role": "assistant" if message.role is Role.AGENT else "user", "content": text}
             for message in self.messages
-            if message.text
+            if (text := "\n".join(map(_as_text, message.parts)))
         ]
 
 
-class Exchange(NamedTuple):
-    """One turn. Exchanges sort by when their message came."""
+def _as_text(part: Part) -> str:
+    if part.text is not None:
+        return part.text
+    if part.is_data:
+        return encode(part.data).decode()
+    # Without its URL, which may be all that it takes to read the file.
+    label = ", ".join(filter(None, (part.filename, part.media_type)))
+    return f"[file: {label}]" if label else "[file]"
 
-    at: int
+
+class Exchange(NamedTuple):
+    """One turn."""
+
+    began: int  # when its message came
+    ended: int
     messages: tuple[bytes, ...]
 
 
-def exchanges(log: TaskLog, *, with_last: bool) -> list[Exchange]:
-    """The task's turns. Leave out the last while it has not ended."""
-    turns: list[tuple[StatusEntry, list[Entry]]] = []
-    for entry in log.entries:
-        if isinstance(entry, StatusEntry) and entry.received:
-            turns.append((entry, []))
-        else:
-            turns[-1][1].append(entry)
-    return [
-        Exchange(opening.at, (encode_message(log, opening), *_answer(log, opening.at, output)))
-        for opening, output in (turns if with_last else turns[:-1])
-    ]
+def last_exchanges(log: TaskLog, *, with_last: bool) -> Iterator[Exchange]:
+    """The task's turns, newest first. Leave out the last while it has not ended.
+
+    The log may lack its beginning, and then the turn that is cut is left out too.
+    """
+    end, is_wanted = len(log.entries), with_last
+    for start in range(end - 1, -1, -1):
+        opening = log.entries[start]
+        if type(opening) is StatusEntry and opening.received:
+            if is_wanted:
+                turn = log.entries[start:end]
+                ended = next(entry.at for entry in reversed(turn) if type(entry) is StatusEntry)
+                messages = encode_message(log, opening), *_answer(log, opening.at, turn[1:])
+                yield Exchange(opening.at, ended, messages)
+            end, is_wanted = start, True
 
 
-def _answer(log: TaskLog, at: int, output: list[Entry]) -> tuple[bytes, ...]:
+def enough_of(newest_first: Iterable[Exchange], count: int) -> list[Exchange]:
+    """The fewest of the first exchanges that hold `count` messages, or else all."""
+    taken, remaining = [], iter(newest_first)
+    while count > 0 and (exchange := next(remaining, None)):
+        taken.append(exchange)
+        count -= len(exchange.messages)
+    return taken
+
+
+def message_count(exchanges: Iterable[Exchange]) -> int:
+    return sum(len(exchange.messages) for exchange in exchanges)
+
+
+def _answer(log: TaskLog, at: int, output: Sequence[Entry]) -> tuple[bytes, ...]:
     artifacts: dict[bytes, list[ChunkEntry]] = {}
     said: list[bytes] = []
     for entry in output:

@@ -28,6 +28,7 @@ from ..actors.messages import (
     TaskRequest,
     Want,
 )
+from ..actors.store.folds import LONG_LOG
 from ..actors.subscriber import OnEnd, Subscriber
 from ..actors.supervisor import logger
 from ..actors.system import ServerLoad, System
@@ -294,7 +295,14 @@ class Service:
     # Every operation on a task passes `_load` or `_ask`.
 
     async def _log(self, task_id: str, scope: Scope) -> TaskLog:
-        stored = await self._load(task_id, scope)
+        folds = self.system.folds
+        known = folds.latest.get(task_id)
+        stored = await self._load(task_id, scope, known.count if known else 0)
+        if known or len(stored.entries) >= LONG_LOG:
+            if log := await folds.catch_up(known, stored):
+                return log
+            if known:
+                stored = await self._load(task_id, scope)
         return TaskLog(task_id, stored.context_id, stored.entries)
 
     async def _load(self, task_id: str, scope: Scope | None, after: int = 0) -> StoredTask:

@@ -170,6 +170,28 @@ async def waiting_turns(trial: Trial, count: int) -> None:
     await trial.time("run all", drain, repeats=1)
 
 
+async def queued_recalls(trial: Trial, count: int) -> None:
+    send = partial(trial.agent.send, context_id="queue", wait=False)
+    holder = await send("hold")
+    waiting = [await send("recall") for _ in range(count - 1)]
+
+    async def drain() -> None:
+        await trial.agent.cancel(holder.id)
+        expect("the messages recalled", (await trial.agent.wait(waiting[-1].id)).text, "10")
+
+    await trial.time("run all", drain, repeats=1)
+
+
+async def streamed_turns(trial: Trial, turns: int) -> None:
+    task = await trial.runtime.send("chunks 200")
+    for _ in range(turns):
+        await trial.runtime.send("chunks 200", task_id=task.id, history_length=0)
+    # The answer to a send holds every artifact so far.
+    task = await trial.time("one more", partial(trial.agent.send, "chunks 200", task_id=task.id))
+    expect("the last artifact", task.artifacts[-1].text, "token " * 200)
+    await trial.time("get", partial(trial.agent.get, task.id))
+
+
 # With the usual size of each. Ten times that is within the default limits.
 SCENARIOS = {
     history: 100,
@@ -182,4 +204,6 @@ SCENARIOS = {
     tenants: 500,
     push_configs: 10,
     waiting_turns: 100,
+    queued_recalls: 100,
+    streamed_turns: 98,
 }

@@ -21,6 +21,7 @@ from a2a_actors.actors.push.actor import PushMessage
 from a2a_actors.actors.push.delivery import Deliveries
 from a2a_actors.actors.push.dispatcher import DispatcherMessage
 from a2a_actors.actors.store.actor import StoreMessage
+from a2a_actors.actors.store.folds import FoldMessage
 from a2a_actors.actors.subscriber import Batch, SubscriberMessage
 from a2a_actors.actors.supervisor import Supervisor
 from a2a_actors.actors.task.actor import TaskMessage
@@ -40,6 +41,7 @@ MESSAGES = {
         TaskMessage,
         DirectoryMessage,
         StoreMessage,
+        FoldMessage,
         ContextMessage,
         SubscriberMessage,
         DispatcherMessage,

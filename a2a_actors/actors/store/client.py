@@ -1,26 +1,17 @@
 """The store as trio tasks see it: each method asks the store actor, and waits for its answer."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from operator import methodcaller
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 import trio
 
-from ...protocol import codec
-from ...protocol.conversation import Conversation, Exchange, exchanges
 from ...protocol.errors import Unavailable, store_is_down
-from ...protocol.ids import Scope
-from ...protocol.lifecycle import Phase
-from ...protocol.log import TaskLog
-from ...protocol.types import Message
-from ...stores.contract import Store, StoredTask, TaskQuery
+from ...stores.contract import Store, StoredTask
 from ..actor import Promise, has_shut_down
 from ..messages import Address, Loaded, Query, Read, StoreFailed
 from .actor import Failure, never_waits
 
 T = TypeVar("T")
-
-_CONVERSATION_PAGE = 50
 
 
 class StoreClient:
@@ -76,40 +67,3 @@ class StoreClient:
                 return await self.read(run)
             except Unavailable as error:
                 await trio.sleep(error.retry_after)
-
-    async def conversation(self, scope: Scope, context_id: str, last: int) -> Conversation:
-        """Reads tasks from the newest back, until no older one can hold any of the last messages."""
-        await trio.lowlevel.checkpoint()
-        limit = min(last // 2 + 2, _CONVERSATION_PAGE)
-        found: list[Exchange] = []
-        before = None
-        while True:
-            query = TaskQuery(
-                scope=scope,
-                context_id=context_id,
-                limit=limit,
-                before=before,
-                with_chunks=True,
-                with_total=False,
-            )
-            tasks = (await self.read_patiently(methodcaller("list", query))).tasks
-            for task in tasks:
-                log = TaskLog(task.task_id, context_id, task.entries)
-                found += exchanges(log, with_last=task.phase >= Phase.RESTING)
-            if len(tasks) < limit:
-                break
-            before = tasks[-1].updated, tasks[-1].task_id
-            if len(_messages([turn for turn in found if turn.at >= before[0]])) >= last:
-                break
-            limit = _CONVERSATION_PAGE
-        messages = _messages(found)
-        is_incomplete = (
-            len(messages) < last
-            and (await self.read_patiently(lambda store: store.context(scope, context_id))).lost_tasks
-        )
-        kept = messages[max(len(messages) - last, 0) :]
-        return Conversation(tuple(codec.decode(message, Message) for message in kept), is_incomplete)
-
-
-def _messages(found: Sequence[Exchange]) -> list[bytes]:
-    return [message for turn in sorted(found, key=lambda turn: turn.at) for message in turn.messages]

@@ -29,6 +29,7 @@ from ..actor import Actor, Promise
 from ..logs import CALLING_TURNS, log_ids
 from ..messages import CloseArtifact, Exited, Returned, Save
 from ..store.client import StoreClient
+from ..store.conversation import read_conversation
 from ..supervisor import Supervisor, logger
 from .effects import StartTurn
 
@@ -211,7 +212,7 @@ class TurnRunner:
             raise turn_has_ended(self.log.task_id)
 
     async def conversation(self, last: int) -> Conversation:
-        return await self._environment.store.conversation(self.scope, self.log.context_id, last)
+        return await read_conversation(self._environment.store, self.scope, self._start.turn, last)
 
     async def stored_log(self) -> TaskLog:
         stored = await self._environment.store.load(self.log.task_id, 0)
