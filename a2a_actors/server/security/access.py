@@ -7,8 +7,8 @@ from math import ceil, inf
 
 from ...actors.supervisor import Supervisor
 from ...protocol.card import SecurityScheme
-from ...protocol.errors import A2AError, ConfigError, InternalError, RateLimited, Unavailable
-from .identity import Credentials, Identity
+from ...protocol.errors import A2AError, ConfigError, InternalError, RateLimited, Unauthenticated, Unavailable
+from .identity import Authenticator, Credentials, Identity, Tokens, token_of
 from .options import SiteOptions
 
 logger = logging.getLogger("a2a_actors")
@@ -16,6 +16,9 @@ logger = logging.getLogger("a2a_actors")
 _ANONYMOUS = Identity("")
 _NO_ENTRY = None, _ANONYMOUS, -inf
 _FEW_CALLERS = 1024
+# A shorter token may be found by trying, so each address gets only so many wrong ones.
+_SAFE_TOKEN_LENGTH = 20
+_GUESS_RATE, _GUESS_BURST = 1 / 60, 100
 
 
 class RateLimit:
@@ -33,17 +36,23 @@ class RateLimit:
         self._paid_off_at: dict[Hashable, float] = {}
         self._sweep_at = _FEW_CALLERS
 
+    def wait_of(self, caller: Hashable, now: float) -> float:
+        """The seconds until the caller may call again."""
+        return max(self._paid_off_at.get(caller, now) - now - self._allowance, 0)
+
     def spend(self, caller: Hashable, now: float) -> None:
-        due = max(self._paid_off_at.get(caller, now), now)
-        if due - now > self._allowance:
-            error = RateLimited(f"This caller is past the limit rate_limit={self._rate:g} calls a second.")
-            error.retry_after = due - now - self._allowance
-            error.metadata["retryAfter"] = f"{error.retry_after:.3f}"  # for bindings without headers
-            raise error
-        self._paid_off_at[caller] = due + self._interval
+        if wait := self.wait_of(caller, now):
+            raise _limited(f"This caller is past the limit rate_limit={self._rate:g} calls a second.", wait)
+        self._paid_off_at[caller] = max(self._paid_off_at.get(caller, now), now) + self._interval
         if len(self._paid_off_at) > self._sweep_at:
             self._paid_off_at = {key: time for key, time in self._paid_off_at.items() if time > now}
             self._sweep_at = 2 * len(self._paid_off_at) + _FEW_CALLERS
+
+
+def _limited(message: str, wait: float) -> RateLimited:
+    error = RateLimited(message, retryAfter=f"{wait:.3f}")  # The metadata is for bindings without headers.
+    error.retry_after = wait
+    return error
 
 
 class IdentityCache:
@@ -67,6 +76,7 @@ class AccessControl:
         authenticator, rate = options.get("authenticator"), options.get("rate_limit")
         self._supervisor, self._authenticator = supervisor, authenticator
         self._rate_limit = None if rate is None else RateLimit(rate, options.get("rate_burst"))
+        self._guesses = RateLimit(_GUESS_RATE, _GUESS_BURST)
         self._has_strangers = is_exposed or authenticator is not None
         self._opens_tenants = options.get("any_tenant") or not self._has_strangers
         self.schemes = dict(authenticator.security_schemes if authenticator else {})
@@ -109,7 +119,7 @@ class AccessControl:
         timeout = self._supervisor.limits.read_timeout
         try:
             with self._supervisor.scope("read_timeout", timeout):
-                identity = await self._authenticator.authenticate(credentials)
+                identity = await self._ask(self._authenticator, credentials)
                 if not isinstance(identity, Identity):
                     raise TypeError("authenticate must return an Identity, or raise Unauthenticated.")
                 return identity
@@ -120,6 +130,20 @@ class AccessControl:
             logger.exception("The authenticator raised.")
             raise InternalError("The credentials could not be checked.") from None
         raise Unavailable(f"The credentials could not be checked within read_timeout={timeout:g}.")
+
+    async def _ask(self, authenticator: Authenticator, credentials: Credentials) -> Identity:
+        """Long tokens are never held back, so that a guesser cannot lock out others at its address."""
+        if not (isinstance(authenticator, Tokens) and 0 < len(token_of(credentials)) < _SAFE_TOKEN_LENGTH):
+            return await authenticator.authenticate(credentials)
+        network, now = _network_of(credentials.address), self._supervisor.now()
+        if wait := self._guesses.wait_of(network, now):
+            advice = f"Wait, or use a token of {_SAFE_TOKEN_LENGTH} characters or more."
+            raise _limited(f"This address has sent too many wrong tokens. {advice}", wait)
+        try:
+            return await authenticator.authenticate(credentials)
+        except Unauthenticated:
+            self._guesses.spend(network, now)
+            raise
 
 
 def _network_of(address: str) -> str:

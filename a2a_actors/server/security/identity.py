@@ -149,7 +149,7 @@ class Tokens:
         }
 
     async def authenticate(self, credentials: Credentials) -> Identity:
-        token = credentials.bearer_token or credentials.headers.get(_API_KEY_HEADER.lower())
+        token = token_of(credentials)
         if not token:
             raise Unauthenticated(f"Send a token, as Authorization: Bearer TOKEN or as {_API_KEY_HEADER}.")
         identity = self._identities.get(token_digest(token))
@@ -163,6 +163,10 @@ def _check_entry(caller: str, tenant: str, token: object) -> None:
         raise ConfigError("The name of each caller and tenant must be printable, and not empty.")
     if not (isinstance(token, str) and _TOKEN.fullmatch(token)):
         raise ConfigError(f"The token of {caller!r} must be a string of printable ASCII, without spaces.")
+
+
+def token_of(credentials: Credentials) -> str:
+    return credentials.bearer_token or credentials.headers.get(_API_KEY_HEADER.lower(), "")
 
 
 def token_digest(token: str) -> bytes:

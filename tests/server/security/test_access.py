@@ -260,6 +260,20 @@ async def test_anonymous_callers_are_limited_by_address():
     assert [reply.status for reply in replies] == [200, 200, 429, 200, 429]
 
 
+async def test_a_short_token_cannot_be_found_by_trying():
+    tokens = Tokens({"short": "secret", "long": "a-token-that-is-long-enough"})
+    options = {"authenticator": tokens, "trusted_proxies": ["127.0.0.1"]}
+    async with served(serve_options=options) as (_, url), dial(url) as client:
+
+        async def status(token, address="192.0.2.1"):
+            headers = bearer(token) | {"X-Forwarded-For": address}
+            return (await client.ask(request(method="GET", path="/tasks", headers=headers))).status
+
+        assert [await status(f"wrong{number}") for number in range(100)] == [401] * 100
+        assert await status("wrong") == await status("secret") == 429
+        assert await status("a-token-that-is-long-enough") == await status("secret", "192.0.2.2") == 200
+
+
 def test_the_rate_refills_and_quiet_callers_are_forgotten():
     limit = RateLimit(10, None)
     for now, allowed in ((1e6, 10), (1e6 + 0.35, 3), (2e6, 10)):
