@@ -72,6 +72,17 @@ async def test_a_farewell_during_a_blocking_send_is_seen(secure):
         await left_nothing(runtime)
 
 
+async def test_a_client_that_half_closes_gets_its_answer(secure, monkeypatch):
+    monkeypatch.setattr("a2a_actors.server.http.connection._PEER_CHECK_INTERVAL", 0.02)
+    async with served(serve_options=secure) as (runtime, url):
+        for method in ("SendMessage", "SendStreamingMessage"):
+            async with dial(url, tls=trusting()) as client:
+                await client.send(request(rpc(method, message("sleep 200"))))
+                await client.stream.transport_stream.send_eof()
+                assert b"TASK_STATE_COMPLETED" in b"".join([data async for data in client.stream])
+        await left_nothing(runtime)
+
+
 async def test_a_client_certificate_names_the_caller(connect_unmounted, files):
     connect = connect_unmounted
     context = tls_context(files / "cert.pem", files / "key.pem", client_ca=files / "ca.pem")
