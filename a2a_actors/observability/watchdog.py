@@ -36,30 +36,32 @@ _EXCUSED_MODULES = ("bdb", "pdb", "pydevd", "_pydev", "debugpy", "importlib._boo
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _FRAMES_SHOWN = 12
 
-_watchdogs: dict[Post, "_Watchdog"] = {}
-_registry_lock = threading.Lock()
+_users_lock = threading.Lock()
 
 
 @contextmanager
 def watching(post: Post, ids_of: IdsOf) -> Iterator[None]:
     """Watch a loop for the length of the block. All who watch one loop share a thread."""
-    with _registry_lock:
-        if (watchdog := _watchdogs.get(post)) is None:
-            watchdog = _watchdogs[post] = _Watchdog(post, ids_of)
+    with _users_lock:
+        running = (each for each in threading.enumerate() if isinstance(each, _Watchdog) and each.users)
+        if (watchdog := next((each for each in running if each.post == post), None)) is None:
+            watchdog = _Watchdog(post, ids_of)
+            watchdog.start()
         watchdog.users += 1
     try:
         yield
     finally:
-        with _registry_lock:
+        with _users_lock:
             watchdog.users -= 1
             if not watchdog.users:
-                _watchdogs.pop(post).stop()
+                watchdog.stop()
 
 
-class _Watchdog:
+class _Watchdog(threading.Thread):
     def __init__(self, post: Post, ids_of: IdsOf) -> None:
+        super().__init__(name="a2a_actors watchdog", daemon=True)
         self.users = 0
-        self._post, self._ids_of = post, ids_of
+        self.post, self._ids_of = post, ids_of
         self._loop_thread = 0
         self._loop_cpu_clock: int | None = None
         self._has_answered = False
@@ -68,12 +70,10 @@ class _Watchdog:
         self._has_reported_contention = False
         self._stopping = threading.Event()
         post(self._answer)  # before any turn, so that the loop's thread is known by the first stall
-        self._thread = threading.Thread(target=self._run, name="a2a_actors watchdog", daemon=True)
-        self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join(1)  # It may be inside a log handler that blocks.
+        self.join(1)  # It may be inside a log handler that blocks.
 
     def _answer(self) -> None:
         """Runs on the loop."""
@@ -83,7 +83,7 @@ class _Watchdog:
                 self._loop_cpu_clock = time.pthread_getcpuclockid(self._loop_thread)
         self._has_answered = True
 
-    def _run(self) -> None:
+    def run(self) -> None:
         while True:
             began, cpu_before = time.monotonic(), self._cpu_of_other_threads()
             if self._stopping.wait(_TICK):
@@ -94,7 +94,7 @@ class _Watchdog:
             self._note_contention(is_contended)
             if self._has_answered:
                 self._has_answered, self._step = False, None
-                self._post(self._answer)
+                self.post(self._answer)
             elif is_contended:
                 self._look_at_threads()
             else:

@@ -1,6 +1,7 @@
 """Request bodies in a content coding (RFC 9110, section 8.4)."""
 
 import zlib
+from types import MappingProxyType
 
 from ..protocol.errors import BodyIsNotJson, ParseError
 from .load import check_body_size
@@ -9,7 +10,9 @@ from .messages import Headers
 ACCEPT_ENCODING: Headers = (("accept-encoding", "gzip, deflate"),)
 
 # zlib's `wbits` for the container of each coding.
-_CONTAINERS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_CONTAINERS = MappingProxyType(
+    {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+)
 
 
 def coding_of(content_encoding: str) -> str:

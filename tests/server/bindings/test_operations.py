@@ -181,6 +181,9 @@ async def test_the_same_mistake_is_the_same_error(connect):
     for _ in range(110):
         deep = [deep]
     limits = {"max_metadata_size": 1000}
+    no_extended_card = "UNSUPPORTED_OPERATION", (-32004, 400)
+    if connect.binding == "0.3":
+        no_extended_card = "EXTENDED_AGENT_CARD_NOT_CONFIGURED", (-32007, 400)
     async with served(limits=limits) as (_, url), connect(url) as client:
         done, busy, parked = (
             await send(client, "quit"),
@@ -196,7 +199,7 @@ async def test_the_same_mistake_is_the_same_error(connect):
             ("SubscribeToTask", {"id": done["id"]}, "UNSUPPORTED_OPERATION", (-32004, 400)),
             ("SendMessage", message("a", taskId=done["id"]), "UNSUPPORTED_OPERATION", (-32004, 400)),
             ("SendMessage", message("a", taskId=busy["id"]), "UNSUPPORTED_OPERATION", (-32004, 400)),
-            ("GetExtendedAgentCard", {}, "UNSUPPORTED_OPERATION", (-32004, 400)),
+            ("GetExtendedAgentCard", {}, *no_extended_card),
             (
                 "SendMessage",
                 message("a", taskId=parked["id"], contextId="x"),
