@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable
 from datetime import datetime
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -160,7 +160,7 @@ def _member_difference(members: Any, loaded: Any, noun: str) -> _Flaw | None:
     return None if len(members) == len(loaded) else _CHANGED
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _field_names(kind: Any) -> tuple[str, ...] | None:
     if is_model_type(kind):
         return (*kind.model_fields, *kind.__private_attributes__, "model_extra")

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 from msgspec import inspect
 
-from .conversion import dump_model, shortened
+from .conversion import dump_model, is_model_type, shortened
 from .errors import InvalidParams, LimitExceeded, ParseError
 
 T = TypeVar("T")
@@ -78,10 +78,15 @@ def encode_checked(value: object, max_json_depth: int) -> bytes:
         raise ValueError(str(error)) from None
     check_depth(payload, max_json_depth)
     if b"null" in payload and not _is_finite(
-        msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=dump_model)
+        msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_model_fields)
     ):
         raise ValueError("JSON has no NaN or infinity")
     return payload
+
+
+def _model_fields(value: Any) -> object:
+    """In Python's mode, because in JSON mode pydantic has already turned some NaNs into null."""
+    return value.model_dump(warnings=False) if is_model_type(type(value)) else None
 
 
 def _is_finite(value: object) -> bool:

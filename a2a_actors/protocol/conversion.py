@@ -5,7 +5,7 @@ Pydantic is never imported here. A program that has a model has imported it alre
 
 import re
 import sys
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, TypeGuard
 
 import msgspec
@@ -41,7 +41,7 @@ dump_stored_model = partial(dump_model, is_stored=True)
 _load_stored_model = partial(_load_model, by_alias=False, by_name=True)
 
 
-@cache
+@lru_cache(maxsize=1024)  # bounded, because a function may define a new type in each call
 def _decoder(kind: Any) -> "msgspec.json.Decoder[Any]":
     return msgspec.json.Decoder(kind, dec_hook=_load_stored_model)
 
