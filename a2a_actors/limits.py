@@ -95,6 +95,7 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     max_memory_finished_tasks: int = 10_000
     max_memory_finished_size: int = 256 * MiB
     max_memory_unfinished_size: int = GiB
+    max_memory_file_size: int = GiB
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -175,6 +175,67 @@ class PushLease(Struct, frozen=True):
     release: bool = False
 
 
+class StoredFile(Struct, frozen=True):
+    id: str  # short, lower-case hex
+    scope: Scope
+    name: str
+    media_type: str
+    is_upload: bool  # a caller sent it; otherwise a behaviour wrote it
+    size: int = 0
+
+
+class Hold(Struct, frozen=True):
+    """Keeps a file for a task, or with an empty `task_id` for the message that an upload is waiting for.
+
+    When it falls due, a runtime decides whether it is still needed. With `due_in=None` it never falls due.
+    """
+
+    file_id: str
+    task_id: str
+    due_in: float | None
+    uploader: str = ""  # whose quota a waiting upload counts against: short, lower-case hex
+
+
+class FileStore(Protocol):
+    """Large files, in blocks of `BLOCK_SIZE`. It is harmless to repeat any call.
+
+    A file is gone, for good, once it has no hold. Deleting a task releases that task's holds.
+    """
+
+    async def create(self, file: StoredFile, hold: Hold) -> None:
+        """Begin a file. Only `append`, `finish` and holds see it until it is finished."""
+
+    async def append(self, file_id: str, number: int, block: bytes) -> Verdict:
+        """Add a block; the first is number 0. CONFLICT if the file is gone, and FULL if there is no room."""
+
+    async def finish(self, file_id: str, size: int, digest: str) -> bool:
+        """Make the file visible, durably. False if it is gone, or lacks the blocks for that size."""
+
+    async def get(self, file_id: str) -> StoredFile | None: ...
+
+    async def find(self, digest: str) -> str | None:
+        """The id of a file that was finished with this digest."""
+
+    async def block(self, file_id: str, number: int) -> bytes | None: ...
+
+    async def hold(self, hold: Hold) -> bool:
+        """Add or replace a hold. One for a task also ends the hold of a waiting upload.
+
+        False if the file is gone, or if the hold would never fall due and its task does not exist.
+        """
+
+    async def release(self, file_id: str, task_id: str, *, only_if_due: bool = False) -> None: ...
+
+    async def due(self, limit: int) -> Sequence[tuple[str, str]]:
+        """The (file id, task id) of holds that have fallen due."""
+
+    async def waiting_blocks(self, uploader: str) -> int:
+        """The blocks of this uploader's waiting uploads, finished or not. Each has at least one."""
+
+    async def purge(self) -> bool:
+        """Free a little of the room of files that are gone. Returns whether it is worth calling again."""
+
+
 class Store(Protocol):
     """Check an implementation with `a2a_actors.testing.StoreContract`.
 
@@ -187,6 +248,9 @@ class Store(Protocol):
 
         If not, `marks`, `renew`, `due`, `held` and `wait_changed` are never called.
         """
+
+    @property
+    def files(self) -> FileStore: ...
 
     async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
         """Apply the commits in order, each to a different task, and return once they are durable."""

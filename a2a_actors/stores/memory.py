@@ -35,6 +35,7 @@ from .contract import (
     TaskQuery,
     Verdict,
 )
+from .memory_files import MemoryFiles
 
 _ContextKey: TypeAlias = tuple[str, str, str]  # (tenant, caller, context id)
 # (updated, task id). Lists of these are kept sorted, so that a page of a listing costs only its length.
@@ -88,6 +89,9 @@ class MemoryStore:
         self._finished_size = self._unfinished_size = self._empty_contexts_size = 0
         self._last_ticket = 0
         self._agent: str | None = None
+        self.files = MemoryFiles(
+            self._limits.max_memory_file_size, self._tasks.__contains__, self._evict_one_with_files
+        )
 
     def claim(self, agent: str) -> None:
         """The store belongs to the first agent that uses it, and refuses any other."""
@@ -197,8 +201,18 @@ class MemoryStore:
         ):
             self._evict(finished.popleft())
 
+    def _evict_one_with_files(self) -> bool:
+        for index, task in enumerate(self._finished):
+            if task.key in self.files.by_task:
+                del self._finished[index]
+                self._evict(task)
+                return True
+        return False
+
     def _evict(self, task: _Task) -> None:
         del self._tasks[task.key]
+        if task.key in self.files.by_task:
+            self.files.release_task(task.key)
         self._finished_size -= task.size
         self._unindex(task)
         if not any(self._by_state[task.scope].values()):

@@ -1,4 +1,4 @@
-"""The decisions that every store makes: fencing, start order, quotas, leases, idempotency keys and posts.
+"""The decisions that every store makes: fencing, start order, quotas, leases, idempotency keys, posts, files.
 
 A store fetches what a rule asks for, calls it, and writes what it changed, all in one atomic step. The
 `check_` functions change nothing, and return the verdict of a refusal or None. Nothing here does I/O or
@@ -7,8 +7,9 @@ reads a clock. Times are seconds on the store's clock.
 
 from msgspec import Struct
 
+from ..protocol.files import blocks_in
 from ..protocol.lifecycle import Phase
-from .contract import Commit, PushLease, PushQuota, Receipt, Start, Verdict
+from .contract import Commit, Hold, PushLease, PushQuota, Receipt, Start, Verdict
 
 # Python 3.11 is slow to look up an enum's member, and every token passes through these rules.
 _NEW, _QUEUED, _RUNNING, _RESTING, _FINISHED = Phase
@@ -142,6 +143,20 @@ def lease_push(task: TaskHead, lease: PushLease, owner: str, now: float, is_behi
     task.push_owner = "" if lease.release else owner
     task.push_due_at = None if lease.release and not is_behind else now + lease.due_in
     return live_configs(task) - were_live
+
+
+def may_finish_file(is_held: bool, blocks: int, size: int) -> bool:
+    return is_held and blocks == blocks_in(size)
+
+
+def may_hold_file(hold: Hold, is_held: bool, task_exists: bool) -> bool:
+    """Only the deletion of its task ends a hold that never falls due, so it must not come after that."""
+    return is_held and (hold.due_in is not None or task_exists)
+
+
+def holds_ended_by(hold: Hold) -> tuple[str, ...]:
+    """By their task ids. An upload that a task holds is no longer waiting."""
+    return ("",) if hold.task_id else ()
 
 
 def _is_live(task: TaskHead) -> bool:

@@ -76,6 +76,12 @@ class Connection(Protocol):
     def write(self, write: Write) -> None:
         """Run one statement as its own transaction, so that no lock is held while Python code runs."""
 
+    def write_blocks(self, sql: str, parameters: Row, size: int) -> None:
+        """Run one statement as its own transaction. It adds or deletes about `size` bytes of a file.
+
+        Raises OSError with ENOSPC if the disk is full.
+        """
+
     def reset(self) -> None:
         """Become usable again after an error."""
 

@@ -9,6 +9,7 @@ from itertools import accumulate
 from ...protocol.lifecycle import Phase
 from .connection import Connection, Query, Write
 from .encoding import each, microseconds
+from .files import RELEASE_TASKS
 from .reads import IN_KEYS, rows_by_key
 from .transaction import Transaction
 
@@ -44,6 +45,7 @@ def _sweep_tasks(db: Connection, age: int) -> bool:
         transaction.set_state(task, None)
     for rows in _ROWS_OF_TASK:
         transaction.writes[f"DELETE FROM {rows} {IN_KEYS}"].append([each(task.key for task in tasks)])
+    transaction.writes[RELEASE_TASKS].append([each(task.key for task in tasks)])
     transaction.writes[_MARK_CONTEXTS] = [(context, 1, db.now) for context in {t.context for t in tasks}]
     transaction.commit()
     return True

@@ -115,6 +115,35 @@ _FORMAT_2 = (
         beat BIGINT NOT NULL,
         lease BIGINT NOT NULL
     ) WITHOUT ROWID""",
+    # A file has no digest until it is finished. A hold that is due at 0 has been released.
+    """CREATE TABLE a2a_files (
+        id TEXT NOT NULL PRIMARY KEY,
+        scope TEXT NOT NULL,
+        is_upload INTEGER NOT NULL,
+        size BIGINT NOT NULL,
+        digest TEXT,
+        names BLOB NOT NULL
+    )""",
+    "CREATE INDEX a2a_files_of_scope ON a2a_files (scope)",
+    "CREATE INDEX a2a_files_by_digest ON a2a_files (digest) WHERE digest IS NOT NULL",
+    """CREATE TABLE a2a_file_holds (
+        file TEXT NOT NULL,
+        task TEXT NOT NULL,
+        due_at BIGINT,
+        uploader TEXT,
+        task_id BLOB NOT NULL,
+        PRIMARY KEY (file, task)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX a2a_file_holds_of_task ON a2a_file_holds (task)",
+    "CREATE INDEX a2a_file_holds_due ON a2a_file_holds (due_at) WHERE due_at IS NOT NULL",
+    "CREATE INDEX a2a_file_holds_of_uploader ON a2a_file_holds (uploader) WHERE uploader IS NOT NULL",
+    # Blocks are written without a lock. On PostgreSQL, the reference keeps a late one from being orphaned.
+    """CREATE TABLE a2a_file_blocks (
+        file TEXT NOT NULL REFERENCES a2a_files ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        data BLOB NOT NULL,
+        PRIMARY KEY (file, number)
+    )""",
     # The new names also stop any runtime of format 1 that is still running, so its leases can end now.
     "ALTER TABLE a2a_tasks RENAME COLUMN owner TO holder",
     "ALTER TABLE a2a_tasks RENAME COLUMN push_owner TO push_holder",

@@ -27,6 +27,7 @@ from ..contract import (
 )
 from . import reads, schema, writes
 from .connection import Connection
+from .files import SqlFiles
 from .liveness.heartbeat import Heartbeat
 from .pool import Pool
 from .retention import sweep
@@ -67,6 +68,7 @@ class SqlStore:
         self._readers = readers
         self._listener = listener
         self._last_commit = 0.0
+        self.files = SqlFiles(writer, readers)
 
     async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
         if not commits:

@@ -3,11 +3,12 @@
 from importlib import import_module
 
 from .commits import CommitRules
+from .files import FileRules
 from .push import PushRules
 from .reads import ReadRules
 
 
-class StoreContract(CommitRules, ReadRules, PushRules):
+class StoreContract(CommitRules, ReadRules, PushRules, FileRules):
     """Checks a `Store`, under pytest and pytest-trio, on the real clock.
 
     Subclass it as `TestSomething`, with a fixture `store` that gives each test an empty store.

@@ -10,6 +10,7 @@ Behind a pooler, the next transaction on a session may be another program's. The
 its transaction, and there are no temporary tables.
 """
 
+import errno
 import math
 import os
 import re
@@ -199,11 +200,21 @@ class PostgresConnection:
         return self._reconnecting(exchange)
 
     def fetch(self, query: Query) -> list[Row]:
+        return self._in_binary(query.sql, query.parameters)
+
+    def write_blocks(self, sql: str, parameters: Row, size: int) -> None:
+        try:
+            self._in_binary(sql, parameters)
+        except psycopg.errors.DiskFull as error:
+            raise OSError(errno.ENOSPC, "The database's disk is full.") from error
+
+    def _in_binary(self, sql: str, parameters: Row) -> list[Row]:
         def exchange() -> list[Row]:
             with self.ensure_connected().cursor(binary=True) as cursor:
                 if self.is_pooled:
                     self._exchange([("BEGIN", ()), *self._local_settings])
-                rows = cursor.execute(_translate(query.sql), query.parameters).fetchall()
+                cursor.execute(_translate(sql), parameters)
+                rows = cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
                 if self.is_pooled:
                     self._exchange([("COMMIT", ())])
                 return rows

@@ -9,6 +9,7 @@ commits (sqlite.org/wal.html, "The WAL-Reset Bug"). So automatic checkpoints are
 write lock.
 """
 
+import errno
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,6 +33,8 @@ _LONE_WRITE_BUSY_TIMEOUT_MS = 500
 _PAGES_PER_CHECKPOINT = 1000
 _PAGES_PER_COMMIT = 8
 _PAGE_SIZE = 4096
+# Files leave this much of the disk, so that tasks can still be stored, and the files be deleted again.
+_ROOM_BESIDE_FILES = 16 * 1024 * 1024
 _FREE_BYTES = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
 _SETTINGS = (
     "PRAGMA synchronous = FULL",
@@ -137,6 +140,19 @@ class SqliteConnection:
             self._writes_alone = True
         for sql, parameters in write.statements():
             self.execute(sql, parameters)
+
+    def write_blocks(self, sql: str, parameters: Row, size: int) -> None:
+        self.begin((), ())
+        if any(type(value) is bytes for value in parameters):
+            self._files.check_room(size + _ROOM_BESIDE_FILES, self.execute(_FREE_BYTES)[0][0])
+        # Deleted pages count too, since most builds of SQLite overwrite them.
+        self._pages_to_checkpoint -= size // _PAGE_SIZE
+        try:
+            self.commit([Write(sql, [parameters])])
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            raise OSError(errno.ENOSPC, "The store's disk is full.") from error
 
     def _checkpoint(self) -> None:
         """If this fails, the next commit tries again.
