@@ -48,17 +48,19 @@ class CardSigner:
         return structs.replace(card, signatures=(*card.signatures, *signatures))
 
 
-def verify_card(card: AgentCard, keys: Mapping[str, Any]) -> str:
+def verify_card(card: AgentCard, keys: Mapping[str, Any], *, document: Any = None) -> str:
     """The id of a trusted key that signed the card. Raises InvalidSignature if there is none.
 
     `keys` has public keys by id, as PEM or as PyJWT takes them. A signature's `jku` is never followed, since
-    whoever forged the card would have chosen it.
+    whoever forged the card would have chosen it. `document` is the parsed JSON that the card was read from,
+    without which a signature over fields that we do not know cannot be checked.
     """
     require_extra("jwt", "A signed card")
     from jwt import PyJWS, PyJWTError
 
     try:
-        payloads = [base64.urlsafe_b64encode(payload).rstrip(b"=").decode() for payload in _payloads(card)]
+        forms = dict.fromkeys((*_payloads(card), *(() if document is None else _forms_of(document))))
+        payloads = [base64.urlsafe_b64encode(form).rstrip(b"=").decode() for form in forms]
     except ValueError:
         raise InvalidSignature("The card has no canonical form, so no signature holds for it.") from None
     for signature in card.signatures[:_MOST_SIGNATURES]:
@@ -76,9 +78,13 @@ def verify_card(card: AgentCard, keys: Mapping[str, Any]) -> str:
 
 
 def _payloads(card: AgentCard) -> tuple[bytes, ...]:
+    return _forms_of(msgspec.json.decode(encode(card)))
+
+
+def _forms_of(document: dict[str, Any]) -> tuple[bytes, ...]:
     import rfc8785
 
-    document = msgspec.json.decode(encode(structs.replace(card, signatures=())))
+    document = {key: value for key, value in document.items() if key != "signatures"}
     return tuple(dict.fromkeys((rfc8785.dumps(document), rfc8785.dumps(_without_empties(document)))))
 
 

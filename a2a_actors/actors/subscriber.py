@@ -109,6 +109,10 @@ class Subscriber(Actor[SubscriberMessage]):
 
     kind = "subscriber"
 
+    @property
+    def task_id(self) -> str:
+        return self._task_id
+
     def __init__(
         self,
         supervisor: Supervisor,

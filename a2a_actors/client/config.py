@@ -17,6 +17,7 @@ from ..net.url import Url, redacted
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import ConfigError
 from .transports.base import EXTENSIONS_HEADER, header_problem
+from .transports.credentials import OAuth2Client, worth_redacting
 from .transports.limits import ClientLimits
 from .transports.registry import TRANSPORTS, bindings_named
 
@@ -25,7 +26,6 @@ TOOL_PREFIX = "a2a__"
 # Model APIs take tool names of up to 64 of these characters.
 LONGEST_NAME = 64 - len(TOOL_PREFIX)
 _NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{LONGEST_NAME}}}")
-_SHORTEST_SECRET = 6  # Redacting anything shorter would garble ordinary words.
 _DEFAULT_LIMITS = ClientLimits()
 
 
@@ -42,6 +42,9 @@ class AgentConfig:
     headers: Mapping[str, Secret] = dataclasses.field(hash=False)
     allow_plaintext_credentials: bool
     binding: str | None
+    endpoint: str | None
+    streaming: bool
+    oauth2: OAuth2Client | None
     limits: ClientLimits
 
     def __init__(
@@ -52,6 +55,9 @@ class AgentConfig:
         headers: Mapping[str, str | Secret] = MappingProxyType({}),
         allow_plaintext_credentials: bool = False,
         binding: str | None = None,
+        endpoint: str | None = None,
+        streaming: bool = True,
+        oauth2: OAuth2Client | None = None,
         limits: ClientLimits = _DEFAULT_LIMITS,
     ) -> None:
         if isinstance(headers, Mapping):
@@ -62,9 +68,12 @@ class AgentConfig:
             headers=headers,
             allow_plaintext_credentials=allow_plaintext_credentials,
             binding=binding,
+            endpoint=endpoint,
+            streaming=streaming,
+            oauth2=oauth2,
             limits=limits,
         )
-        del url, headers  # so that a traceback with local variables does not show them
+        del url, headers, endpoint  # so that a traceback with local variables does not show them
         self._check_fields()
 
     def __repr__(self) -> str:
@@ -113,13 +122,20 @@ class AgentConfig:
     def validate(self) -> str:
         """Check everything without connecting, and return the card's URL. Raises ConfigError."""
         self.check_plaintext(self.parsed_card_url(), "url")
+        if self.oauth2 is not None:
+            self.check_plaintext(Url.parse(self.oauth2.token_url), "oauth2.token_url")
         return self.card_url()
 
     def _check_fields(self) -> None:
         if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
             raise self._error(f"name must be 1 to {LONGEST_NAME} ASCII letters, digits, - and _")
-        if not isinstance(self.allow_plaintext_credentials, bool):
-            raise self._error("allow_plaintext_credentials must be true or false, without quotes")
+        for name in ("allow_plaintext_credentials", "streaming"):
+            if not isinstance(getattr(self, name), bool):
+                raise self._error(f"{name} must be true or false, without quotes")
+        if not (self.endpoint is None or (isinstance(self.endpoint, str) and self.endpoint)):
+            raise self._error("endpoint must be a URL")
+        if not isinstance(self.oauth2, OAuth2Client | None):
+            raise self._error("oauth2 must be an OAuth2Client")
         if not isinstance(self.limits, ClientLimits):
             raise self._error("limits must be a ClientLimits")
         if not (isinstance(self.binding, str | None) and bindings_named(self.binding)):
@@ -130,9 +146,12 @@ class AgentConfig:
             raise self._error(problem)
         self.parsed_card_url()
 
-    def check_plaintext(self, url: Url, subject: str) -> None:
-        """Raise ConfigError if the headers must not travel to this URL."""
-        if self.headers and not (url.is_encrypted or url.is_loopback or self.allow_plaintext_credentials):
+    def may_carry_credentials(self, url: Url) -> bool:
+        return url.is_encrypted or url.is_loopback or self.allow_plaintext_credentials
+
+    def check_plaintext(self, url: Url, subject: str, *, has_callback: bool = False) -> None:
+        """Raise ConfigError if there are credentials, and they must not travel to this URL."""
+        if (self.headers or self.oauth2 or has_callback) and not self.may_carry_credentials(url):
             raise self._error(
                 f"{subject} leads to {url.origin}, where headers would travel in plaintext; "
                 "use TLS, or set allow_plaintext_credentials"
@@ -157,4 +176,4 @@ def secrets_of(config: AgentConfig) -> list[Secret]:
     query = config.parsed_card_url().target.partition("?")[2]
     words = [pair.rpartition("=")[2] or pair for pair in query.split("&")]
     words += [secret.reveal().split()[-1] for secret in config.headers.values()]
-    return [Secret(word) for word in words if len(word) >= _SHORTEST_SECRET]
+    return worth_redacting(words)

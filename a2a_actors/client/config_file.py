@@ -5,13 +5,16 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..config_files import read_json, read_toml
 from ..net.headers import Secret
 from ..protocol.errors import ConfigError
 from .config import AgentConfig
+from .transports.credentials import OAuth2Client
 
-_FIELDS = ("url", "headers", "allow_plaintext_credentials", "binding")
+_FIELDS = ("url", "headers", "allow_plaintext_credentials", "binding", "endpoint", "streaming", "oauth2")
+_OAUTH2_REQUIRED = ("token_url", "client_id", "client_secret")
 _PLACEHOLDER = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 
 
@@ -56,14 +59,11 @@ def _agent(name: str, table: object) -> AgentConfig:
     subject = f"Agent {name!r}:"
     if not isinstance(table, dict):
         raise ConfigError(f"{subject} it must be a table with a url.")
-    fields = {key.replace("-", "_"): value for key, value in table.items() if value is not None}
-    for field in fields:
-        if field == "limits":
-            raise ConfigError(f"{subject} limits are set by the program, not by this file.")
-        if field not in _FIELDS:
-            raise ConfigError(f"{subject} there is no field {field!r}. {_hint(field.lower(), _FIELDS)}")
-    if "url" not in fields:
-        raise ConfigError(f"{subject} url is missing.")
+    if table.get("limits") is not None:
+        raise ConfigError(f"{subject} limits are set by the program, not by this file.")
+    fields = _fields_of(table, f"{subject} ", _FIELDS, required=("url",))
+    if "oauth2" in fields:
+        fields["oauth2"] = _oauth2(fields["oauth2"], subject)
     headers = fields.pop("headers", {})
     # Check the header names first, because an error from `expanded` quotes them.
     AgentConfig(name, headers=headers, **fields)
@@ -71,6 +71,32 @@ def _agent(name: str, table: object) -> AgentConfig:
     config = AgentConfig(name, headers=secrets, **fields)
     config.validate()
     return config
+
+
+def _oauth2(table: object, subject: str) -> OAuth2Client:
+    if not (isinstance(table, dict) and all(isinstance(value, str) for value in table.values())):
+        raise ConfigError(f"{subject} oauth2 must be a table of strings.")
+    fields = _fields_of(
+        table, f"{subject} in oauth2, ", (*_OAUTH2_REQUIRED, "scope", "audience"), required=_OAUTH2_REQUIRED
+    )
+    values = {key: expanded(value, f"{subject} oauth2.{key}").reveal() for key, value in fields.items()}
+    try:
+        return OAuth2Client(**values)
+    except ConfigError as error:
+        raise ConfigError(f"{subject} {error}") from None
+
+
+def _fields_of(
+    table: dict[str, Any], opening: str, known: tuple[str, ...], *, required: tuple[str, ...]
+) -> dict[str, Any]:
+    fields = {key.replace("-", "_"): value for key, value in table.items() if value is not None}
+    for field in fields:
+        if field not in known:
+            raise ConfigError(f"{opening}there is no field {field!r}. {_hint(field.lower(), known)}")
+    for field in required:
+        if field not in fields:
+            raise ConfigError(f"{opening}{field} is missing.")
+    return fields
 
 
 def _hint(word: str, choices: Iterable[str]) -> str:

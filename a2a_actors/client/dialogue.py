@@ -15,7 +15,7 @@ from ..protocol.errors import (
     UnsupportedOperation,
 )
 from ..protocol.types import Event, Message, Task, TaskState
-from ..runtime.handle import AgentHandle, EventStream, MessageOptions
+from ..runtime.handle import AgentHandle, EventStream, MessageOptions, is_cancellation
 
 
 @final
@@ -29,6 +29,7 @@ class Dialogue:
         self.agent = agent
         self.context_id = context_id
         self.task_id = task_id  # of the task that has not finished, if there is one
+        self._is_parked = False
 
     async def send(
         self, content: Content | Message, *, max_wait: float | None = None, **options: Unpack[MessageOptions]
@@ -47,10 +48,20 @@ class Dialogue:
             raise TaskNotFound("This dialogue has no unfinished task to wait for.")
         return self._tracked(await self.agent.wait(self.task_id, max_wait=max_wait))
 
-    def stream(
-        self, content: Content | Message, **options: Unpack[MessageOptions]
-    ) -> AbstractAsyncContextManager[EventStream]:
-        return self.follow(self.agent.stream(content, **self._with_ids(options)))
+    @asynccontextmanager
+    async def stream(
+        self, content: Content | Message, *, detach: bool = False, **options: Unpack[MessageOptions]
+    ) -> AsyncIterator[EventStream]:
+        self._is_parked = False
+        try:
+            async with self.follow(
+                self.agent.stream(content, detach=detach, **self._with_ids(options))
+            ) as events:
+                yield events
+        except BaseException as error:
+            if is_cancellation(error) and not (detach or self._is_parked):
+                self.task_id = ""  # a cancelled stream cancels its task
+            raise
 
     @asynccontextmanager
     async def follow(self, opening: AbstractAsyncContextManager[EventStream]) -> AsyncIterator[EventStream]:
@@ -70,6 +81,7 @@ class Dialogue:
 
     def _track(self, task_id: str, context_id: str, state: TaskState) -> None:
         self.task_id = "" if state.is_finished else task_id
+        self._is_parked = state.is_parked
         self.context_id = context_id or self.context_id
 
     def _tracked(self, task: Task) -> Task:

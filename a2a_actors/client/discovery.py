@@ -1,81 +1,156 @@
-"""Fetches an agent's card, and picks the interface to use from it."""
+"""Finds and fetches an agent's card."""
 
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from contextlib import closing
+from copy import deepcopy
 from typing import Any, final
 
 import trio
+from msgspec import structs
 
 from ..net.connect import Connector
 from ..net.errors import ConnectionFailed, invalid_response
 from ..net.headers import is_header_value
-from ..net.http import HttpClient, Response
+from ..net.http import HttpClient, Response, redirect_of
 from ..net.url import Url, redacted
-from ..protocol.card import CARD_PATH, PROTOCOL_VERSION, AgentCard, AgentInterface
-from ..protocol.errors import A2AError, ConfigError, InvalidParams, UnsupportedOperation, VersionNotSupported
+from ..protocol.card import CARD_PATH, CARD_PATHS, PROTOCOL_VERSION, AgentCard
+from ..protocol.errors import (
+    A2AError,
+    InvalidAgentResponse,
+    InvalidParams,
+    Unauthenticated,
+)
 from ..protocol.v03.card import card_up
 from ..signatures import verify_card
-from .config import AgentConfig, common_headers, secrets_of
-from .transports.base import Transport, decoded
+from .config import AgentConfig, common_headers
+from .interfaces import RoutePlanner
+from .transports.base import decoded
+from .transports.credentials import Credentials, CurrentHeaders
 from .transports.errors import http_error, not_a2a, redact
 from .transports.http import CALL_HEADERS
 from .transports.limits import request_timed_out
-from .transports.registry import Binding, bindings_named, version_of
 from .transports.retry import with_retries
+from .transports.routes import Route
 
 
 @final
 class CardResolver:
     """Holds one agent's card. With `keys`, it accepts only a card that one of them has signed."""
 
-    card: AgentCard  # set by `accept`
-
-    def __init__(self, config: AgentConfig, connector: Connector, keys: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        config: AgentConfig,
+        connector: Connector,
+        credentials: Credentials,
+        keys: Mapping[str, Any] | None,
+        *,
+        look_under_path: bool,
+    ) -> None:
+        self.card: AgentCard | None = None
+        self._found_at: Url | None = None
         self._config = config
         self._connector = connector
+        self._credentials = credentials
         self._keys = keys
+        self._looks_under_path = look_under_path
         self._etag = ""
 
-    def verified(self, card: AgentCard) -> AgentCard:
+    def verified(self, card: AgentCard, document: Any = None) -> AgentCard:
         if self._keys is not None:
-            verify_card(card, self._keys)
-        return card
-
-    def accept(self, card: AgentCard, etag: str = "") -> AgentCard:
-        self.card, self._etag = self.verified(card), etag
+            verify_card(card, self._keys, document=document)
         return card
 
     async def fetch(self) -> AgentCard:
         try:
-            return self.accept(*await with_retries(self._download, self._config.limits, is_repeatable=True))
+            self.card = await with_retries(
+                self._search, self._config.limits, self._credentials, is_repeatable=True
+            )
         except A2AError as error:
-            redact(error, secrets_of(self._config))
+            if isinstance(error, ConnectionFailed):
+                error.may_have_run = False  # A lazy call that fails here has sent no message.
+            redact(error, self._credentials.secrets)
             raise
+        return self.card
 
-    async def _download(self) -> tuple[AgentCard, str]:
-        url, limits = self._config.parsed_card_url(), self._config.limits
-        subject = f"The card at {redacted(self._config.card_url())}"
-        headers = [*CALL_HEADERS, *common_headers(self._config, PROTOCOL_VERSION)]
+    async def _search(self) -> AgentCard:
+        if self._credentials.is_stale:
+            await self._credentials.renew()
+        sent_with = self._credentials.headers
+        failures: list[A2AError] = []
+        for url in [self._found_at] if self._found_at else self._places():
+            try:
+                card, document, etag = await self._download(url)
+            except Unauthenticated as error:
+                self._credentials.expire(sent_with)
+                failures.append(error)
+            except _NoCard as error:
+                failures.append(error.failure)
+            else:
+                if card is not self.card:
+                    self.verified(card, document)
+                self._found_at, self._etag = url, etag
+                return card
+        raise failures[0]
+
+    def _places(self) -> list[Url]:
+        url = self._config.parsed_card_url()
+        path, mark, query = url.target.partition("?")
+        if not (path.endswith(CARD_PATH) or self._looks_under_path) or path.endswith(CARD_PATHS[1]):
+            return [url]
+        base = path.removesuffix(CARD_PATH).rstrip("/")
+        below = [structs.replace(url, target=base + each + mark + query) for each in CARD_PATHS]
+        return list(dict.fromkeys([url, *below]))
+
+    async def _download(self, url: Url) -> tuple[AgentCard, Any, str]:
+        """The card, the JSON that it was read from, and its ETag."""
+        limits = self._config.limits
+        subject = f"The card at {redacted(url.origin + url.target)}"
+        headers = [
+            *CALL_HEADERS,
+            *CurrentHeaders(common_headers(self._config, PROTOCOL_VERSION), self._credentials),
+        ]
         if is_header_value(self._etag):
             headers.append(("if-none-match", self._etag))
         with trio.move_on_after(limits.request_timeout), closing(HttpClient(self._connector)) as http:
             response = await http.request("GET", url, headers)
             await _read_head(response, url)
-            if response.status == 304 and self._etag:
-                return self.card, self._etag
+            while moved := redirect_of(response, "GET"):
+                response = await http.follow(response, "GET", moved, headers)
+                await response.read_head()
+            if response.status == 304 and self._etag and self.card:
+                return self.card, None, self._etag
             if response.status in (404, 405):
-                hint = _hint_on_path(url)
-                raise invalid_response(f"{subject} is not there (HTTP status {response.status}).{hint}")
+                hint = (
+                    " There is none below that path either." if self._looks_under_path else _hint_on_path(url)
+                )
+                raise _NoCard(
+                    invalid_response(f"{subject} is not there (HTTP status {response.status}).{hint}")
+                )
             body = await response.read_all(limits.max_response_bytes)
             if response.status != 200:
                 raise http_error(response.status, response.headers, body.decode(errors="replace"))
             try:
-                card = card_up(decoded(body.removeprefix(BOM_UTF8), object, subject))
+                document = decoded(body.removeprefix(BOM_UTF8), object, subject)
+                return card_up(deepcopy(document)), document, response.header(b"etag")
             except InvalidParams as error:
-                raise not_a2a(subject, error) from None
-            return card, response.header(b"etag")
+                raise _NoCard(not_a2a(subject, error)) from None
+            except InvalidAgentResponse as error:
+                raise _NoCard(error) from None
         raise request_timed_out(limits)
+
+    async def routes(self, tenant: str) -> list[Route]:
+        card = self.card or await self.fetch()
+        return RoutePlanner(self._config, self._connector, self._credentials, self._found_at).routes(
+            card, tenant
+        )
+
+
+class _NoCard(Exception):
+    """There is no card at one URL, so the next may be tried."""
+
+    def __init__(self, failure: A2AError) -> None:
+        self.failure = failure
 
 
 async def _read_head(response: Response, url: Url) -> None:
@@ -92,43 +167,3 @@ def _hint_on_path(url: Url) -> str:
     if path.endswith(CARD_PATH):
         return ""
     return f" A URL with a path must be the card's own, such as {url.origin}{path}{CARD_PATH}"
-
-
-def choose_interface(config: AgentConfig, card: AgentCard) -> tuple[AgentInterface, Url, type[Transport]]:
-    """The card's first interface that can be used, of the newest version (A2A section 8.3.2)."""
-    wanted = bindings_named(config.binding)
-    first_error: Exception | None = None
-    for interface in sorted(card.supported_interfaces, key=lambda each: version_of(each) != PROTOCOL_VERSION):
-        if binding := next((each for each in wanted.values() if each.is_of(interface)), None):
-            try:
-                transport = binding.load()
-                return interface, _checked_url(config, interface, transport), transport
-            except (ConfigError, A2AError) as error:
-                first_error = first_error or error
-    raise first_error or _no_usable_interface(card, wanted)
-
-
-def _checked_url(config: AgentConfig, interface: AgentInterface, transport: type[Transport]) -> Url:
-    try:
-        url = transport.parse_url(interface.url, config.parsed_card_url())
-    except ValueError as error:
-        raise invalid_response(f"The URL that the card names {error}.", redacted(interface.url)) from None
-    if url.may_be_this_machine and not config.parsed_card_url().may_be_this_machine:
-        raise invalid_response(
-            f"The card of an agent on another machine names {url.origin}, which is this machine. "
-            "The agent has to be told its public URL."
-        )
-    config.check_plaintext(url, "its card")
-    return url
-
-
-def _no_usable_interface(card: AgentCard, wanted: dict[str, Binding]) -> A2AError:
-    offered = {each.protocol_binding for each in card.supported_interfaces}
-    is_version = any(each.protocol_binding in offered for each in wanted.values())
-    error = (VersionNotSupported if is_version else UnsupportedOperation)(
-        f"The card offers no interface that the client can use ({', '.join(wanted)}). See remote_message."
-    )
-    error.remote_message = ", ".join(
-        f"{each.protocol_binding} {each.protocol_version}" for each in card.supported_interfaces
-    )
-    return error

@@ -2,14 +2,15 @@
 
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, Unpack, final
 
 import trio
 from msgspec import structs
 
-from ..net.connect import Connector, proxy_for
-from ..net.errors import TimedOut
+from ..net.connect import Connector
+from ..net.errors import ConnectionFailed, TimedOut
 from ..observability.tracing import TURN_TRACER, tracer_for
 from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
@@ -19,14 +20,16 @@ from ..protocol.ids import new_id
 from ..protocol.requests import Operation
 from ..protocol.types import Message, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, TaskRef, outgoing
-from .config import AgentConfig, common_headers, secrets_of
-from .discovery import CardResolver, choose_interface
+from .config import AgentConfig, secrets_of
+from .discovery import CardResolver
 from .stream.dedupe import Deduplicator
 from .stream.reconnect import RemoteStream
 from .tool import AgentTool
-from .transports.base import EXTENSIONS_HEADER, Endpoint
+from .transports.base import EXTENSIONS_HEADER
+from .transports.credentials import Credentials, CredentialsCallback, fetch_token
 from .transports.registry import version_of
 from .transports.retry import HeaderHook, RpcClient
+from .transports.routes import Router
 
 _PUSH_OPERATIONS = (Operation.CREATE_PUSH, Operation.GET_PUSH, Operation.LIST_PUSH, Operation.DELETE_PUSH)
 
@@ -37,7 +40,12 @@ async def connect(
     *,
     card: AgentCard | None = None,
     card_keys: Mapping[str, Any] | None = None,
+    lazy: bool = False,
+    look_under_path: bool = False,
+    credentials: CredentialsCallback | None = None,
     binding: str | None = None,
+    endpoint: str | None = None,
+    streaming: bool | None = None,
     tenant: str = "",
     extensions: Iterable[str] = (),
     ssl_context: ssl.SSLContext | None = None,
@@ -47,7 +55,10 @@ async def connect(
     """Reach an agent, by its config or its bare URL, for the length of the block.
 
     `card` saves fetching it. With `card_keys`, public keys by id, one of them must have signed each card.
-    `binding` overrides the config's, and `tenant` the interface's. `extensions` are asked for in every call.
+    With `lazy`, the first call fetches it. With `look_under_path`, it is sought below the URL's path too.
+    `credentials()` gives a bearer token or headers, and is called again when the agent refuses them.
+    `binding`, `endpoint` and `streaming` override the config's, and `tenant` the interface's.
+    `extensions` are asked for in every call.
     `header_hook(operation)` is called in the calling task for each request, and returns more headers.
     It is not for credentials. Calls made in a traced turn pass its trace on; with `tracing`, all calls do.
     """
@@ -56,23 +67,28 @@ async def connect(
     config = AgentConfig("agent", config) if isinstance(config, str) else config
     if not isinstance(config, AgentConfig):
         raise ConfigError("connect takes an AgentConfig or a URL.")
-    config = config if binding is None else config.replace(binding=binding)
+    overrides = {"binding": binding, "endpoint": endpoint, "streaming": streaming}
+    config = config.replace(**{name: value for name, value in overrides.items() if value is not None})
     config.validate()
     header_hook = _with_trace_headers(header_hook, config, tracing)
     connector = Connector(ssl_context, config.limits.connect_timeout)
-    resolver = CardResolver(config, connector, card_keys)
-    card = resolver.accept(card) if card else await resolver.fetch()
-    interface, url, transport_class = choose_interface(config, card)
-    interface = structs.replace(interface, tenant=tenant or interface.tenant)
-    proxy_for(url)  # A malformed proxy setting fails here, and not at the first call.
+    if credentials is not None:
+        if not callable(credentials):
+            raise ConfigError("credentials takes a function. For a fixed token, use with_bearer_token.")
+        config.check_plaintext(config.parsed_card_url(), "url", has_callback=True)
+    elif config.oauth2 is not None:
+        credentials = partial(fetch_token, config.oauth2, connector)
+    current = Credentials(credentials, secrets_of(config), config.limits.request_timeout)
+    resolver = CardResolver(config, connector, current, card_keys, look_under_path=look_under_path)
+    resolver.card = resolver.verified(card) if card else None
     configured = [v.reveal() for name, v in config.headers.items() if name.lower() == EXTENSIONS_HEADER]
     extensions = (*configured, *([extensions] if isinstance(extensions, str) else extensions))
-    endpoint = Endpoint(url, connector, config.limits, common_headers(config, version_of(interface)))
-    async with transport_class.open(endpoint) as transport:
-        rpc = RpcClient(
-            transport, config.limits, interface.tenant, extensions, header_hook, secrets_of(config)
+    async with aclosing(Router(partial(resolver.routes, tenant))) as router:
+        if not lazy:
+            await router.prepare()
+        yield RemoteAgent(
+            config, resolver, RpcClient(router, current, config.limits, extensions, header_hook)
         )
-        yield RemoteAgent(config, resolver, interface, rpc)
 
 
 def _with_trace_headers(hook: HeaderHook | None, config: AgentConfig, tracing: bool) -> HeaderHook:
@@ -88,6 +104,14 @@ def _with_trace_headers(hook: HeaderHook | None, config: AgentConfig, tracing: b
     return add_trace
 
 
+def _not_reached_yet(subject: str) -> ConnectionFailed:
+    error = ConnectionFailed(
+        f"A lazy connection has no {subject} before its first call has reached the agent."
+    )
+    error.may_have_run = False
+    return error
+
+
 def no_task_named(max_wait: float) -> TimedOut:
     return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
 
@@ -96,11 +120,8 @@ def no_task_named(max_wait: float) -> TimedOut:
 class RemoteAgent(AgentHandle):
     """Made by `connect`. Any number of trio tasks may call it at once."""
 
-    def __init__(
-        self, config: AgentConfig, resolver: CardResolver, interface: AgentInterface, rpc: RpcClient
-    ) -> None:
+    def __init__(self, config: AgentConfig, resolver: CardResolver, rpc: RpcClient) -> None:
         self.config = config
-        self.interface = interface
         self._resolver = resolver
         self._rpc = rpc
 
@@ -109,13 +130,23 @@ class RemoteAgent(AgentHandle):
 
     @property
     def card(self) -> AgentCard:
+        if self._resolver.card is None:
+            raise _not_reached_yet("card")
         return self._resolver.card
+
+    @property
+    def interface(self) -> AgentInterface:
+        router = self._rpc.router
+        if not router.routes:
+            raise _not_reached_yet("interface")
+        return router.routes[router.position].interface
 
     async def refresh_card(self) -> AgentCard:
         """Fetch the card again, if it has changed. The interface in use stays."""
         return await self._resolver.fetch()
 
     async def extended_card(self) -> AgentCard:
+        await self._prepare()
         if not self.card.capabilities.extended_agent_card:
             raise UnsupportedOperation("The agent's card announces no extended card.")
         return self._resolver.verified(await super().extended_card())
@@ -124,9 +155,14 @@ class RemoteAgent(AgentHandle):
         """This agent as a tool for a language model."""
         return AgentTool(self, self.config.name, self.config.limits.max_output_bytes)
 
-    def stream(self, content: Content | Message, **options: Unpack[MessageOptions]) -> RemoteStream:
-        """Send a message, and follow its task until it is finished or parked. Leaving stops nothing."""
-        return self._stream(outgoing(content, options, return_immediately=False))
+    def stream(
+        self, content: Content | Message, *, detach: bool = False, **options: Unpack[MessageOptions]
+    ) -> RemoteStream:
+        """Send a message, and follow its task until it is finished or parked.
+
+        Cancelling the block cancels the task, unless `detach` is set. Leaving it otherwise stops nothing.
+        """
+        return self._stream(outgoing(content, options, return_immediately=False), detach=detach)
 
     def subscribe(self, task_id: str, *, last_event_id: str | None = None) -> RemoteStream:
         return self._new_stream(
@@ -150,6 +186,7 @@ class RemoteAgent(AgentHandle):
 
     async def _call(self, operation: Operation, request: Any) -> Any:
         if operation in _PUSH_OPERATIONS:
+            await self._prepare()
             self._check_push()
         return await self._rpc.call(operation, request)
 
@@ -165,34 +202,44 @@ class RemoteAgent(AgentHandle):
         async with self._new_stream(task_ref, RemoteStream.begin_waiting, until_settled=True) as stream:
             return await stream.result()
 
-    def _stream(self, sending: Outgoing) -> RemoteStream:
-        return self._new_send_stream(sending, TaskRef(), yields_events=True)
+    def _stream(self, sending: Outgoing, *, detach: bool) -> RemoteStream:
+        stream = self._new_send_stream(sending, TaskRef(), yields_events=True)
+        stream.on_cancel = None if detach else self._cancel_quietly
+        return stream
 
     def _new_send_stream(self, sending: Outgoing, task_ref: TaskRef, *, yields_events: bool) -> RemoteStream:
-        if sending.request.configuration.task_push_notification_config is not None:
-            self._check_push()
-        runs_once = self._has_idempotency_keys
-        if sending.idempotency_key and not runs_once:
-            raise UnsupportedOperation(
-                "The agent's card does not announce idempotency keys, so a repeated send would run again."
-            )
-        if runs_once and not sending.idempotency_key:
-            sending = structs.replace(sending, idempotency_key=new_id())
-        return self._new_stream(
-            task_ref,
-            lambda stream: stream.begin_sending(sending, runs_once=runs_once, yields_events=yields_events),
-            until_settled=True,
-        )
+        async def begin(stream: RemoteStream) -> None:
+            if sending.request.configuration.task_push_notification_config is not None:
+                self._check_push()
+            runs_once, keyed = self._has_idempotency_keys, sending
+            if sending.idempotency_key and not runs_once:
+                raise UnsupportedOperation(
+                    "The agent's card does not announce idempotency keys, so a repeated send would run again."
+                )
+            if runs_once and not sending.idempotency_key:
+                keyed = structs.replace(sending, idempotency_key=new_id())
+            await stream.begin_sending(keyed, runs_once=runs_once, yields_events=yields_events)
+
+        return self._new_stream(task_ref, begin, until_settled=True)
 
     def _new_stream(
         self, task_ref: TaskRef, begin: Callable[[RemoteStream], Awaitable[None]], *, until_settled: bool
     ) -> RemoteStream:
-        # In 0.3 a subscription need not open with a snapshot. It does where a2a_actors serves it.
-        has_snapshots = version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
-        can_stream = bool(self.card.capabilities.streaming)
         dedupe = Deduplicator(task_ref, self.config.limits.max_task_bytes, until_settled=until_settled)
-        dedupe.can_subscribe = can_stream and has_snapshots
-        return RemoteStream(self._rpc, dedupe, begin, can_stream=can_stream)
+
+        async def begin_once_prepared(stream: RemoteStream) -> None:
+            await self._prepare()
+            # In 0.3 a subscription need not open with a snapshot. It does where a2a_actors serves it.
+            has_snapshots = version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
+            stream.can_stream = bool(self.card.capabilities.streaming) and self.config.streaming
+            dedupe.can_subscribe = stream.can_stream and has_snapshots
+            await begin(stream)
+
+        return RemoteStream(self._rpc, dedupe, begin_once_prepared)
+
+    async def _prepare(self) -> None:
+        if not self._rpc.router.routes:
+            await self._rpc.router.prepare()
 
     @property
     def _has_idempotency_keys(self) -> bool:

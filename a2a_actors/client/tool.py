@@ -5,6 +5,7 @@ from typing import Any, final
 
 import msgspec
 
+from ..net.errors import ConnectionFailed
 from ..protocol.card import AgentCard
 from ..protocol.codec import encode
 from ..protocol.errors import A2AError, StillWorking
@@ -41,8 +42,14 @@ class AgentTool:
         self._agent = agent
         self._max_output_bytes = max_output_bytes
         self.name = TOOL_PREFIX + name
-        self.description = _description(agent.card)
         self.input_schema = tool_schema()
+
+    @property
+    def description(self) -> str:
+        try:
+            return _description(self._agent.card)
+        except ConnectionFailed:  # A lazy connection has no card yet.
+            return f"Calls the agent {self.name.removeprefix(TOOL_PREFIX)}."
 
     async def call(self, arguments: Mapping[str, Any] | str) -> str:
         """Take a model's arguments, parsed or as JSON. Failures come back as text too, for the model to read.

@@ -22,7 +22,16 @@ from ..client import AgentTool, Dialogue, RemoteAgent, connect
 from ..exception_groups import without_lone_groups
 from ..limits import HandlerLimits
 from ..observability.metrics import Statistics
-from ..portal import ContextProxy, Future, Job, ThreadChannel, TrioPortal, trio_portal, use_trio_portal
+from ..portal import (
+    ContextProxy,
+    Future,
+    Job,
+    Portal,
+    ThreadChannel,
+    TrioPortal,
+    trio_portal,
+    use_trio_portal,
+)
 from ..protocol.card import AgentCard
 from ..protocol.types import Event
 from ..runtime.embedded import Runtime
@@ -75,8 +84,24 @@ class Events:
         return event
 
 
+@final
+class _Leaving:
+    """Notes whether a block was left in any way but a cancellation."""
+
+    is_voluntary = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.is_voluntary = isinstance(error, Exception | GeneratorExit | None)
+
+
 def follow(
-    portal: TrioPortal, make: Callable[[], AbstractAsyncContextManager[EventStream]], ahead: int = 64
+    portal: TrioPortal,
+    make: Callable[[], AbstractAsyncContextManager[EventStream]],
+    leaving: _Leaving,
+    ahead: int = 64,
 ) -> ContextProxy[ThreadChannel[_Numbered]]:
     """Read a stream on trio, up to `ahead` events before its reader. Leaving cancels the reading.
 
@@ -85,11 +110,19 @@ def follow(
     channel: ThreadChannel[_Numbered] = ThreadChannel(ahead)
 
     async def pump(opened: Future[ThreadChannel[_Numbered]]) -> None:
+        stopped = None
         try:
             async with make() as events:
                 opened.set(channel)
-                async for event in events:
-                    await channel.put((event, events.last_event_id))
+                try:
+                    async for event in events:
+                        await channel.put((event, events.last_event_id))
+                except trio.Cancelled as cancelled:
+                    if not leaving.is_voluntary:
+                        raise
+                    stopped = cancelled  # The stream must not see it, or it would cancel its task.
+            if stopped is not None:
+                raise stopped
         except Exception as error:
             if not opened.is_set:
                 raise
@@ -125,8 +158,9 @@ def awaited_stream(
 ) -> _Method[P, AbstractAsyncContextManager[Events]]:
     @wraps(method, updated=())  # or `__isabstractmethod__` would be copied too
     async def call(self: Proxy, /, *args: Any, **kwargs: Any) -> AsyncIterator[Events]:
-        async with follow(self.portal, self._bind(method, args, kwargs)) as channel:
-            yield Events(channel, kwargs.get("last_event_id"))
+        async with follow(self.portal, self._bind(method, args, kwargs), leaving := _Leaving()) as channel:
+            with leaving:
+                yield Events(channel, kwargs.get("last_event_id"))
 
     return asynccontextmanager(call)
 
@@ -136,7 +170,7 @@ def blocking_stream(
 ) -> _Method[P, AbstractContextManager[Events]]:
     @wraps(method, updated=())
     def call(self: Proxy, /, *args: Any, **kwargs: Any) -> Iterator[Events]:
-        with follow(self.portal, self._bind(method, args, kwargs)) as channel:
+        with follow(self.portal, self._bind(method, args, kwargs), leaving := _Leaving()) as channel, leaving:
             yield Events(channel, kwargs.get("last_event_id"))
 
     return contextmanager(call)
@@ -187,8 +221,11 @@ class _ToolProxy(Proxy[AgentTool]):
     def __init__(self, tool: AgentTool, portal: TrioPortal) -> None:
         super().__init__(tool, portal)
         self.name = tool.name
-        self.description = tool.description
         self.input_schema = tool.input_schema
+
+    @property
+    def description(self) -> str:
+        return self.handle.description
 
 
 @final
@@ -306,6 +343,12 @@ class BlockingRemote(BlockingHandle[RemoteAgent]):
         return BlockingTool(self.handle.as_tool(), self.portal)
 
 
+def _awaited_on(host: Portal, callback: Callable[[], Any]) -> Any:
+    """The callback's result. If that is to be awaited, trio has the program's own loop do so."""
+    result = callback()
+    return host.run(lambda: result) if isinstance(result, Awaitable) else result
+
+
 def _on_asyncio(
     opener: Callable[P, AbstractAsyncContextManager[T]], wrap: Callable[[T, TrioPortal], Wrapped]
 ) -> Callable[P, AbstractAsyncContextManager[Wrapped]]:
@@ -316,6 +359,8 @@ def _on_asyncio(
         from ..portal.asyncio_loop import AsyncioPortal
 
         host = AsyncioPortal(asyncio.get_running_loop())
+        if callable(callback := kwargs.get("credentials")):
+            kwargs["credentials"] = partial(_awaited_on, host, callback)
         async with (
             use_trio_portal(host=host) as portal,
             portal.enter(partial(opener, *args, **kwargs)) as value,

@@ -1,7 +1,7 @@
 """The HTTP/1.1 client for agents, webhooks and JWKS, on h11, with a pool of connections.
 
 Taking and returning a connection costs the same however many are in use. Cancelling a read loses nothing.
-No redirect is followed, no time limit is set here, and nothing is logged.
+No redirect is followed unasked, no time limit is set here, and nothing is logged.
 """
 
 import socket
@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypeAlias, final
+from urllib.parse import urljoin
 
 import h11
 import trio
@@ -26,6 +27,7 @@ USER_AGENT = "a2a-actors"
 # Under the 5 s after which uvicorn and Node close an idle connection, so that no request races that.
 _KEEP_ALIVE = 4
 _ENCODINGS = (b"identity", b"gzip")
+_MOST_REDIRECTS = 3
 _END = h11.EndOfMessage()
 
 
@@ -127,6 +129,15 @@ class HttpClient:
             raise
         return Response(self, connection, url, is_reused=idle is not None)
 
+    async def follow(
+        self, earlier: "Response", method: str, url: Url, headers: Headers, body: bytes = b""
+    ) -> "Response":
+        """Repeat a request at the URL that `redirect_of` gave."""
+        earlier.close()
+        response = await self.request(method, url, headers, body)
+        response.redirects = earlier.redirects + 1
+        return response
+
     async def _connect(self, url: Url) -> _Connection:
         self._opening_count += 1
         try:
@@ -181,12 +192,13 @@ class Response:
     def __init__(self, client: HttpClient, connection: _Connection, url: Url, *, is_reused: bool) -> None:
         self._client = client
         self._connection: _Connection | None = connection
-        self._url = url
+        self.url = url
         self._inflater: zlib._Decompress | None = None
         self._unread = b""
         self._whole = bytearray()
         self.is_reused = is_reused  # whether its connection had carried an earlier request
         self.is_complete = False
+        self.redirects = 0  # how many led to it
         self.status = 0
         self.headers: Mapping[bytes, bytes] = {}
 
@@ -229,6 +241,11 @@ class Response:
             self._whole += data
         raise reply_too_large(max_response_bytes)
 
+    @property
+    def opening(self) -> bytes:
+        """The start of a body that `read_all` has refused, as far as it had come."""
+        return bytes((self._whole or self._unread)[:READ_SIZE])
+
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
@@ -237,12 +254,12 @@ class Response:
     async def receive(self, max_bytes: int = READ_SIZE) -> int:
         """Read from the connection once, and return how many bytes came. Any unread body is dropped."""
         if self._connection is None:
-            raise connection_broke(self._url)
+            raise connection_broke(self.url)
         parser = self._connection.parser
         try:
             received = await self._connection.receive(max_bytes)
         except STREAM_ERRORS as error:
-            raise connection_broke(self._url, error) from None
+            raise connection_broke(self.url, error) from None
         parser.receive_data(received)  # type: ignore[arg-type]  # it takes a bytearray too
         pieces = []
         try:
@@ -257,7 +274,7 @@ class Response:
                     break
         except h11.RemoteProtocolError as error:
             if not received:
-                raise connection_broke(self._url) from None
+                raise connection_broke(self.url) from None
             raise invalid_response("The reply is not valid HTTP.", error) from None
         self._unread = b"".join(pieces)
         return len(received)
@@ -267,3 +284,16 @@ class Response:
         self.headers = {name.lower(): value for name, value in head.headers.raw_items()}
         if self.headers.get(b"content-encoding", b"").lower() == b"gzip":
             self._inflater = zlib.decompressobj(wbits=31)
+
+
+def redirect_of(response: Response, method: str) -> Url | None:
+    """Where to repeat the request: only on the same origin, and only if it cannot have been carried out."""
+    statuses = (301, 302, 303, 307, 308) if method == "GET" else (307, 308)
+    if response.status not in statuses or response.redirects >= _MOST_REDIRECTS:
+        return None
+    here, location = response.url, response.header(b"location")
+    try:
+        there = Url.parse(urljoin(here.origin + here.target, location))
+    except ValueError:
+        return None
+    return there if there.origin == here.origin and there != here else None

@@ -4,6 +4,7 @@ from .types import JsonObject, Wire
 
 PROTOCOL_VERSION = "1.0"
 CARD_PATH = "/.well-known/agent-card.json"
+CARD_PATHS = (CARD_PATH, "/.well-known/agent.json")  # The second is that of A2A before 0.3.
 
 # Listed among a card's extensions by an agent that honours the `Idempotency-Key` header.
 IDEMPOTENCY_EXTENSION = "urn:a2a-actors:extension:idempotency-key:v1"

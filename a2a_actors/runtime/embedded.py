@@ -26,7 +26,7 @@ from ..protocol.ids import Scope
 from ..protocol.log import TaskLog, encode_task
 from ..protocol.requests import Operation, SubscribeToTaskRequest
 from ..protocol.types import Task
-from .handle import AgentHandle, EventStream, Outgoing, TaskRef, outgoing
+from .handle import AgentHandle, EventStream, Outgoing, TaskRef, is_cancellation, outgoing
 from .reader import BatchReader, LocalStream
 from .request_context import RequestContext
 from .service import Service
@@ -113,18 +113,26 @@ class Runtime(AgentHandle):
         await trio.lowlevel.checkpoint()
         return _task(await self.service.settled(task_ref.task_id, self._scope))
 
-    def _stream(self, sending: Outgoing) -> AbstractAsyncContextManager[EventStream]:
-        return self._follow(Operation.STREAM, sending.request, self._context_for(sending))
+    def _stream(self, sending: Outgoing, *, detach: bool) -> AbstractAsyncContextManager[EventStream]:
+        return self._follow(Operation.STREAM, sending.request, self._context_for(sending), detach=detach)
 
     @asynccontextmanager
     async def _follow(
-        self, operation: Operation, request: Any, context: RequestContext
+        self, operation: Operation, request: Any, context: RequestContext, *, detach: bool = True
     ) -> AsyncIterator[EventStream]:
         await trio.lowlevel.checkpoint()
-        subscriber = await self.service.handle(operation, self._checked(request), context)
+        # Shielded, or a cancellation could leave a task whose id nobody knows. `store_timeout` bounds it.
+        with trio.CancelScope(shield=not detach):
+            subscriber = await self.service.handle(operation, self._checked(request), context)
         assert isinstance(subscriber, Subscriber)
         with closing(BatchReader(subscriber)) as reader:
-            yield LocalStream(reader)
+            stream = LocalStream(reader)
+            try:
+                yield stream
+            except BaseException as error:
+                if not (detach or stream.has_settled) and is_cancellation(error):
+                    await self._cancel_quietly(subscriber.task_id)
+                raise
 
     def _context_for(self, sending: Outgoing) -> RequestContext:
         extensions = tuple(dict.fromkeys((*sending.extensions, *self._extensions)))

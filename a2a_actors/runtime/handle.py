@@ -1,13 +1,13 @@
 """The methods that an embedded runtime and a remote agent have in common.
 
 Everything that does not depend on where the agent is stands here, once: building requests, `max_wait`,
-and cancelling the task of a cancelled send.
+and cancelling the task of a cancelled send or stream.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Self, TypedDict, Unpack
 
 import trio
@@ -97,10 +97,13 @@ class AgentHandle(ABC):
         return await self._within(max_wait, task_ref, lambda: self._wait(task_ref))
 
     def stream(
-        self, content: Content | Message, **options: Unpack[MessageOptions]
+        self, content: Content | Message, *, detach: bool = False, **options: Unpack[MessageOptions]
     ) -> AbstractAsyncContextManager[EventStream]:
-        """Send a message, and follow its task until it is finished or parked. Leaving stops nothing."""
-        return self._stream(outgoing(content, options, return_immediately=False))
+        """Send a message, and follow its task until it is finished or parked.
+
+        Cancelling the block cancels the task, unless `detach` is set. Leaving it otherwise stops nothing.
+        """
+        return self._stream(outgoing(content, options, return_immediately=False), detach=detach)
 
     @abstractmethod
     def subscribe(
@@ -125,6 +128,8 @@ class AgentHandle(ABC):
         include_artifacts: bool = False,
     ) -> requests.ListTasksResponse:
         """One page of tasks, the most recently updated first."""
+        if isinstance(updated_since, datetime) and updated_since.tzinfo is not None:
+            updated_since = updated_since.astimezone(UTC)  # A2A allows no offset but Z.
         request = requests.ListTasksRequest(
             context_id=context_id,
             status=state or TaskState.UNSPECIFIED,
@@ -203,7 +208,13 @@ class AgentHandle(ABC):
     async def _wait(self, task_ref: TaskRef) -> Task: ...
 
     @abstractmethod
-    def _stream(self, sending: Outgoing) -> AbstractAsyncContextManager[EventStream]: ...
+    def _stream(self, sending: Outgoing, *, detach: bool) -> AbstractAsyncContextManager[EventStream]: ...
+
+
+def is_cancellation(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(trio.Cancelled) is not None
+    return isinstance(error, trio.Cancelled)
 
 
 def outgoing(content: Content | Message, options: MessageOptions, *, return_immediately: bool) -> Outgoing:

@@ -9,7 +9,7 @@ from ..actors.actor import Promise
 from ..actors.subscriber import Attach, Batch, Flow, Subscriber
 from ..protocol import codec
 from ..protocol.errors import A2AError
-from ..protocol.types import Event
+from ..protocol.types import SETTLED, Event
 from .handle import EventStream
 
 
@@ -64,6 +64,14 @@ class LocalStream(EventStream):
         self._reader = reader
         self._batch = Batch(1, (), None)
         self._read = 0
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether the last event that has come ends the turn."""
+        if not self._batch.events:
+            return False
+        last = codec.decode(self._batch.events[-1], Event)
+        return last.message is not None or (last.status is not None and last.status.state in SETTLED)
 
     async def __anext__(self) -> Event:
         if self._read == len(self._batch.events):

@@ -4,7 +4,9 @@ import pytest
 
 from a2a_actors import AgentCard, ConfigError, InvalidAgentResponse
 from a2a_actors.client import AgentConfig, ClientLimits, Secret, load_agents
-from a2a_actors.client.discovery import choose_interface
+from a2a_actors.client.interfaces import RoutePlanner
+from a2a_actors.client.transports.credentials import Credentials
+from a2a_actors.net.url import Url
 from a2a_actors.protocol import codec, websocket
 from tests.client.mocks import card
 
@@ -86,11 +88,25 @@ def test_headers_go_nowhere_else_in_plaintext_unless_allowed(host):
     assert config.with_bearer_token("t").allowing_plaintext_credentials().validate()
 
 
+def first_url(config, offered, found_at=None):
+    planner = RoutePlanner(config, None, Credentials(None, [], 1), found_at and Url.parse(found_at))
+    return planner.routes(offered, "")[0].endpoint.url
+
+
+@pytest.mark.parametrize(
+    "named", ["http://localhost:8000/rpc", "http://0.0.0.0/rpc", "http://a.test:8080/rpc"]
+)
+def test_an_inner_address_gives_way_to_the_origin_of_a_well_known_card(named):
+    config, offered = AgentConfig("a", "https://a.test"), codec.convert(card(named), AgentCard)
+    url = first_url(config.with_bearer_token("t"), offered, "https://a.test/x/.well-known/agent-card.json")
+    assert url.origin + url.target == "https://a.test/x/rpc"
+
+
 def test_which_interface_is_picked():
     def choose(*urls):
         interfaces = [card(url)["supportedInterfaces"][0] for url in urls]
         offered = codec.convert(card("") | {"supportedInterfaces": interfaces}, AgentCard)
-        return choose_interface(AgentConfig("a", "https://a.test").with_bearer_token("t"), offered)[1].origin
+        return first_url(AgentConfig("a", "https://a.test").with_bearer_token("t"), offered).origin
 
     assert choose("http://a.test", "https://b.test", "https://c.test") == "https://b.test"
     with pytest.raises(InvalidAgentResponse, match="this machine"):
@@ -100,7 +116,7 @@ def test_which_interface_is_picked():
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "127.1", "2130706433", "localhost.", "a.localhost"])
 def test_a_distant_card_may_name_this_machine_in_no_spelling(host):
     with pytest.raises(InvalidAgentResponse, match="this machine"):
-        choose_interface(AgentConfig("a", "https://a.test"), codec.convert(card(f"http://{host}"), AgentCard))
+        first_url(AgentConfig("a", "https://a.test"), codec.convert(card(f"http://{host}"), AgentCard))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +135,7 @@ def test_which_binding_is_picked(binding, host):
     ]
     offered = codec.convert(card("") | {"supportedInterfaces": interfaces}, AgentCard)
     config = AgentConfig("a", "https://a.test", binding=binding).with_bearer_token("t")
-    assert choose_interface(config, offered)[1].host == host
+    assert first_url(config, offered).host == host
 
 
 def test_configs_are_values():

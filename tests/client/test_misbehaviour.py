@@ -70,7 +70,7 @@ def endless_stream(piece):
         (reply(b"{}", content_encoding="gzip"), a2a.InvalidAgentResponse, "gzip"),
         (reply(b"<html>"), a2a.InvalidAgentResponse, "not JSON"),
         (reply(b'{"result":' + b"[" * 9999 + b"]" * 9999 + b"}"), a2a.InvalidAgentResponse, "nested"),
-        (reply(b"", 307, location="/elsewhere"), a2a.InvalidAgentResponse, "Redirects are not followed"),
+        (reply(b"", 307, location="/elsewhere"), a2a.InvalidAgentResponse, "redirect is not followed"),
         (reply(b"", 401), a2a.Unauthenticated, "401"),
         (lambda request: request.write(FORGED.encode() + b"\r\n\r\n"), a2a.InvalidAgentResponse, "HTTP"),
     ],

@@ -48,14 +48,16 @@ class Session(NamedTuple):
     folder: Path | None  # of `--save`
 
 
-def agent_command(name: str) -> Callable[[Callable[..., Awaitable[Exit]]], click.Command]:
+def agent_command(
+    name: str, *, lazy: bool = False
+) -> Callable[[Callable[..., Awaitable[Exit]]], click.Command]:
     """Make a command of `async def (session, **its own parameters)`. Its first argument is the agent."""
 
     def decorate(function: Callable[..., Awaitable[Exit]]) -> click.Command:
         async def run(terminal: Terminal, agent: str, values: dict[str, Any]) -> Exit:
             connection = {str(each.name): values.pop(str(each.name)) for each in CONNECTION_OPTIONS}
             terminal.spin("Connecting")
-            async with open_connection(agent, **connection) as remote:
+            async with open_connection(agent, lazy=lazy, **connection) as remote:
                 terminal.spin("Waiting")
                 prepare_folder(folder := values.pop("folder", None))
                 # A URL's query may hold a secret, so such a URL is not repeated in hints.

@@ -44,6 +44,10 @@ CONNECTION_OPTIONS = section(
         help="A public key, as PEM. One of these must have signed the card.",
     ),
     Option(["--binding"], metavar="|".join(TRANSPORTS), help="In place of the card's first."),
+    Option(["--endpoint"], metavar="URL", help="Call this URL in place of the one that the card names."),
+    Option(
+        ["--streaming/--no-streaming"], default=None, help="Without, poll: for streams that do not arrive."
+    ),
     Option(["--tenant"], default="", help="In place of the one that the card names."),
     Option(["--extension", "extensions"], multiple=True, metavar="URI", help="Ask for an extension."),
     Option(["--limit", "limits"], multiple=True, metavar="NAME=VALUE", help="Set a field of ClientLimits."),
@@ -71,7 +75,9 @@ def open_connection(
     if allow_plaintext_credentials:
         config = config.allowing_plaintext_credentials()
     ssl_context = _ssl_context(ca_file, cert_file)
-    return connect(config, ssl_context=ssl_context, card_keys=_keys_of(card_keys), **options)
+    return connect(
+        config, ssl_context=ssl_context, card_keys=_keys_of(card_keys), look_under_path=True, **options
+    )
 
 
 def is_name(agent: str) -> bool:

@@ -72,7 +72,7 @@ async def send(
         task = await remote.send(parts, wait=False, **ids)
         terminal.result(task, task.id or task.text)
         return Exit.after(task) if task.state.is_finished else Exit.OK
-    stream = remote.stream(parts, **ids)
+    stream = remote.stream(parts, detach=True, **ids)  # --max-wait leaves the task running
     transcript = Transcript(session)
     with until_interrupted():
         with trio.move_on_after(max_wait):
@@ -195,7 +195,9 @@ async def _show_turn(
 
 async def _chat_turn(session: Session, dialogue: Dialogue, parts: list[Part]) -> Exit:
     session.terminal.spin("Waiting")
-    stream = session.remote.stream(parts, task_id=dialogue.task_id, context_id=dialogue.context_id)
+    stream = session.remote.stream(
+        parts, detach=True, task_id=dialogue.task_id, context_id=dialogue.context_id
+    )
     with until_interrupted() as scope:
         await _show_turn(dialogue.follow(stream), Transcript(session), is_answer=bool(dialogue.task_id))
     if scope.cancelled_caught:

@@ -18,11 +18,11 @@ _LARGEST_PAGE = 100  # A2A section 3.1.4
 _PREVIEW = 40
 
 
-@agent_command("card")
+@agent_command("card", lazy=True)  # so that it shows even a card that cannot be called
 @click.option("--extended", is_flag=True, help="The card that only known callers get.")
 async def card(session: Session, extended: bool) -> Exit:
     """Show what an agent says of itself."""
-    shown = await session.remote.extended_card() if extended else session.remote.card
+    shown = await (session.remote.extended_card() if extended else session.remote.refresh_card())
     if session.terminal.as_json:
         session.terminal.json(shown)
         return Exit.OK
@@ -96,6 +96,8 @@ async def cancel(session: Session, task_id: str) -> Exit:
 
 def _card_rows(card: AgentCard) -> dict[str, list[str]]:
     abilities = [name for name, value in structs.asdict(card.capabilities).items() if value is True]
+    required = [name for each in card.security_requirements for name in each.schemes]
+    schemes = dict.fromkeys([*card.security_schemes, *required])
     return {
         "Provider": [card.provider.organization if card.provider else ""],
         "Docs": [card.documentation_url or ""],
@@ -104,7 +106,7 @@ def _card_rows(card: AgentCard) -> dict[str, list[str]]:
             for each in card.supported_interfaces
         ],
         "Offers": [", ".join(abilities).replace("_", " ")],
-        "Security": [", ".join(card.security_schemes)],
+        "Security": [", ".join(name + " (required)" * (name in required) for name in schemes)],
         "Takes": [", ".join(card.default_input_modes)],
         "Gives": [", ".join(card.default_output_modes)],
         "Extensions": [each.uri + " (required)" * each.required for each in card.capabilities.extensions],

@@ -17,12 +17,15 @@ from ...protocol.errors import (
     InternalError,
     InvalidAgentResponse,
     LimitExceeded,
+    MethodNotFound,
     TaskNotFound,
+    Unauthenticated,
     Unavailable,
+    UnsupportedOperation,
 )
-from ...protocol.requests import GetTaskRequest, Operation, SubscribeToTaskRequest
+from ...protocol.requests import GetTaskRequest, Operation, SendMessageRequest, SubscribeToTaskRequest
 from ...protocol.types import Event, Task, TaskState, TaskStatus
-from ...runtime.handle import EventStream, Outgoing
+from ...runtime.handle import EventStream, Outgoing, is_cancellation
 from ..transports.errors import FellBehind
 from ..transports.retry import RpcClient, TimedReply, jittered, pause_asked_for, with_retries
 from .dedupe import Deduplicator
@@ -45,13 +48,13 @@ class RemoteStream(EventStream):
         rpc: RpcClient,
         dedupe: Deduplicator,
         begin: Callable[["RemoteStream"], Awaitable[None]],
-        *,
-        can_stream: bool,
     ) -> None:
         self._rpc = rpc
         self._limits = rpc.limits
         self._begin = begin
-        self._can_stream = can_stream
+        self.can_stream = False
+        self.on_cancel: Callable[[str], Awaitable[None]] | None = None  # takes the id of a running task
+        self._may_renew = rpc.credentials.can_renew
         self._dedupe = dedupe
         self._ready = dedupe.ready
         self._reply: TimedReply | None = None
@@ -82,14 +85,16 @@ class RemoteStream(EventStream):
             await self._begin(self)
             while not self.has_task:
                 await self._advance()
-        except BaseException:
-            self._close_reply()
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._close_reply()
         self._failure = trio.ClosedResourceError("The stream was read after its block had ended.")
+        if self.on_cancel and self.task_id and not self._dedupe.has_ended and is_cancellation(error):
+            await self.on_cancel(self.task_id)
 
     async def __anext__(self) -> Event:
         while not self._ready:
@@ -114,10 +119,8 @@ class RemoteStream(EventStream):
     async def begin_sending(self, sending: Outgoing, *, runs_once: bool, yields_events: bool) -> None:
         dedupe, request = self._dedupe, sending.request
         operation = Operation.STREAM
-        if request.configuration.return_immediately or not self._can_stream:
+        if request.configuration.return_immediately or not self.can_stream:
             operation = Operation.SEND
-            configuration = structs.replace(request.configuration, return_immediately=True)
-            request = structs.replace(request, configuration=configuration)
         if not request.message.task_id:
             dedupe.before = _NO_TASK if yields_events else None
         elif yields_events or not runs_once:
@@ -126,41 +129,65 @@ class RemoteStream(EventStream):
             if dedupe.before.state.is_parked and not runs_once:
                 dedupe.answered = dedupe.before.status
         headers = [("idempotency-key", sending.idempotency_key)] if sending.idempotency_key else []
-        is_in_doubt = False
+        is_in_doubt, doubtful_task_id = False, ""
 
         async def attempt() -> None:
-            nonlocal is_in_doubt
+            nonlocal is_in_doubt, doubtful_task_id, operation
+            sent = request if operation is Operation.STREAM else _returning_at_once(request)
             try:
-                await self._open(operation, request, headers, sending.extensions)
+                await self._open(operation, sent, headers, sending.extensions)
             except Unavailable as error:
-                if not (task_id := error.metadata.get("taskId")):
-                    raise
-                dedupe.task_ref.task_id = task_id  # it was accepted
-                self._schedule_resume(pause_asked_for(error))
+                if task_id := error.metadata.get("taskId"):  # The message may have been accepted.
+                    if not runs_once:
+                        dedupe.task_ref.task_id = task_id  # It cannot be sent again, so its task must tell.
+                        return self._schedule_resume(pause_asked_for(error))
+                    is_in_doubt, doubtful_task_id = True, task_id
+                raise
             except ConnectionFailed as error:
                 is_in_doubt = is_in_doubt or error.may_have_run
-                raise
+                is_held = isinstance(error, TimedOut) and error.metadata.get("limit") == "stream_idle_timeout"
+                if not (is_held and runs_once and operation is Operation.STREAM):
+                    raise
+            except (MethodNotFound, UnsupportedOperation) as error:
+                if not (operation is Operation.STREAM and _refuses_streams(error)):
+                    raise
+            else:
+                return None
+            # The stream was refused, or the key makes it safe to send again past a gateway that holds it.
+            operation, dedupe.can_subscribe = Operation.SEND, False
+            return await attempt()
 
         try:
-            await with_retries(attempt, self._limits, is_repeatable=runs_once)
+            await with_retries(attempt, self._limits, self._rpc.credentials, is_repeatable=runs_once)
         except trio.Cancelled:
             if is_in_doubt and not self.task_id:
                 # The lost attempt may have started a task, and only sending its key again tells which.
                 with trio.move_on_after(_GRACE_FOR_ID, shield=True), suppress(A2AError):
                     await attempt()
             raise
-        except (ConnectionFailed, Unavailable) as error:
-            if runs_once:
+        except A2AError as error:
+            if task_id := self.task_id or doubtful_task_id or (request.message.task_id * is_in_doubt):
+                error.metadata.setdefault("taskId", task_id)
+            if runs_once and isinstance(error, ConnectionFailed | Unavailable | InvalidAgentResponse):
                 error.metadata["idempotencyKey"] = sending.idempotency_key
             if is_in_doubt:
                 error.args = (f"{error} The agent may have got the message.",)
                 if isinstance(error, ConnectionFailed):
                     error.may_have_run = True  # An earlier attempt may have, even if the last did not.
+                    if operation is Operation.STREAM and not runs_once:
+                        error.args = (
+                            f"{error} If its streams never work, set streaming=False (--no-streaming).",
+                        )
             raise
 
     async def begin_subscribing(self, last_event_id: str | None) -> None:
         self._dedupe.position = last_event_id
-        await with_retries(lambda: self._open(*self._resume_request()), self._limits, is_repeatable=True)
+        await with_retries(
+            lambda: self._open(*self._resume_request()),
+            self._limits,
+            self._rpc.credentials,
+            is_repeatable=True,
+        )
 
     async def begin_waiting(self) -> None:
         try:
@@ -226,6 +253,7 @@ class RemoteStream(EventStream):
             self._on_clean_end(reply.operation)
         elif results:
             self._has_received, self._unreachable_since = True, None
+            self._may_renew = self._rpc.credentials.can_renew
             if reply.operation.streams:
                 if dedupe.take(results) or dedupe.has_ended:
                     return
@@ -252,6 +280,9 @@ class RemoteStream(EventStream):
         if isinstance(error, LimitExceeded | InvalidAgentResponse):
             return False
         if isinstance(error, FellBehind):
+            return True
+        if isinstance(error, Unauthenticated) and self._may_renew:
+            self._may_renew = False
             return True
         if not isinstance(error, _TRANSIENT):
             # The agent refused the stream, perhaps because the task has finished. A poll finds out.
@@ -308,3 +339,14 @@ class RemoteStream(EventStream):
         reply, self._reply = self._reply, None
         if reply is not None:
             reply.close()
+
+
+def _returning_at_once(request: SendMessageRequest) -> SendMessageRequest:
+    return structs.replace(
+        request, configuration=structs.replace(request.configuration, return_immediately=True)
+    )
+
+
+def _refuses_streams(error: A2AError) -> bool:
+    """An agent's own code may raise UnsupportedOperation too, after it has begun, so its words must agree."""
+    return isinstance(error, MethodNotFound) or "streaming" in error.remote_message.lower()

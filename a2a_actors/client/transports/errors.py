@@ -3,6 +3,7 @@
 Nothing that a peer wrote gets into an error's `str`: it goes to `remote_message` and `metadata`.
 """
 
+import re
 import time
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -12,7 +13,7 @@ from ...net.headers import Secret, http_date
 from ...protocol import errors
 from ...protocol.errors import CODES, ERROR_INFO, A2AError, InternalError, InvalidAgentResponse, Unavailable
 
-_BY_REASON = MappingProxyType({codes.reason: kind for kind, codes in CODES.items()})
+_BY_REASON = MappingProxyType({codes.reason: kind for kind, codes in reversed(list(CODES.items()))})
 _BY_JSON_RPC = MappingProxyType({codes.json_rpc: kind for kind, codes in reversed(list(CODES.items()))})
 # The statuses that mean the same from an agent as from a proxy before it.
 _BY_STATUS = MappingProxyType(
@@ -24,6 +25,10 @@ _BY_STATUS = MappingProxyType(
         **dict.fromkeys((408, 502, 503, 504), Unavailable),
     }
 )
+
+
+# A task as our server and the official SDKs write it, with its id first.
+_OPENING_TASK = re.compile(rb'"task": ?\{"id": ?"([\w.:-]+)"')
 
 
 class FellBehind(ConnectionFailed):
@@ -44,7 +49,8 @@ def remote_error(
     kind = _BY_REASON.get(str(info.get("reason"))) or _BY_STATUS.get(status) or _BY_JSON_RPC.get(code or 0)
     error: A2AError
     if kind is None and code is None and status != 200 and status < 500:
-        hint = "Redirects are not followed; use the final URL." if 300 <= status < 400 else "Check its URL."
+        is_redirect = 300 <= status < 400
+        hint = "This redirect is not followed; use the final URL." if is_redirect else "Check its URL."
         error = InvalidAgentResponse(f"The agent answered with HTTP status {status}. {hint}")
     else:
         kind = kind or InternalError
@@ -64,6 +70,13 @@ def http_error(
     retry_after = headers.get(b"retry-after", b"").decode("latin-1")
     message = headers.get(b"location", b"").decode("latin-1") if 300 <= status < 400 else message
     return remote_error(message, details, code=code, status=status, retry_after=retry_after)
+
+
+def name_task(error: A2AError, opening: bytes) -> A2AError:
+    """Add the id of the task, if the start of a reply that is too large to read shows it."""
+    if found := _OPENING_TASK.search(opening, 0, 1024):
+        error.metadata["taskId"] = found[1].decode()
+    return error
 
 
 def redact(error: A2AError, secrets: Iterable[Secret]) -> None:

@@ -1,18 +1,21 @@
 """What the bindings on HTTP share: their connections, and a response as one JSON body or a stream of them."""
 
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import Any, Self, TypeAlias, final
 
+from ...net.connect import connection_broke
 from ...net.headers import Headers
-from ...net.http import HttpClient, Response
+from ...net.http import HttpClient, Response, redirect_of
 from ...net.url import Url
-from ...protocol.errors import A2AError
+from ...protocol.errors import A2AError, InternalError, InvalidAgentResponse, LimitExceeded, MethodNotFound
 from ...protocol.requests import Operation
 from .base import Endpoint, Reply, Result, Transport
+from .errors import name_task
 from .limits import ClientLimits
-from .sse import EventParser
+from .sse import BodyParser
 
 # Returns the result in a body or in an event's data, or raises the error that it holds instead.
 Reader: TypeAlias = Callable[[Operation, Response, bytes], Any]
@@ -21,6 +24,8 @@ CALL_HEADERS = (("accept", "application/json"), ("accept-encoding", "gzip"))
 # A server that compresses a stream tends to hold its events back.
 STREAM_HEADERS = (("accept", "text/event-stream"), ("accept-encoding", "identity"))
 _JSON = ("content-type", "application/json")
+# How a server or a gateway that has no streams refuses one.
+_NO_STREAMS = (404, 405, 406, 501)
 
 
 class HttpTransport(Transport):
@@ -38,44 +43,87 @@ class HttpTransport(Transport):
         self, operation: Operation, method: str, url: Url, headers: Headers, body: bytes, read: Reader
     ) -> Reply:
         headers = [*(STREAM_HEADERS if operation.streams else CALL_HEADERS), *self.endpoint.headers, *headers]
-        response = await self._http.request(method, url, [_JSON, *headers] if body else headers, body)
-        return _HttpReply(operation, response, read, self.endpoint.limits)
+        headers = [_JSON, *headers] if body else headers
+        response = await self._http.request(method, url, headers, body)
+        follow = partial(self._follow, method, headers, body)
+        return _HttpReply(operation, response, read, self.endpoint.limits, follow)
+
+    async def _follow(
+        self, method: str, headers: Headers, body: bytes, response: Response
+    ) -> Response | None:
+        url = redirect_of(response, method)
+        return await self._http.follow(response, method, url, headers, body) if url else None
 
 
 @final
 class _HttpReply(Reply):
-    def __init__(self, operation: Operation, response: Response, read: Reader, limits: ClientLimits) -> None:
+    def __init__(
+        self,
+        operation: Operation,
+        response: Response,
+        read: Reader,
+        limits: ClientLimits,
+        follow: Callable[[Response], Awaitable[Response | None]],
+    ) -> None:
         self._operation = operation
         self._response = response
         self._read = read
         self._limits = limits
-        self._parser: EventParser | None = None
+        self._follow: Callable[[Response], Awaitable[Response | None]] | None = follow
+        self._parser: BodyParser | None = None
         self._error: A2AError | None = None
         self._has_ended = False
 
     async def receive(self) -> list[Result] | None:
         if self._error is not None:
             raise self._error
-        operation, response = self._operation, self._response
-        if self._parser is None:
-            if self._has_ended:
-                return None
-            await response.read_head()
-            is_stream = response.header(b"content-type").lower().startswith("text/event-stream")
-            if response.status != 200 or not is_stream:
-                body = await response.read_all(self._limits.max_response_bytes)
-                self._has_ended = True
-                return [(None, self._read(operation, response, body.removeprefix(BOM_UTF8)))]
-            self._parser = EventParser(self._limits.max_event_bytes)
-        if (received := await response.read_some()) is None:
+        if self._has_ended:
             return None
+        if self._parser is None:
+            await self._read_head()
+            is_labelled = self._response.header(b"content-type").lower().startswith("text/event-stream")
+            if self._response.status != 200 or not (is_labelled or self._operation.streams):
+                return [(None, await self._read_whole())]
+            self._parser = BodyParser(self._limits.max_event_bytes)
+        operation, response, parser = self._operation, self._response, self._parser
+        received = await response.read_some()
+        self._has_ended = received is None
         results: list[Result] = []
         try:
-            for event_id, data in self._parser.feed(received):
+            for event_id, data in parser.finish() if received is None else parser.feed(received):
                 results.append((event_id, self._read(operation, response, data)))
         except A2AError as error:
+            if isinstance(error, LimitExceeded):
+                name_task(error, parser.opening)
             self._error = error  # Raised by the next call, so that the events before it are not lost.
-        return results
+        return results if results or self._error or not self._has_ended else None
+
+    async def _read_head(self) -> None:
+        await self._response.read_head()
+        while self._follow is not None and 300 <= self._response.status < 400:
+            # If this is cancelled half way, a later call must not write the request a second time.
+            self._error = connection_broke(self._response.url)
+            moved, self._error = await self._follow(self._response), None
+            if moved is None:
+                break
+            self._response = moved
+            await moved.read_head()
+        self._follow = None  # which frees the request's body
+
+    async def _read_whole(self) -> Any:
+        response = self._response
+        try:
+            body = await response.read_all(self._limits.max_response_bytes)
+        except LimitExceeded as error:
+            name_task(error, response.opening)
+            raise
+        self._has_ended = True
+        try:
+            return self._read(self._operation, response, body.removeprefix(BOM_UTF8))
+        except (InvalidAgentResponse, InternalError):
+            if self._operation is not Operation.STREAM or response.status not in _NO_STREAMS:
+                raise
+        raise MethodNotFound(f"The agent answered a request to stream with HTTP status {response.status}.")
 
     def close(self) -> None:
         self._response.close()

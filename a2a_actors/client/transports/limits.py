@@ -21,9 +21,10 @@ class ClientLimits(Limits, frozen=True, kw_only=True):
     stream_idle_timeout: float = 60
     reconnect_timeout: float = 30
     max_retries: int = 3
-    max_response_bytes: int = 8 * MiB
-    max_event_bytes: int = 8 * MiB
-    max_task_bytes: int = 256 * MiB
+    # A task of `max_task_size` may show its last message twice: in its status and in its history.
+    max_response_bytes: int = 160 * MiB
+    max_event_bytes: int = 160 * MiB
+    max_task_bytes: int = 512 * MiB
     max_unread_bytes: int = 32 * MiB
     max_output_bytes: int = 256 * KiB
 

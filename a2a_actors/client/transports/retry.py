@@ -11,11 +11,13 @@ from msgspec import structs
 
 from ...net.errors import ConnectionFailed, TimedOut, invalid_response
 from ...net.headers import Secret, is_header_value
-from ...protocol.errors import A2AError, InvalidParams, RateLimited, Unavailable
+from ...protocol.errors import A2AError, InvalidParams, RateLimited, Unauthenticated, Unavailable
 from ...protocol.requests import Operation
-from .base import EXTENSIONS_HEADER, Reply, Result, Transport, header_problem
+from .base import EXTENSIONS_HEADER, Reply, Result, header_problem
+from .credentials import Credentials
 from .errors import redact
 from .limits import ClientLimits, request_timed_out, stream_timed_out
+from .routes import Route, Router
 
 T = TypeVar("T")
 
@@ -34,6 +36,7 @@ class TimedReply:
         self._rpc = rpc
         self._reply = reply
         self._deadline = None if operation.streams else deadline
+        self._position, self._sent_with = rpc.router.position, rpc.credentials.headers
 
     async def receive(self) -> list[Result] | None:
         limits, streams = self._rpc.limits, self.operation.streams
@@ -42,11 +45,12 @@ class TimedReply:
         try:
             with trio.CancelScope(deadline=self._deadline):
                 results = await self._reply.receive()
+                self._rpc.router.has_connected = True
                 if streams:
                     self._deadline = None
                 return results
         except A2AError as error:
-            redact(error, self._rpc.secrets)
+            self._rpc.note_failure(error, self._position, self._sent_with)
             raise
         raise stream_timed_out(limits) if streams else request_timed_out(limits)
 
@@ -59,12 +63,11 @@ class TimedReply:
 class RpcClient:
     """Makes requests on a transport, adding what every call to this agent carries."""
 
-    transport: Transport
+    router: Router
+    credentials: Credentials
     limits: ClientLimits
-    tenant: str
     extensions: tuple[str, ...]
     header_hook: HeaderHook
-    secrets: list[Secret]
 
     async def start(
         self,
@@ -73,20 +76,40 @@ class RpcClient:
         headers: Iterable[tuple[str, str]] = (),
         extensions: tuple[str, ...] = (),
     ) -> TimedReply:
-        if self.tenant:
-            request = structs.replace(request, tenant=self.tenant)
-        headers = self._call_headers(operation, list(headers), self.extensions + extensions)
-        with trio.move_on_after(self.limits.request_timeout) as scope:
-            try:
-                reply = await self.transport.start(operation, request, headers)
-            except A2AError as error:
-                redact(error, self.secrets)
-                raise
-            return TimedReply(self, operation, reply, scope.deadline)
-        raise request_timed_out(self.limits)
+        router, credentials = self.router, self.credentials
+        if not router.routes:
+            await router.prepare()
+        if credentials.is_stale:
+            await credentials.renew()
+        first_failure = None
+        while True:
+            position, sent_with = router.position, credentials.headers
+            route, transport = router.routes[position], await router.transport_at(position)
+            if route.interface.tenant:
+                request = structs.replace(request, tenant=route.interface.tenant)
+            all_headers = self._call_headers(operation, route, list(headers), self.extensions + extensions)
+            with trio.move_on_after(self.limits.request_timeout) as scope:
+                try:
+                    reply = await transport.start(operation, request, all_headers)
+                except A2AError as error:
+                    if self.note_failure(error, position, sent_with):
+                        first_failure = first_failure or error
+                        continue
+                    if first_failure and isinstance(error, ConnectionFailed) and not error.may_have_run:
+                        raise first_failure from None
+                    raise
+                return TimedReply(self, operation, reply, scope.deadline)
+            raise request_timed_out(self.limits)
+
+    def note_failure(self, error: A2AError, position: int, sent_with: Mapping[str, Secret]) -> bool:
+        """Returns whether the request never left, and another route remains to be tried."""
+        redact(error, self.credentials.secrets)
+        if isinstance(error, Unauthenticated):
+            self.credentials.expire(sent_with)
+        return isinstance(error, ConnectionFailed) and self.router.move_past(position, error)
 
     def _call_headers(
-        self, operation: Operation, headers: list[tuple[str, str]], extensions: tuple[str, ...]
+        self, operation: Operation, route: Route, headers: list[tuple[str, str]], extensions: tuple[str, ...]
     ) -> list[tuple[str, str]]:
         if extensions:
             headers.append((EXTENSIONS_HEADER, ",".join(dict.fromkeys(extensions))))
@@ -96,6 +119,16 @@ class RpcClient:
         added = self.header_hook(operation)
         if problem := header_problem(added):
             raise InvalidParams(f"From header_hook, {problem}.")
+        for name in map(str.lower, added):
+            if any(name == fixed.lower() for fixed, _ in route.endpoint.headers if fixed != "user-agent"):
+                raise InvalidParams(
+                    f"From header_hook, headers.{name} is already set. To renew a token, use credentials=."
+                )
+            if name == "authorization" and not route.may_carry_credentials:
+                raise InvalidParams(
+                    f"From header_hook, headers.{name} would travel in plaintext. "
+                    "Use TLS, or set allow_plaintext_credentials."
+                )
         return [*headers, *added.items()]
 
     async def call(self, operation: Operation, request: Any) -> Any:
@@ -110,16 +143,25 @@ class RpcClient:
 
         # A push config without an id would be created twice.
         is_repeatable = operation is not Operation.CREATE_PUSH or bool(request.id)
-        return await with_retries(attempt, self.limits, is_repeatable=is_repeatable)
+        return await with_retries(attempt, self.limits, self.credentials, is_repeatable=is_repeatable)
 
 
 async def with_retries(
-    attempt: Callable[[], Awaitable[T]], limits: ClientLimits, *, is_repeatable: bool
+    attempt: Callable[[], Awaitable[T]],
+    limits: ClientLimits,
+    credentials: Credentials,
+    *,
+    is_repeatable: bool,
 ) -> T:
-    retries = 0
+    retries, may_renew = 0, credentials.can_renew
     while True:
         try:
             return await attempt()
+        except Unauthenticated:
+            if not may_renew:
+                raise
+            may_renew = False  # The refused request has not run, so it goes once more with new credentials.
+            continue
         except (ConnectionFailed, Unavailable) as error:
             asked = pause_asked_for(error)
             is_worth_it = retries < limits.max_retries and asked <= limits.request_timeout

@@ -1,12 +1,16 @@
-"""Reads server-sent events from bytes, however they are cut up, in time linear in their length."""
+"""Reads server-sent events, or JSON in their place, from bytes, however they are cut up, in time linear in their length."""
 
 from codecs import BOM_UTF8
 from typing import final
+
+import msgspec
 
 from .limits import event_too_large
 
 _DATA = (b"data", BOM_UTF8 + b"data")
 _FIELD_NAME_ROOM = len(BOM_UTF8 + b"data: ")
+_FIELD_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
+_OPENING = 1024
 
 
 @final
@@ -59,3 +63,57 @@ class EventParser:
             self._partial.clear()
         self._partial += rest
         return lines
+
+
+@final
+class BodyParser:
+    """Goes by the body and not by its label: server-sent events, JSON values one to a line, or one value."""
+
+    def __init__(self, max_event_bytes: int) -> None:
+        self.opening = b""
+        self._max_event_bytes = max_event_bytes
+        self._events: EventParser | None = None
+        self._pending = bytearray()
+        self._is_one_value = False  # True after a line that is no value by itself
+
+    def feed(self, received: bytes) -> list[tuple[str | None, bytes]]:
+        if self._events is not None and len(self.opening) >= _OPENING:
+            return self._events.feed(received)
+        if len(self.opening) < _OPENING:
+            self.opening += received[:_OPENING]
+            if self._events is None and self.opening.removeprefix(BOM_UTF8).lstrip().startswith(
+                _FIELD_STARTS
+            ):
+                self._events, received = EventParser(self._max_event_bytes), bytes(self._pending) + received
+        if self._events is not None:
+            return self._events.feed(received)
+        self._pending += received
+        values = self._take_lines() if b"\n" in received and not self._is_one_value else []
+        if max(map(len, (self._pending, *values))) > self._max_event_bytes:
+            raise event_too_large(self._max_event_bytes)
+        return [(None, value) for value in values]
+
+    def finish(self) -> list[tuple[str | None, bytes]]:
+        """What the end of the body completes. An event that was cut short is dropped."""
+        if self._events is not None:
+            return [event for event in self._events.feed(b"\n\n") if _is_json(event[1])]
+        rest = bytes(self._pending).removeprefix(BOM_UTF8).strip()
+        return [(None, rest)] if rest else []
+
+    def _take_lines(self) -> list[bytes]:
+        *lines, rest = bytes(self._pending).removeprefix(BOM_UTF8).split(b"\n")
+        values = list(filter(None, map(bytes.strip, lines)))
+        # The first line of an indented value only opens it.
+        if values and not (values[0].startswith(b"{") and values[0].endswith(b"}")):
+            self._is_one_value = True
+            return []
+        self._pending = bytearray(rest)
+        return values
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        msgspec.json.decode(data, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

@@ -25,7 +25,7 @@ from ...protocol.errors import A2AError, LimitExceeded, RequestTooLarge
 from ...protocol.requests import Empty, Operation
 from ...protocol.websocket import SUBPROTOCOL
 from .base import Endpoint, Reply, Result, Transport, decoded, encoded
-from .errors import FellBehind, remote_error
+from .errors import FellBehind, name_task, remote_error
 from .limits import max_message_bytes, message_too_large, stream_timed_out
 from .rest import rest_error
 
@@ -88,6 +88,7 @@ class _Multiplexer:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self.headers = tuple(endpoint.headers)  # as of its handshake
         self.socket = _Socket(endpoint, self)
         self.is_ready = trio.Event()  # Also set when connecting fails.
         self.failure: A2AError | None = None
@@ -163,7 +164,8 @@ class _Multiplexer:
         elif not frame.result:
             self.abandon(call, invalid_response("The agent's reply is not JSON-RPC: it has no result."))
         elif len(message) > max_message_bytes(limits, call.operation):
-            (self.abandon if streams else self._end)(call, message_too_large(limits, call.operation))
+            too_large = name_task(message_too_large(limits, call.operation), message)
+            (self.abandon if streams else self._end)(call, too_large)
         else:
             call.unread.append(frame)
             # The opening snapshot is not counted. Otherwise a large one would end every resumed stream.
@@ -211,7 +213,13 @@ class WebSocketTransport(Transport):
             raise used_after_close()
         params = encoded(request)
         self._multiplexers = [calls for calls in self._multiplexers if calls.failure is None]
-        calls = next((calls for calls in self._multiplexers if calls.load < _CALLS_PER_CONNECTION), None)
+        calls, current = None, tuple(self._endpoint.headers)
+        for each in self._multiplexers:
+            if each.headers != current:
+                if not each.load:
+                    each.socket.stop()  # Its credentials have been replaced.
+            elif calls is None and each.load < _CALLS_PER_CONNECTION:
+                calls = each
         if calls is None:
             self._multiplexers.append(calls := _Multiplexer(self._endpoint))
             self._nursery.start_soon(calls.run)
@@ -276,7 +284,7 @@ class _Socket:
                 url.authority,
                 url.target,
                 subprotocols=[SUBPROTOCOL],
-                extra_headers=[(n.encode(), v.encode()) for n, v in revealed(self._endpoint.headers)],
+                extra_headers=[(n.encode(), v.encode()) for n, v in revealed(self._calls.headers)],
                 message_queue_size=_QUEUED_MESSAGES,
                 # Our byte count trips first. The library counts characters, and misses empty fragments.
                 max_message_size=self._size_limit[1] + 2 * _FRAMING_ALLOWANCE,

@@ -96,7 +96,7 @@ def test_exit_codes(url):
             (2, "a certificate and its key", ("card", url, "--cert-file", __file__)),
             (3, "starts with http.", ("card", url.replace("http:", "https:"))),
             (3, "refused", ("send", nobody, "x", "--limit", "max_retries=0")),
-            (3, f"own, such as {url}/agent/.well-known/agent-card.json", ("card", f"{url}/agent")),
+            (3, "none below that path", ("card", f"{url}/agent")),
             (4, "was not found", ("get", url, "none")),
             (6, "a2a-actors watch", ("send", url, "sleep 60000", "--max-wait", 0.1)),
         ]:

@@ -188,10 +188,7 @@ async def test_a_send_is_repeated_only_with_a_key(virtual_network, failure, keys
 
 async def test_a_send_that_was_accepted_is_not_repeated(virtual_network):
     accepted = error(-32603, code=503, reason="UNAVAILABLE", metadata={"taskId": "t"})
-    async with calling_mock(accepted, FINISHED, result(task("completed", "ok")), keys=True) as (
-        remote,
-        calls,
-    ):
+    async with calling_mock(accepted, FINISHED, result(task("completed", "ok"))) as (remote, calls):
         assert await text_of(remote.stream("x")) == "ok"
     assert methods(calls) == ["SendStreamingMessage", "SubscribeToTask", "GetTask"]
 

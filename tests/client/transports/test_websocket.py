@@ -209,7 +209,7 @@ async def test_a_bad_message(virtual_network, misbehave, kind, words):
     [
         (mocks.silence, TimedOut, "connect_timeout=10"),
         (mocks.hang_up, ConnectionFailed, "broke"),
-        (mocks.reply(b"", 307, location="/elsewhere"), a2a.InvalidAgentResponse, "Redirects"),
+        (mocks.reply(b"", 307, location="/elsewhere"), a2a.InvalidAgentResponse, "redirect"),
         (mocks.reply(b"<html>"), a2a.InvalidAgentResponse, "not WebSocket"),
         (mocks.reply(b"", 503, retry_after=3600), a2a.Unavailable, "503"),
         (mocks.reply(b" " * 10**6, 400), a2a.LimitExceeded, "max_response_bytes=1000"),
