@@ -1,4 +1,4 @@
-"""Reads server-sent events, or JSON in their place, from bytes, however they are cut up, in time linear in their length."""
+"""Reads server-sent events, or JSON in their place, however the bytes are cut up, in linear time."""
 
 from codecs import BOM_UTF8
 from typing import final

@@ -55,7 +55,7 @@ class WatchedAgent(AgentHandle):
             request = structs.replace(sending.request, configuration=configuration)
             await self._agent._send(structs.replace(sending, request=request), task_ref)
             return await self._wait(task_ref)
-        stream = self._stream(sending)
+        stream = self._stream(sending, detach=True)  # `send` decides whether to cancel
         assert isinstance(stream, RemoteStream)
         try:
             async with stream:
@@ -100,8 +100,8 @@ class WatchedAgent(AgentHandle):
     ) -> AbstractAsyncContextManager[EventStream]:
         return self._agent.subscribe(task_id, last_event_id=last_event_id)
 
-    def _stream(self, sending: Outgoing) -> AbstractAsyncContextManager[EventStream]:
-        return self._agent._stream(sending)
+    def _stream(self, sending: Outgoing, *, detach: bool) -> AbstractAsyncContextManager[EventStream]:
+        return self._agent._stream(sending, detach=detach)
 
     async def _call(self, operation: Operation, request: Any) -> Any:
         return await self._agent._call(operation, request)
