@@ -48,7 +48,10 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     max_metadata_size: int = MiB
     max_request_size: int = 16 * MiB
     max_total_upload_size: int = 512 * MiB
+    max_bytes_in_flight: int = GiB
     max_json_depth: int = 100
+    max_json_values: int = 1_000_000
+    max_parts_per_message: int = 10_000
 
     # Tasks and turns
     max_artifacts_per_task: int = 1000

@@ -1,7 +1,7 @@
 """The directory: which id has which actor, which of them are idle, and which have a turn.
 
 It learns all of that from what the tasks report. Since it alone knows every open turn, it also decides
-whether there is room for one more.
+whether there is room for one more, and in its caller's share.
 """
 
 from collections import OrderedDict
@@ -9,10 +9,13 @@ from typing import Protocol, TypeAlias, assert_never, final
 
 from msgspec import Struct
 
+from ..portal.shares import Shares
 from ..protocol.errors import BehaviourError, Unavailable, UnsupportedOperation
 from .actor import Actor
 from .context import ContextActor, Hold, Leave, Queue
+from .in_flight import COPIES, holder_of, no_room
 from .messages import (
+    NOT_LOADED,
     Address,
     Admitted,
     BlockedTurn,
@@ -121,6 +124,9 @@ class Directory(Actor[DirectoryMessage]):
         self._age_timer = supervisor.timer(self, _EvictOld(), "max_token_age")
         self._lost_turns: set[str] = set()  # grows only if an actor crashes
         self._turns: dict[str, _Context | None] = {}  # by task id; None if contexts are not serial
+        self._places = Shares(self._limits.max_running_turns)
+        self._bytes = supervisor.bytes_in_flight
+        self._taken: dict[str, tuple[str, int]] = {}  # by task id: who holds its turn, and how many bytes
         self._blocked: dict[str, str] = {}  # the contexts of turns that wait behind another runtime's
         self._contexts: dict[ContextKey, _Context] = {}
         self._free_contexts: OrderedDict[ContextKey, ContextActor] = OrderedDict()
@@ -128,10 +134,14 @@ class Directory(Actor[DirectoryMessage]):
 
     def _receive(self, message: DirectoryMessage) -> None:
         if type(message) is Route:
-            task = self._tasks.get(message.task_id) or self._start(
-                message.task_id, message.request if message.is_new else None
-            )
-            task.tell(message.request)
+            if task := self._tasks.get(message.task_id):
+                task.tell(message.request)
+            elif message.may_load:
+                self._start(message.task_id, message.request if message.is_new else None).tell(
+                    message.request
+                )
+            else:
+                message.reply.tell(NOT_LOADED)
         elif type(message) is OpenTurn:
             self._open_turn(message)
         elif type(message) is CloseTurn:
@@ -242,9 +252,14 @@ class Directory(Actor[DirectoryMessage]):
         turn = opening.turn
         task, key = self._tasks[turn.task_id], (opening.scope, turn.context_id)
         context = self._contexts.get(key)
-        if refusal := self._refusal(opening, context):
+        holder = opening.holder or holder_of(opening.scope.tenant, opening.scope.caller)
+        if refusal := self._refusal(opening, context, holder):
             task.tell(NotAdmitted(refusal))
             return
+        self._taken[turn.task_id] = holder, opening.decoded_size
+        self._places.add(holder, 1)
+        if opening.decoded_size:
+            self._bytes.incoming.add(holder, opening.decoded_size)
         is_alone = context is None
         if self._serial_contexts:
             if context is None:
@@ -258,19 +273,28 @@ class Directory(Actor[DirectoryMessage]):
         self._turns[turn.task_id] = context
         task.tell(_ADMITTED[is_alone])
 
-    def _refusal(self, opening: OpenTurn, context: _Context | None) -> Exception | None:
+    def _refusal(self, opening: OpenTurn, context: _Context | None, holder: str) -> Exception | None:
         limits = self._limits
         if self._supervisor.stopping:
             return Unavailable("The agent is shutting down.")
         if opening.is_owned or (opening.is_recovered and context is not None):
             return None  # nobody else will run it, or the turns that wait behind it would never make room
-        if len(self._turns) >= limits.max_running_turns:
-            return Unavailable(f"The agent is at its limit max_running_turns={limits.max_running_turns}.")
+        if not self._places.fits(holder, 1):
+            return no_room("max_running_turns", limits.max_running_turns)
+        if opening.holder and not self._has_bytes_for(holder, opening.decoded_size):
+            return self._bytes.refusal()
         if _holds_any(context, opening.ancestors):
             return OwnContext()
         if context is not None and len(context.turns) > (most := limits.max_waiting_turns_per_context):
             return Unavailable(f"This context is at its limit max_waiting_turns_per_context={most}.")
         return None
+
+    def _has_bytes_for(self, holder: str, size: int) -> bool:
+        incoming = self._bytes.incoming
+        if not size:  # A small message is refused only if its caller's turns have written past its share.
+            return not incoming.is_overdrawn(holder)
+        # If the caller holds no more than this message's own request, waiting would not help it.
+        return incoming.fits(holder, size) or incoming.held_by(holder) <= COPIES * size
 
     def _lock_of(self, context: _Context) -> ContextActor:
         if context.actor is None:
@@ -279,6 +303,11 @@ class Directory(Actor[DirectoryMessage]):
         return context.actor
 
     def _close_turn(self, task_id: str) -> None:
+        if taken := self._taken.pop(task_id, None):
+            holder, size = taken
+            self._places.add(holder, -1)
+            if size:
+                self._bytes.incoming.add(holder, -size)
         context = self._turns.pop(task_id, None)
         if context is None:
             return
@@ -300,7 +329,7 @@ class Directory(Actor[DirectoryMessage]):
         locks = [context.actor for context in self._contexts.values() if context.actor]
         for actor in (*self._tasks.values(), *locks, *self._free_contexts.values()):
             actor.tell(Stop.ABORT)
-        for table in (self._tasks, self._contexts, self._free_contexts, self._turns):
+        for table in (self._tasks, self._contexts, self._free_contexts, self._turns, self._taken):
             table.clear()
 
 

@@ -73,6 +73,8 @@ class Deliver(TaskRequest, frozen=True):
     history_length: int | None = None
     send_key: SendKey | None = None
     push: tuple[PushEntry, PushQuota] | None = None
+    holder: str = ""  # whose shares the request takes; empty for a call from this process
+    decoded_size: int = 0  # what a large message will take once its turn has decoded it
 
 
 @final
@@ -84,6 +86,7 @@ class Cancel(TaskRequest, frozen=True):
 class Subscribe(TaskRequest, frozen=True):
     after: int | None = None
     until_settled: bool = False
+    holder: str = ""  # as in Deliver
 
 
 @final
@@ -195,6 +198,10 @@ class Route(Request, frozen=True):
     task_id: str
     request: TaskRequest
     is_new: bool = False
+    may_load: bool = True  # if not, a task that has no actor is answered with NOT_LOADED
+
+
+NOT_LOADED = object()
 
 
 @final
@@ -223,6 +230,8 @@ class OpenTurn(Struct, frozen=True, gc=False):
     is_new_context: bool = False
     is_recovered: bool = False  # it was accepted earlier, perhaps by another runtime
     is_owned: bool = False  # the store already holds it under this runtime's name
+    holder: str = ""  # as in Deliver
+    decoded_size: int = 0
 
 
 @final
@@ -291,6 +300,18 @@ class Read(Struct, frozen=True):
     sender: Address
     task_id: str
     after: int
+
+
+@final
+class ReadIfSmall(Struct, frozen=True):
+    """As Read, but the store withholds entries that are over `SMALL_READ`, and tells their size."""
+
+    sender: Address
+    task_id: str
+    after: int
+
+
+SMALL_READ = 64 * 1024
 
 
 @final

@@ -1,35 +1,43 @@
 """The subscriber actor: one stream's position in a task's log.
 
 It keeps no backlog. While its sink is full it lets batches pass, and afterwards fetches them from the log,
-so a slow reader misses nothing, costs no memory and delays nobody.
+so a slow reader misses nothing, costs no memory and delays nobody. For a reader on the network, a large batch
+counts as bytes in flight until the sink has drained, and waits in the log until there is room for it.
 """
 
 from collections.abc import Callable
 from enum import Enum, auto
+from math import inf
 from typing import Any, Protocol, TypeAlias, TypeVar, assert_never, final
 
+import trio
 from msgspec import Struct
 
 from ..protocol.errors import A2AError, InternalError
 from ..protocol.types import FINISHED, PARKED, TaskState
 from .actor import Actor
+from .in_flight import COPIES, SMALL, BytesInFlight
 from .messages import Address, Describe, Node
 from .supervisor import Supervisor
 from .timers import Timer
 
 T = TypeVar("T")
 
+# A page that is larger than this is encoded only for a subscriber that has room for it, and is not kept.
+HUGE_PAGE = 1024 * 1024
+
 
 @final
 class Batch:
     """Consecutive events, each an encoded StreamResponse. Only the last may settle the task."""
 
-    __slots__ = ("_rendered", "events", "first", "last", "state")
+    __slots__ = ("_rendered", "events", "first", "last", "size", "state")
 
     def __init__(self, first: int, events: tuple[bytes, ...], state: TaskState | None) -> None:
         self.first = first
         self.last = first + len(events) - 1
         self.events = events
+        self.size = sum(map(len, events))
         self.state = state  # after the last event, if the batch tells
         self._rendered: tuple[tuple[object, Any], ...] = ()
 
@@ -74,15 +82,41 @@ class Flow(Enum):
     IDLE = auto()
 
 
-SubscriberMessage: TypeAlias = Batch | Attach | Cut | OnEnd | Flow | Describe
+@final
+class Opening(Struct, frozen=True):
+    """Stands for a large snapshot, which is encoded once there is room for it."""
+
+    at: int | None  # None for whichever event is the last by then
+    size: int
+
+
+@final
+class Opened(Struct, frozen=True):
+    snapshot: Batch
+
+
+@final
+class NeedsRoom(Struct, frozen=True):
+    """From the task, in place of a huge page."""
+
+    size: int
+
+
+@final
+class _HasRoom(Struct, frozen=True):
+    size: int
+
+
+SubscriberMessage: TypeAlias = Batch | Attach | Cut | OnEnd | Flow | Opened | NeedsRoom | _HasRoom | Describe
 
 
 @final
 class Fetch(Struct, frozen=True):
-    """To the task: a subscriber that fell behind can take more."""
+    """To the task: a subscriber that fell behind can take more, or can take its opening."""
 
     subscriber: Address
-    after: int
+    after: int | Opening
+    room: float  # the size of the largest page that it may be sent, beside those that are not huge
 
 
 @final
@@ -95,16 +129,19 @@ class Subscriber(Actor[SubscriberMessage]):
 
     __slots__ = (
         "_cut",
+        "_holder",
         "_idle",
         "_is_full",
         "_latest",
         "_on_end",
         "_opening",
         "_position",
+        "_room",
         "_sink",
         "_task",
         "_task_id",
         "_until_settled",
+        "_waiting",
     )
 
     kind = "subscriber"
@@ -118,15 +155,19 @@ class Subscriber(Actor[SubscriberMessage]):
         supervisor: Supervisor,
         task: Address,
         task_id: str,
-        opening: Batch,
+        opening: Batch | Opening,
         latest: int,
         until_settled: bool,
+        holder: str,
     ) -> None:
         super().__init__(supervisor)
         self._task = task
         self._task_id = task_id
-        self._opening: Batch | None = opening
-        self._position = opening.last
+        self._opening: Batch | Opening | None = opening
+        self._position = opening.last if type(opening) is Batch else 0
+        self._holder = holder  # empty for a reader in this process, whose batches are not counted
+        self._room = 0  # the size of the batch for which it holds room
+        self._waiting: trio.CancelScope | None = None  # of the job that waits for room
         self._latest = latest  # the last event that it knows the log to have
         self._until_settled = until_settled
         self._is_full = True
@@ -137,22 +178,35 @@ class Subscriber(Actor[SubscriberMessage]):
 
     def _receive(self, message: SubscriberMessage) -> None:
         if type(message) is Batch:
-            if message.first == self._position + 1 and not self._is_full:
+            is_next = message.first == self._position + 1 and not self._is_full
+            if is_next and (message.size <= SMALL or self._find_room(message.size)):
                 self._write(message)
             elif message.last > self._position:
                 self._latest = max(self._latest, message.last)
                 self._fetch()
         elif type(message) is Attach:
-            opening, self._opening = self._opening, None
-            assert opening is not None
             self._sink = message.sink
-            self._write(opening)
+            if isinstance(opening := self._opening, Batch):
+                self._open(opening)
+            elif opening is not None and self._find_room(opening.size):
+                self._go_on()
+        elif type(message) is Opened:
+            self._open(message.snapshot)
         elif message is Flow.DRAINED:
-            self._is_full = False
-            self._fetch()
+            if self._opening is None and self._waiting is None:  # Otherwise only a heartbeat has drained.
+                self._hold_room(0)
+                self._go_on()
+        elif type(message) is NeedsRoom:
+            # A sink that has filled meanwhile will fetch again when it has drained.
+            if not self._is_full and self._find_room(message.size):
+                self._fetch()
+        elif type(message) is _HasRoom:
+            self._room, self._waiting = message.size, None
+            self._go_on()
         elif message is Flow.IDLE and self._is_full:
             self._watch_for_idleness()  # it may have later events to fetch
         elif message is Flow.CLOSE or message is Flow.IDLE:
+            self._hold_room(0)
             self._end(None)
         elif type(message) is Cut:
             self._end(message.error)
@@ -170,6 +224,11 @@ class Subscriber(Actor[SubscriberMessage]):
             message.sink.end(self._cut)
         elif type(message) is OnEnd:
             message.callback(self._cut)
+        elif message is Flow.DRAINED or message is Flow.CLOSE:
+            self._hold_room(0)
+        elif type(message) is _HasRoom:
+            self._room += message.size
+            self._hold_room(0)
         else:
             super()._receive_late(message)
 
@@ -180,12 +239,45 @@ class Subscriber(Actor[SubscriberMessage]):
 
     def _fetch(self) -> None:
         if self._position < self._latest and not (self._is_full or self._stopped):
-            self._task.tell(Fetch(self, self._position))
+            self._task.tell(Fetch(self, self._position, self._room if self._holder else inf))
+
+    def _go_on(self) -> None:
+        if isinstance(self._opening, Opening):
+            self._task.tell(Fetch(self, self._opening, self._room))
+        else:
+            self._is_full = False
+            self._fetch()
+
+    def _open(self, snapshot: Batch) -> None:
+        self._opening = None
+        if self._holder and snapshot.size > SMALL:
+            self._hold_room(snapshot.size)
+        self._write(snapshot)
+
+    def _find_room(self, size: int) -> bool:
+        """If there is none yet, the subscriber counts as full until it hears `_HasRoom`."""
+        if size <= self._room or not self._holder:
+            return True
+        self._hold_room(0)
+        budget = self._supervisor.bytes_in_flight
+        if size <= HUGE_PAGE and budget.outgoing.take_nowait(self._holder, COPIES * size):
+            self._room = size
+            return True
+        self._is_full, self._waiting = True, trio.CancelScope()
+        self._supervisor.spawn(_wait_for_room, self, budget, self._holder, size, self._waiting)
+        return False
+
+    def _hold_room(self, size: int) -> None:
+        if size != self._room:
+            change, self._room = size - self._room, size
+            self._supervisor.bytes_in_flight.outgoing.add(self._holder, COPIES * change)
 
     def _write(self, batch: Batch) -> None:
         assert self._sink is not None
         self._position = batch.last
         self._is_full = not self._sink.write(batch)
+        if self._room and not self._is_full:
+            self._hold_room(0)
         state = batch.state
         if state is None:
             pass
@@ -205,6 +297,10 @@ class Subscriber(Actor[SubscriberMessage]):
     def _end(self, error: A2AError | None) -> None:
         self._stop()
         self._cut = error
+        if self._waiting is not None:
+            self._waiting.cancel()
+        if self._opening is not None or not self._is_full:  # Otherwise the sink still has the last batch.
+            self._hold_room(0)
         if self._idle is not None:
             self._idle.close()
         self._task.tell(Unsubscribe(self))
@@ -214,3 +310,14 @@ class Subscriber(Actor[SubscriberMessage]):
         sink, self._sink = self._sink, None
         if sink is not None:
             sink.end(error)
+
+
+async def _wait_for_room(
+    subscriber: Address, budget: BytesInFlight, holder: str, size: int, scope: trio.CancelScope
+) -> None:
+    with scope:
+        await budget.outgoing.take(holder, COPIES * size)
+        try:
+            await budget.pace(holder, size)
+        finally:
+            subscriber.tell(_HasRoom(size))  # If it has ended, it gives the room back.

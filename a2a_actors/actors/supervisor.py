@@ -22,6 +22,7 @@ import trio
 
 from ..limits import HandlerLimits
 from ..observability.metrics import Metrics
+from .in_flight import BytesInFlight
 from .messages import Address
 from .scheduler import Scheduler
 from .timers import Timer, TimerHeap
@@ -72,6 +73,7 @@ class Supervisor:
         self.turns_begun = 0  # ever
         self.put_aside = 0  # a gauge of the messages that actors have taken and that wait for the store
         self.scheduler = Scheduler()
+        self.bytes_in_flight = BytesInFlight(limits, self.count)
         self._nursery = nursery
         self._metrics = metrics
         self._timers = TimerHeap()

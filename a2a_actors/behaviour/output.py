@@ -33,6 +33,7 @@ class TurnInfo(Protocol):
     message: Message
     continuation: Continuation
     scope: Scope
+    holder: str  # whose share of the threads it takes
     log: TaskLog  # as it stood when the turn began
     is_nested: bool  # another turn of this process waits for this one
     cancel_metadata: bytes  # The exception: it is set once, as JSON, before a caller's cancel takes effect.

@@ -28,6 +28,7 @@ _ERRORS = (
     "permission_denied",
     "unavailable",
     "rate_limited",
+    "max_bytes_in_flight",
     "max_loop_lag",
     "max_total_upload_size",
     "crash",

@@ -14,6 +14,7 @@ import trio
 
 from .future import Future
 from .job import ContextProxy, Job
+from .shares import Shares
 from .waits import CALLING_TRIO, CancelToken, ThreadCancelled, this_thread, trio_call_queue, wait_blocking
 
 if TYPE_CHECKING:
@@ -58,17 +59,20 @@ class Threads:
     """Threads for trio to call, at most `limit` at a time. One that is left running keeps its slot."""
 
     def __init__(self, limit: int) -> None:
-        self._limiter = trio.CapacityLimiter(limit)
+        self._slots = Shares(limit)
 
-    async def run(self, function: Callable[[*Args], T], *args: *Args, grace: float = inf) -> T:
-        slot = object()
-        await self._limiter.acquire_on_behalf_of(slot)
+    async def run(
+        self, function: Callable[[*Args], T], *args: *Args, grace: float = inf, holder: str = ""
+    ) -> T:
+        """Each `holder` has a fair share of the slots."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._slots.take(holder, 1)
         try:
             job = start_thread(function, *args)
         except BaseException:
-            self._limiter.release_on_behalf_of(slot)
+            self._slots.add(holder, -1)
             raise
-        job.done.add_callback(partial(trio_call_queue().post, self._limiter.release_on_behalf_of, slot))
+        job.done.add_callback(partial(trio_call_queue().post, self._slots.add, holder, -1))
         return await job.join(grace)
 
 

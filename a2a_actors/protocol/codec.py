@@ -21,6 +21,8 @@ _Rewrite: TypeAlias = Callable[[Any], Any]
 encode = msgspec.json.Encoder(enc_hook=dump_model).encode
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b'"[{,'))
+_FEW_VALUES = 10_000
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?([eE][+-]?\d{1,4})?", re.ASCII)
 _NANOSECONDS = re.compile(r"(?<=\.\d{6})\d{1,3}(?!\d)")
@@ -60,10 +62,34 @@ def check_depth(payload: bytes, max_json_depth: int) -> None:
     """Refuse deep nesting before a recursive parser or encoder meets it."""
     if payload.count(b"{") + payload.count(b"[") <= max_json_depth:
         return
-    marks = payload.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = _outside_strings(_marks(payload, _NOT_STRUCTURE))
     if any(map(max_json_depth.__lt__, accumulate(array("b", brackets.translate(_DEPTH_STEPS))))):
         raise LimitExceeded.of("The nesting of this JSON", "max_json_depth", max_json_depth)
+
+
+def count_values(payload: bytes, max_json_values: int) -> int:
+    """About how many values the JSON holds, found without building any. Raises LimitExceeded."""
+    count = sum(map(payload.count, b"{[,"))
+    if count > min(_FEW_VALUES, max_json_values):
+        marks = _marks(payload, _NOT_BEFORE_A_VALUE)
+        # A value has at most two strings, its name and itself. With more, even splitting would cost too much.
+        least = marks.count(b'"') // 4
+        count = least if least > max_json_values else len(_outside_strings(marks))
+    if count > max_json_values:
+        raise too_many_values(max_json_values)
+    return count
+
+
+def too_many_values(max_json_values: int) -> LimitExceeded:
+    return LimitExceeded.of("The number of values in this request", "max_json_values", max_json_values)
+
+
+def _marks(payload: bytes, left_out: bytes) -> bytes:
+    return payload.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, left_out)
+
+
+def _outside_strings(marks: bytes) -> bytes:
+    return b"".join(marks.replace(b'""', b"").split(b'"')[::2])
 
 
 def encode_checked(value: object, max_json_depth: int) -> bytes:

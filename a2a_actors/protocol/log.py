@@ -204,6 +204,10 @@ def size_of(entry: Entry) -> int:
     return len(entry.message) + len(entry.received) + len(entry.header) + len(entry.metadata) + ENTRY_OVERHEAD
 
 
+def log_size(log: TaskLog) -> int:
+    return sum(map(size_of, log.entries))
+
+
 def encode_events(log: TaskLog) -> list[bytes]:
     """Each entry as a StreamResponse."""
     ids = _ids(log)

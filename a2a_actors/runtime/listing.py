@@ -9,7 +9,7 @@ import msgspec
 from ..protocol.codec import encode
 from ..protocol.errors import InvalidParams
 from ..protocol.ids import Scope
-from ..protocol.log import EPOCH, TaskLog, encode_task
+from ..protocol.log import EPOCH, TaskLog, encode_task, size_of
 from ..protocol.requests import ListTasksRequest
 from ..protocol.types import TaskState
 from ..stores.contract import TaskPage, TaskQuery
@@ -45,6 +45,16 @@ def task_query(request: ListTasksRequest, scope: Scope) -> TaskQuery:
         with_chunks=bool(request.include_artifacts),
         max_size=_LARGEST_PAGE,
     )
+
+
+def size_of_page(page: TaskPage) -> int:
+    """Roughly how much of it `encode_page` will encode, which stops after the task that fills it."""
+    size = 0
+    for task in page.tasks:
+        if size > _LARGEST_PAGE:
+            break
+        size += sum(map(size_of, task.entries))
+    return size
 
 
 def encode_page(page: TaskPage, query: TaskQuery, history_length: int | None) -> bytes:

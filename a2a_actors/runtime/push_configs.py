@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import UNSET, structs
 
+from ..actors.in_flight import holder_of
 from ..actors.messages import Changed, DropWebhook, Forward
 from ..actors.system import System
 from ..actors.task.refusals import refused_by_store
@@ -63,7 +64,7 @@ class PushConfigs:
         raise TaskNotFound(f"Task {task_id} has no push config {request.id!r}.", taskId=task_id)
 
     async def list(
-        self, request: requests.ListTaskPushNotificationConfigsRequest, scope: Scope, _: RequestContext
+        self, request: requests.ListTaskPushNotificationConfigsRequest, scope: Scope, context: RequestContext
     ) -> bytes:
         task_id = request.task_id
         await self._find_task(task_id, scope)
@@ -73,14 +74,17 @@ class PushConfigs:
             after = base64.b64decode(request.page_token, b"-_", validate=True).decode()
         except ValueError:
             raise InvalidParams("pageToken is not the nextPageToken of an earlier page.") from None
+        if context.account is not None:
+            await context.account.reserve(self._quota.per_task * 3 * _LONGEST_FIELD)
         stored = await self._store.read(lambda store: store.push_configs(task_id))
         entries = [entry for entry in stored if entry.id > after]
         page = entries[: request.page_size or None]
         token = base64.urlsafe_b64encode(page[-1].id.encode()).decode() if len(page) < len(entries) else ""
         configs = tuple(_config(entry, task_id) for entry in page)
-        return encode(
+        answer = encode(
             requests.ListTaskPushNotificationConfigsResponse(configs=configs, next_page_token=token)
         )
+        return answer if context.account is None else context.account.settle(answer)
 
     async def delete(
         self, request: requests.DeleteTaskPushNotificationConfigRequest, scope: Scope, _: RequestContext
@@ -127,7 +131,8 @@ class PushConfigs:
             check_url(config.url)
         config = structs.replace(config, id=config.id or new_id(), task_id="")
         tracer = self._system.tracer
-        registration = Registration(config, context.version, tracer.current() if tracer else UNSET)
+        holder = context.holder or holder_of(context.tenant, context.caller)
+        registration = Registration(config, context.version, tracer.current() if tracer else UNSET, holder)
         return PushEntry(config.id, encode(registration)), self._quota
 
 

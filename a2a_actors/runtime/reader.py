@@ -6,6 +6,7 @@ from typing import final
 import trio
 
 from ..actors.actor import Promise
+from ..actors.in_flight import SMALL
 from ..actors.subscriber import Attach, Batch, Flow, Subscriber
 from ..protocol import codec
 from ..protocol.errors import A2AError
@@ -17,13 +18,13 @@ from .handle import EventStream
 class BatchReader:
     """A sink that holds one batch at a time. Call `close` in the end."""
 
-    __slots__ = ("_batch", "_error", "_has_ended", "_subscriber", "_waiting")
+    __slots__ = ("_batch", "_error", "_has_ended", "_holds_room", "_subscriber", "_waiting")
 
     def __init__(self, subscriber: Subscriber) -> None:
         self._subscriber = subscriber
         self._batch: Batch | None = None
         self._error: A2AError | None = None
-        self._has_ended = False
+        self._has_ended = self._holds_room = False
         self._waiting: Promise[None] | None = None
         subscriber.tell(Attach(self))
 
@@ -42,6 +43,9 @@ class BatchReader:
 
     async def receive(self) -> Batch | None:
         """The next batch, or None at the end. Raises if the stream was cut. Cancelling it loses nothing."""
+        if self._holds_room:
+            self._holds_room = False
+            self._subscriber.tell(Flow.DRAINED)
         if self._batch is None and not self._has_ended:
             self._waiting = Promise()
             await self._waiting.wait()
@@ -50,7 +54,9 @@ class BatchReader:
         batch, self._batch = self._batch, None
         if batch is None and self._error is not None:
             raise copy.copy(self._error)
-        if not self._has_ended:
+        # A large batch counts as in flight until its reader comes back for more.
+        self._holds_room = batch is not None and batch.size > SMALL
+        if not (self._has_ended or self._holds_room):
             self._subscriber.tell(Flow.DRAINED)
         return batch
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from ..actors.in_flight import Account
 from ..observability.tracing import TraceContext
 
 
@@ -15,3 +16,8 @@ class RequestContext(Struct, frozen=True):
     granted_tenants: tuple[str, ...] | None = None  # None for any
     is_stranger: bool = False  # anonymous, and sharing its scope with anonymous callers whom it does not know
     trace: TraceContext = ()  # as the caller gave it, unchecked
+    account: Account | None = None  # None for a call from this process, whose program sees to its own memory
+
+    @property
+    def holder(self) -> str:
+        return "" if self.account is None else self.account.holder

@@ -15,8 +15,10 @@ import msgspec
 from msgspec import structs
 
 from ..actors.actor import Promise
+from ..actors.in_flight import COPIES, SMALL, Account
 from ..actors.logs import CALLING_TURNS, log_ids
 from ..actors.messages import (
+    NOT_LOADED,
     Await,
     Cancel,
     Deliver,
@@ -49,7 +51,7 @@ from ..protocol.errors import (
 )
 from ..protocol.ids import Scope, new_id
 from ..protocol.lifecycle import Phase, Trigger
-from ..protocol.log import TaskLog, bare_reply, encode_task
+from ..protocol.log import TaskLog, bare_reply, encode_task, log_size
 from ..protocol.requests import Operation, SendMessageRequest
 from ..stores.contract import SendKey, StoredTask
 from . import listing, validation
@@ -62,6 +64,7 @@ _IDEMPOTENCY = AgentExtension(
     uri=IDEMPOTENCY_EXTENSION, description="Sends with the same Idempotency-Key header and caller run once."
 )
 
+_Load: TypeAlias = Callable[[str, int], Awaitable[StoredTask | None]]
 _Handler: TypeAlias = Callable[[Any, Scope, RequestContext], Awaitable[bytes | Subscriber]]
 
 
@@ -141,13 +144,16 @@ class Service:
         configuration = request.configuration
         want = Want.ACCEPTED if configuration.return_immediately else Want.SETTLED
         log = await self.deliver(request, scope, context, want)
+        if context.account is not None and (size := log_size(log)) > SMALL:
+            await context.account.reserve_for_result(size)
         if want is Want.SETTLED and (reply := bare_reply(log)):
-            return b'{"message":%b}' % reply
-        return b'{"task":%b}' % encode_task(log, configuration.history_length)
+            return _settled(b'{"message":%b}' % reply, context)
+        return _settled(b'{"task":%b}' % encode_task(log, configuration.history_length), context)
 
-    async def _get(self, request: requests.GetTaskRequest, scope: Scope, _: RequestContext) -> bytes:
+    async def _get(self, request: requests.GetTaskRequest, scope: Scope, context: RequestContext) -> bytes:
         validation.history_length("historyLength", request.history_length)
-        return encode_task(await self._log(request.id, scope), request.history_length)
+        log = await self._log(request.id, scope, context.account)
+        return _settled(encode_task(log, request.history_length), context)
 
     async def _list(self, request: requests.ListTasksRequest, scope: Scope, context: RequestContext) -> bytes:
         if context.is_stranger:  # they share a scope, in which only the ids of their tasks keep them apart
@@ -155,13 +161,22 @@ class Service:
         self._check.id("contextId", request.context_id, required=False)
         validation.history_length("historyLength", request.history_length)
         query = listing.task_query(request, scope)
+        if context.account is not None:  # The first task of a page may have any size.
+            await context.account.reserve(self.limits.max_task_size)
         page = await self.system.store.read(lambda store: store.list(query))
-        return listing.encode_page(page, query, request.history_length)
+        if context.account is not None:
+            await context.account.pace(listing.size_of_page(page))
+        return _settled(listing.encode_page(page, query, request.history_length), context)
 
-    async def _cancel(self, request: requests.CancelTaskRequest, scope: Scope, _: RequestContext) -> bytes:
+    async def _cancel(
+        self, request: requests.CancelTaskRequest, scope: Scope, context: RequestContext
+    ) -> bytes:
         self._check.metadata("metadata", request.metadata)
         metadata = msgspec.json.encode(request.metadata) if request.metadata else b""
-        return encode_task(await self._ask(request.id, Cancel(Promise(), scope, metadata)))
+        log = await self._ask(request.id, Cancel(Promise(), scope, metadata), context.account)
+        if context.account is not None and (size := log_size(log)) > SMALL:
+            await context.account.reserve_for_result(size)
+        return _settled(encode_task(log), context)
 
     async def _subscribe(
         self, request: requests.SubscribeToTaskRequest, scope: Scope, context: RequestContext
@@ -216,18 +231,24 @@ class Service:
             configuration.history_length,
             key,
             None if push is None else self._push_configs.entry(push, context),
+            context.holder,
+            context.account.decoded_size if context.account else 0,
         )
         try:
             if message.task_id and self.system.agent.memory.is_declared:
                 await self._check_memory(message.task_id, scope)
-            return await self._ask(message.task_id or new_id(), delivery, is_new=not message.task_id)
+            return await self._ask(
+                message.task_id or new_id(), delivery, context.account, is_new=not message.task_id
+            )
         except (KeyTaken, UnsupportedOperation):
             # A repeated answer is refused by its task before the store gets to see its key.
             if key is None or (task_id := await self._first_use(key, scope)) is None:
                 raise
         if want is Want.STREAM:
             return await self._follow(task_id, scope, context, until_settled=True)
-        return await (self.settled(task_id, scope) if want is Want.SETTLED else self._log(task_id, scope))
+        if want is Want.SETTLED:
+            return await self.settled(task_id, scope, context.account)
+        return await self._log(task_id, scope, context.account)
 
     async def _check_memory(self, task_id: str, scope: Scope) -> None:
         """Refuse a message for a resting task whose next turn could not read its memory."""
@@ -240,8 +261,10 @@ class Service:
                 logger.warning("%s", error, exc_info=error, extra=log_ids(task_id, task.context_id))
                 raise UnsupportedOperation(f"{error} Task {task_id} stays as it is.") from error
 
-    async def settled(self, task_id: str, scope: Scope) -> TaskLog:
-        log: TaskLog = await self._ask(task_id, Await(Promise(), scope, ancestors=CALLING_TURNS.get()))
+    async def settled(self, task_id: str, scope: Scope, account: Account | None = None) -> TaskLog:
+        log: TaskLog = await self._ask(
+            task_id, Await(Promise(), scope, ancestors=CALLING_TURNS.get()), account
+        )
         return log
 
     async def at_rest(self, task_id: str, scope: Scope) -> StoredTask:
@@ -288,45 +311,80 @@ class Service:
         after = validation.event_number(context.last_event_id)
         if after and (catchup := self.limits.subscribe_replay_catchup):
             with self.supervisor.scope("subscribe_replay_catchup", catchup, task_id):
-                await self._ask(task_id, Await(Promise(), scope, event=after))
-        subscriber: Subscriber = await self._ask(task_id, Subscribe(Promise(), scope, after, until_settled))
+                await self._ask(task_id, Await(Promise(), scope, event=after), context.account)
+        subscriber: Subscriber = await self._ask(
+            task_id, Subscribe(Promise(), scope, after, until_settled, context.holder), context.account
+        )
         return subscriber
 
     # Every operation on a task passes `_load` or `_ask`.
 
-    async def _log(self, task_id: str, scope: Scope) -> TaskLog:
+    async def _log(self, task_id: str, scope: Scope, account: Account | None) -> TaskLog:
+        """The account has room for the log by the time it is returned, and holds nothing while it waits."""
+        store = self.system.store
+        log = await self._read_log(task_id, scope, store.load if account is None else store.load_if_small)
+        size = log if isinstance(log, int) else log_size(log)
+        if account is not None and size > SMALL:
+            if isinstance(log, int) or not account.reserve_nowait(size):
+                del log
+                await account.reserve(size)
+                log = await self._read_log(task_id, scope, store.load_large)
+            await account.pace(size)
+        assert isinstance(log, TaskLog)
+        return log
+
+    async def _read_log(self, task_id: str, scope: Scope, load: _Load) -> TaskLog | int:
+        """The log, or roughly its size if the store has withheld it."""
         folds = self.system.folds
         known = folds.latest.get(task_id)
-        stored = await self._load(task_id, scope, known.count if known else 0)
+        stored = await self._load(task_id, scope, known.count if known else 0, load)
+        if stored.withheld:
+            return stored.withheld + (log_size(known.log) if known else 0)
         if known or len(stored.entries) >= LONG_LOG:
             if log := await folds.catch_up(known, stored):
                 return log
             if known:
-                stored = await self._load(task_id, scope)
-        return TaskLog(task_id, stored.context_id, stored.entries)
+                stored = await self._load(task_id, scope, 0, load)
+        return stored.withheld or TaskLog(task_id, stored.context_id, stored.entries)
 
-    async def _load(self, task_id: str, scope: Scope | None, after: int = 0) -> StoredTask:
+    async def _load(
+        self, task_id: str, scope: Scope | None, after: int = 0, load: _Load | None = None
+    ) -> StoredTask:
         """Reads need no task actor: the store has all that anyone may see."""
         self._name_task(task_id)
-        stored = await self.system.store.load(task_id, after)
+        stored = await (load or self.system.store.load)(task_id, after)
         if stored is None or (scope is not None and stored.scope != scope):
             raise TaskNotFound.of(task_id)
         return stored
 
-    async def _ask(self, task_id: str, request: TaskRequest, *, is_new: bool = False) -> Any:
+    async def _ask(
+        self, task_id: str, request: TaskRequest, account: Account | None = None, *, is_new: bool = False
+    ) -> Any:
+        """Where an actor would have to read the task from a database, the account first finds room for it."""
         self._name_task(task_id)
+        may_load = is_new or account is None or not self.system.store.is_shared
         reply, directory = cast("Promise[Any]", request.reply), self.system.directory
-        directory.tell(Route(reply, task_id, request, is_new))
+        directory.tell(Route(reply, task_id, request, is_new, may_load))
         try:
-            return await reply.wait()
+            answer = await reply.wait()
         finally:
             if reply.abandoned:
                 directory.tell(Forward(task_id, Forget(reply)))
+        if answer is not NOT_LOADED:
+            return answer
+        assert account is not None
+        if size := (await self._load(task_id, request.scope, 0, self.system.store.load_if_small)).withheld:
+            await account.keep(COPIES * size)
+        return await self._ask(task_id, structs.replace(request, reply=Promise()))
 
     def _name_task(self, task_id: str) -> None:
         self._check.id("The task's id", task_id)
         if self.tracer is not None:
             self.tracer.request_is_about(task_id)
+
+
+def _settled(answer: bytes, context: RequestContext) -> bytes:
+    return answer if context.account is None else context.account.settle(answer)
 
 
 def _served_card(card: AgentCard, *, has_extended: bool) -> AgentCard:

@@ -1,6 +1,9 @@
 """Checks on requests, made before any actor hears of them. Each error names the field or the limit."""
 
 import re
+from contextlib import suppress
+
+from msgspec import DecodeError, Raw, Struct, json
 
 from ..limits import HandlerLimits
 from ..protocol.card import AgentCard
@@ -13,6 +16,14 @@ from ..protocol.types import JsonObject, Part, Role
 _LONGEST_EVENT_NUMBER = 18
 # The ids that we make ourselves must pass, however low the limit is.
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class _UndecodedMessage(Struct):
+    parts: tuple[Raw, ...] = ()
+
+
+class _UndecodedSend(Struct):
+    message: _UndecodedMessage
 
 
 class Validator:
@@ -50,6 +61,14 @@ class Validator:
             raise InvalidParams("message.role is required: ROLE_USER.")
         if not message.parts:
             raise InvalidParams("message.parts needs at least one part.")
+        for field, items in (
+            ("message.parts", message.parts),
+            ("message.referenceTaskIds", message.reference_task_ids),
+            ("message.extensions", message.extensions),
+            ("configuration.acceptedOutputModes", request.configuration.accepted_output_modes),
+        ):
+            if len(items) > self._limits.max_parts_per_message:
+                raise too_many_items(field, self._limits)
         self.id("message.taskId", message.task_id, required=False)
         self.id("message.contextId", message.context_id, required=False)
         for task_id in message.reference_task_ids:
@@ -80,6 +99,17 @@ def unguessable(name: str, value: str) -> None:
         raise InvalidParams(
             f"Another anonymous caller could choose this {name} too. Send a random UUID, or leave it out."
         )
+
+
+def undecoded_parts(parameters: bytes | Raw, limits: HandlerLimits) -> None:
+    """Refuse too many parts before they are built, which costs far more. `check_depth` must have passed."""
+    with suppress(DecodeError, UnicodeDecodeError):  # It is no send, or decoding it will name the fault.
+        if len(json.decode(parameters, type=_UndecodedSend).message.parts) > limits.max_parts_per_message:
+            raise too_many_items("message.parts", limits)
+
+
+def too_many_items(field: str, limits: HandlerLimits) -> LimitExceeded:
+    return LimitExceeded.of(f"The length of {field}", "max_parts_per_message", limits.max_parts_per_message)
 
 
 def history_length(field: str, value: int | None) -> None:

@@ -7,12 +7,17 @@ That task stays at most two batches ahead of the reader. Beyond those, the subsc
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from math import inf
-from typing import Any, Generic, Self, TypeVar, final
+from typing import Any, Generic, Self, TypeVar, cast, final
 
+import trio
+
+from ..actors.in_flight import SMALL
 from ..actors.subscriber import Batch, Subscriber
-from ..portal import Portal, PortalClosed, ThreadChannel
+from ..portal import Future, Portal, PortalClosed, ThreadChannel, wait
+from ..portal.shares import Claim
 from ..protocol.errors import A2AError, Unavailable
 from ..runtime.reader import BatchReader
+from ..runtime.request_context import RequestContext
 from .load import Load
 from .messages import EventResponse
 
@@ -27,13 +32,19 @@ def stopping() -> Unavailable:
 class BridgedRequest(Generic[T]):
     """Use it in a `with` block. After an answer that is a stream, `async for` gives the batches.
 
-    None in place of a batch means that the stream has been quiet for `heartbeat` seconds.
+    None in place of a batch means that the stream has been quiet for `heartbeat` seconds. The request counts
+    against the shares of its `call`. A large answer keeps its room until the block ends.
     """
 
     def __init__(
-        self, portal: Portal, load: Load, respond: Callable[[], Awaitable[T]], heartbeat: float = inf
+        self,
+        portal: Portal,
+        load: Load,
+        respond: Callable[[], Awaitable[T]],
+        heartbeat: float = inf,
+        call: RequestContext | None = None,
     ) -> None:
-        self._load, self._heartbeat = load, heartbeat
+        self._load, self._heartbeat, self._call = load, heartbeat, call
         self._channel: ThreadChannel[Any] = ThreadChannel(2)
         self._job = portal.start(self._work, respond)
         self._job.done.add_callback(self._on_done)
@@ -42,14 +53,22 @@ class BridgedRequest(Generic[T]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._job.cancel()
 
     def answer(self) -> Awaitable[T]:
         """Raises A2AError, as does the stream."""
         return anext(self._channel)
 
-    def __aiter__(self) -> ThreadChannel[Batch | None]:
-        return self._channel
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch | None:
+        while type(item := await anext(self._channel)) is Future:
+            item.set(None)  # The batch before it has been sent.
+        return cast("Batch | None", item)
 
     def abort(self, error: Exception) -> None:
         """The reader gets what has already crossed, and then the error. The agent's task goes on."""
@@ -64,24 +83,33 @@ class BridgedRequest(Generic[T]):
         load = self._load
         if load.supervisor.has_stopped:
             raise stopping()
-        if refusal := load.refusal_if_full():
-            raise refusal
+        account = self._call.account if self._call else None
+        if not (slot := Claim(load.slots, account.holder if account else "")).try_set(1):
+            raise load.full()
         load.connections += 1  # The sockets are not ours to count, so each request stands for one.
         load.requests_in_flight += 1
         try:
             answer = await respond()
             stream = answer.subscriber if isinstance(answer, EventResponse) else answer
             if isinstance(stream, Subscriber):
+                if account is not None:
+                    account.close()
                 with closing(BatchReader(stream)) as reader:
                     await self._channel.put(answer)
                     await self._forward(reader)
             else:
                 await self._channel.put(answer)
+                del answer, stream
+                if account is not None and not account.is_empty:
+                    await trio.sleep_forever()
         except A2AError:
             raise
         except Exception as error:
             raise load.report_crash(error) from None
         finally:
+            if account is not None:
+                account.close()
+            slot.set(0)
             load.connections -= 1
             load.requests_in_flight -= 1
 
@@ -92,9 +120,14 @@ class BridgedRequest(Generic[T]):
                 if (batch := await reader.receive()) is None:
                     return
             await self._channel.put(batch)
+            if batch is not None and batch.size > SMALL:  # The next `receive` gives up its room.
+                await self._channel.put(sent := Future[None]())
+                await wait(sent)
 
 
-async def ask(portal: Portal, load: Load, respond: Callable[[], Awaitable[T]]) -> T:
+async def ask(
+    portal: Portal, load: Load, respond: Callable[[], Awaitable[T]], call: RequestContext | None = None
+) -> T:
     """For an answer that is never a stream."""
-    with BridgedRequest(portal, load, respond) as bridged:
+    with BridgedRequest(portal, load, respond, call=call) as bridged:
         return await bridged.answer()

@@ -7,6 +7,8 @@ from ..protocol.errors import BodyIsNotJson, ParseError
 from .load import check_body_size
 from .messages import Headers
 
+# Deflate spends at least two bits on 258 bytes (RFC 1951, section 3.2.5).
+MOST_EXPANSION = 1032
 ACCEPT_ENCODING: Headers = (("accept-encoding", "gzip, deflate"),)
 
 # zlib's `wbits` for the container of each coding.

@@ -4,11 +4,12 @@ Connections belong to the runtime and not to `serve`, so that when `serve` is ca
 still get the runtime's grace period.
 """
 
+import errno
 import logging
 import socket
 import ssl
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from ipaddress import ip_address
 from math import inf
 from typing import Unpack
@@ -20,9 +21,10 @@ from ..net.url import host_and_port
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
 from .http.connection import Connection
+from .http.responses import response_bytes
 from .http.tls import TlsTransport
-from .http.transport import Transport
-from .load import MAX_REFUSALS
+from .http.transport import READ_SIZE, Transport
+from .security.access import network_of
 from .security.options import SiteOptions
 from .security.origins import OriginPolicy
 from .site import Site
@@ -31,7 +33,7 @@ logger = logging.getLogger("a2a_actors")
 
 BACKLOG = 4096
 _ACCEPTS_PER_STEP = 64
-_PAUSE_WHEN_OUT_OF_DESCRIPTORS = 0.1
+_PAUSE_AFTER_A_FAILURE = 0.1
 
 
 async def serve(
@@ -72,6 +74,7 @@ async def serve(
         if options.get("card_signer") and not policy.public_url and ip_address(address[0]).is_unspecified:
             raise ConfigError("A signed card names one address. Give it as --public-url, or public_url=.")
         site = Site(runtimes, policy, options)
+        site.load.fit_descriptors()
         if listener is None:
             listener = stack.enter_context(socket.create_server(address, family=family, backlog=BACKLOG))
         listener.setblocking(False)
@@ -87,12 +90,39 @@ async def serve(
         elif grpc_public_address:
             raise ConfigError("grpc_public_address needs a grpc_port.")
         task_status.started(site.own_url)
-        await _accept_forever(listener, site, tls)
+        await _accept_forever(listener, site, tls, stack.enter_context(closing(_SpareDescriptor())))
+
+
+class _SpareDescriptor:
+    """Lets a process that has run out of descriptors accept a connection, to tell it so."""
+
+    def __init__(self) -> None:
+        self._held = socket.socket()
+
+    def refuse_one(self, listener: socket.socket, reply: bytes) -> bool:
+        """False if none was accepted, as when another thread has taken the descriptor."""
+        self._held.close()
+        try:
+            with listener.accept()[0] as connected, suppress(OSError):
+                connected.setblocking(False)
+                connected.send(reply)
+                connected.recv(READ_SIZE)  # Closing on unread bytes resets, which can lose the reply.
+        except OSError:
+            return False
+        finally:
+            with suppress(OSError):
+                self._held = socket.socket()
+        return True
+
+    def close(self) -> None:
+        self._held.close()
 
 
 @trio.lowlevel.enable_ki_protection
-async def _accept_forever(listener: socket.socket, site: Site, tls: ssl.SSLContext | None) -> None:
-    supervisor, behind_since = site.load.supervisor, inf
+async def _accept_forever(
+    listener: socket.socket, site: Site, tls: ssl.SSLContext | None, spare: _SpareDescriptor
+) -> None:
+    supervisor, behind_since, last_failure = site.load.supervisor, inf, None
     while True:
         await trio.lowlevel.wait_readable(listener)
         # The load shedder cannot see or refuse what waits in the kernel, so a lasting queue is taken whole.
@@ -107,20 +137,26 @@ async def _accept_forever(listener: socket.socket, site: Site, tls: ssl.SSLConte
         except ConnectionError:
             pass
         except OSError as error:
-            logger.warning("Cannot accept a connection: %s.", error)
-            await trio.sleep(_PAUSE_WHEN_OUT_OF_DESCRIPTORS)
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                refusal = site.refuse(site.load.out_of_descriptors())
+                if spare.refuse_one(listener, b"" if tls else response_bytes(refusal, closes=True)):
+                    continue
+            elif error.errno != last_failure:
+                last_failure = error.errno
+                logger.warning("Cannot accept a connection: %s.", error)
+            await trio.sleep(_PAUSE_AFTER_A_FAILURE)
 
 
 def _start_connection(connected: socket.socket, peer: str, site: Site, tls: ssl.SSLContext | None) -> None:
     load = site.load
-    if load.connections >= load.limits.max_connections + MAX_REFUSALS or load.supervisor.stopping:
+    if connected.family == socket.AF_INET6 and "." in peer:
+        peer = peer.removeprefix("::ffff:")
+    can_refuse = load.connections - load.slots.total < load.max_refusals
+    if load.supervisor.stopping or not (can_refuse or load.slots.fits(network_of(peer), 1)):
         connected.close()
         return
     connected.setblocking(False)
     with suppress(OSError):  # the peer may be gone already
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    refusal = load.refusal_if_full()  # before this connection is counted
-    if connected.family == socket.AF_INET6 and "." in peer:
-        peer = peer.removeprefix("::ffff:")
     transport = Transport(connected, peer) if tls is None else TlsTransport(connected, peer, tls)
-    load.supervisor.spawn(Connection(site, transport).run, refusal)
+    load.supervisor.spawn(Connection(site, transport).run)

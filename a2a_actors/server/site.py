@@ -12,12 +12,13 @@ from ..protocol import rest, websocket
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import A2AError, ConfigError, MethodNotAllowed, MethodNotFound
 from ..runtime.embedded import Runtime
+from ..runtime.request_context import RequestContext
 from .bindings import jsonrpc
 from .bindings.endpoint import Mount, encode_status, error_headers, version_of
 from .bindings.rest import RestEndpoint
 from .bindings.websocket import WebSocketEndpoint
 from .card import Cards
-from .compression import ACCEPT_ENCODING, coding_of, decompress, unknown_coding
+from .compression import ACCEPT_ENCODING, MOST_EXPANSION, coding_of, decompress, unknown_coding
 from .console.inspector import inspector_pages
 from .console.metrics import metrics_pages
 from .load import Load
@@ -37,6 +38,10 @@ _READINESS_MAX_AGE = 1
 
 class Route(Protocol):
     """Answers one request."""
+
+    @property
+    def call(self) -> RequestContext | None:
+        """None for a page, and until the caller has been admitted. Close its account in the end."""
 
     async def precheck(self) -> Response | None:
         """The response, if the head alone decides it. A transport may ask before it reads the body."""
@@ -177,6 +182,10 @@ class _Compressed:
     def __init__(self, route: Route, coding: str, max_request_size: int) -> None:
         self._route, self._coding, self._max_size = route, coding, max_request_size
 
+    @property
+    def call(self) -> RequestContext | None:
+        return self._route.call
+
     async def precheck(self) -> Response | None:
         if (response := await self._route.precheck()) is None and (error := unknown_coding(self._coding)):
             # This is HTTP's own refusal, so it has its status on JSON-RPC too (RFC 9110, section 12.5.3).
@@ -188,6 +197,8 @@ class _Compressed:
         if (response := await self.precheck()) is not None:
             return response
         try:
+            if self.call and self.call.account:
+                await self.call.account.pace(min(len(body) * MOST_EXPANSION, self._max_size))
             body = decompress(body, self._coding, self._max_size)
         except A2AError as error:
             return self.refuse(error)
@@ -199,6 +210,8 @@ class _Compressed:
 
 class _Page:
     """A route that needs no body. `content` is its response, or a function that makes it."""
+
+    call = None
 
     def __init__(self, site: Site, content: Response | Callable[[], Awaitable[Response]]) -> None:
         self._site, self._content = site, content

@@ -128,6 +128,7 @@ class StoredTask(Struct, frozen=True):
     entries: Sequence[Entry]  # those asked for, read at the same instant as the rest
     posted: int = 0  # how many posts it has had
     posts_seen: int = 0  # the highest `posted` that a commit has named
+    withheld: int = 0  # if `max_size` kept the entries out, roughly their size
 
 
 class Mark(Struct, frozen=True, gc=False):
@@ -255,8 +256,13 @@ class Store(Protocol):
     async def commit(self, owner: str, commits: Sequence[Commit]) -> Sequence[Receipt]:
         """Apply the commits in order, each to a different task, and return once they are durable."""
 
-    async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
-        """For each (task id, event number), the task with its entries after that number."""
+    async def load(
+        self, wanted: Sequence[tuple[str, int]], max_size: int | None = None
+    ) -> Sequence[StoredTask | None]:
+        """For each (task id, event number), the task with its entries after that number.
+
+        Where those are over about `max_size` bytes, the task comes with none, and with `withheld` set.
+        """
 
     async def list(self, query: TaskQuery) -> TaskPage: ...
 

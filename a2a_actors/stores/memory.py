@@ -237,9 +237,11 @@ class MemoryStore:
         else:
             self._unfinished_size += added
 
-    async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
+    async def load(
+        self, wanted: Sequence[tuple[str, int]], max_size: int | None = None
+    ) -> Sequence[StoredTask | None]:
         tasks = self._tasks
-        return [_view(tasks[task_id], after) if task_id in tasks else None for task_id, after in wanted]
+        return [_view_within(tasks[key], after, max_size) if key in tasks else None for key, after in wanted]
 
     async def list(self, query: TaskQuery) -> TaskPage:
         if query.context_id:
@@ -388,6 +390,14 @@ def _config_size(entry: PushEntry) -> int:
 
 def _context_size(context: _Context) -> int:
     return _CONTEXT_OVERHEAD + len(context.memory) + sum(map(len, context.key))
+
+
+def _view_within(task: _Task, after: int, max_size: int | None) -> StoredTask:
+    if max_size is not None and task.size > max_size:
+        size = sum(map(size_of, task.entries[after:])) if after else task.size
+        if size > max_size:
+            return structs.replace(_view(task, len(task.entries)), withheld=size)
+    return _view(task, after)
 
 
 def _view(task: _Task, after: int) -> StoredTask:

@@ -15,6 +15,7 @@ class Registration(msgspec.Struct, frozen=True):
     config: TaskPushNotificationConfig  # without its task's id
     version: str = PROTOCOL_VERSION  # Payloads use the protocol version of the registering call.
     trace: TraceContext | msgspec.UnsetType = msgspec.UNSET  # of that call, if it was traced
+    holder: str = ""  # whose share of the connections it takes
 
     def request(self, event: int, body: bytes) -> PushRequest:
         config = self.config

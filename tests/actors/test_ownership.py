@@ -28,12 +28,13 @@ from a2a_actors.actors.task.actor import TaskMessage
 from a2a_actors.actors.task.runner import TurnRunner
 from a2a_actors.actors.timers import TimerHeap
 from a2a_actors.portal import Portal
+from a2a_actors.portal.shares import Shares
 from tests.actors.helpers import actors
 from tests.actors.push.test_push import Webhooks
 from tests.support import agent_of, eventually, running
 
 MUTABLE = (list, dict, set, bytearray, collections.deque)
-OWNERS = (Actor, TurnRunner, Supervisor, TimerHeap, Deliveries, MemoryStore, Agent, Portal)
+OWNERS = (Actor, TurnRunner, Supervisor, TimerHeap, Deliveries, Shares, MemoryStore, Agent, Portal)
 HOOK = TaskPushNotificationConfig(url="https://hooks.test/")
 MESSAGES = {
     kind

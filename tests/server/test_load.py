@@ -18,14 +18,14 @@ async def test_max_total_upload_size_refuses_a_second_upload_and_no_small_reques
     async with served(limits=LIMITS) as (runtime, url), dial(url) as first:
         load = load_of(runtime)
         await first.send(LARGE[:-1])
-        await eventually(lambda: load.upload_bytes > 400_000)
+        await eventually(lambda: load.uploads.total > 400_000)
         refused = await fetch(url, LARGE)
         assert (refused.status, refused.headers["retry-after"]) == (503, "1")
         assert "max_total_upload_size=450000" in refused.json["error"]["message"]
         assert (await fetch(url, request(echo("small")))).text == "small"
         await first.send(LARGE[-1:])
         assert len((await first.reply()).text) == 400_000
-        assert load.upload_bytes == 0
+        assert load.uploads.total == 0
         assert (await fetch(url, LARGE)).status == 200
 
 
@@ -34,21 +34,21 @@ async def test_an_upload_that_is_alone_may_pass_it_and_frees_its_room_when_dropp
         assert (await fetch(url, LARGE)).status == 200
         async with dial(url) as leaving:
             await leaving.send(LARGE[:-1])
-            await eventually(lambda: load_of(runtime).upload_bytes)
-        await eventually(lambda: not load_of(runtime).upload_bytes)
+            await eventually(lambda: load_of(runtime).uploads.total)
+        await eventually(lambda: not load_of(runtime).uploads.total)
 
 
 async def test_a_websocket_shares_the_room():
     async with served(limits=LIMITS) as (runtime, url), dial(url) as first, dial(url) as second:
         load = load_of(runtime)
         await first.send(LARGE[:-1])
-        await eventually(lambda: load.upload_bytes > 400_000)
-        held = load.upload_bytes
+        await eventually(lambda: load.uploads.total > 400_000)
+        held = load.uploads.total
         unfinished = struct.pack("!BBQ", 0x81, 0xFF, 400_000) + bytes(4) + b" " * 200_000
         await second.send(request(method="GET", path="/ws", headers=HANDSHAKE) + unfinished)
         said = b"".join([data async for data in second.stream])
-        assert (1013).to_bytes(2) + b"The server is at its limit max_total_upload_size" in said
-        assert load.upload_bytes == held
+        assert (1013).to_bytes(2) + b"The agent is at its limit max_total_upload_size" in said
+        assert load.uploads.total == held
 
 
 async def test_each_site_has_its_own_max_connections_and_the_runtime_shows_their_sum():

@@ -136,7 +136,13 @@ class PushActor(Actor[PushMessage]):
         self._sending = notification
         request = self._registration.request(notification.event, notification.body)
         delivery = Delivery(
-            self._task.task_id, self._host, request, notification.deadline, self._is_failing, self._has_missed
+            self._task.task_id,
+            self._host,
+            self._registration.holder,
+            request,
+            notification.deadline,
+            self._is_failing,
+            self._has_missed,
         )
         if self._next is None:
             self._job = trio.CancelScope()

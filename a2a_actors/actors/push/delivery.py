@@ -1,13 +1,13 @@
 """One delivery to one webhook: its place under the caps on connections, its attempts and its deadline."""
 
-from collections import Counter, deque
 from typing import TypeAlias, final
 
 import trio
 from msgspec import Struct
 
+from ...portal.shares import Claim, Shares
 from ...webhooks.contract import PushRequest, PushSender, WebhookRefused
-from ..actor import Promise
+from ..in_flight import SMALL
 from ..supervisor import Supervisor
 
 _GONE = 410
@@ -22,6 +22,7 @@ _Cap: TypeAlias = tuple[str, bool]  # a host, or "" for all of them; and whether
 class Delivery(Struct, frozen=True):
     task_id: str
     host: str
+    holder: str
     request: PushRequest
     deadline: float  # the end of its event's `push_delivery_budget`
     is_failing: bool
@@ -35,7 +36,7 @@ class Result(Struct, frozen=True):
 
 
 class Deliveries:
-    """A limiter that all push actors' jobs share. Waiters are served in arrival order.
+    """A limiter that all push actors' jobs share. Each caller has a fair share of each cap.
 
     Webhooks that are already failing get half of each cap, so that they cannot crowd out the healthy.
     """
@@ -45,20 +46,23 @@ class Deliveries:
         self._limits = limits = supervisor.limits
         self._sender = sender
         self._default_delays = tuple(limits.push_delivery_timeout * share for share in _RETRY_SHARES)
-        self._taken: Counter[_Cap] = Counter()
-        self._waiting: dict[_Cap, deque[Promise[None]]] = {}
+        self._caps: dict[_Cap, Shares] = {}  # those that are in use
 
     async def deliver(self, delivery: Delivery) -> Result:
         supervisor, timeout = self._supervisor, self._limits.push_delivery_timeout
         delays = getattr(self._sender, "retry_delays", None)
         delays = self._default_delays if delays is None else tuple(delays)
         held: list[_Cap] = []
+        body = Claim(supervisor.bytes_in_flight.outgoing, delivery.holder)
         has_had_its_time = False
         try:
             left = delivery.deadline - supervisor.now()
             with supervisor.scope("push_delivery_budget", left, delivery.task_id) as scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 await self._acquire(delivery, held)
+                if (size := len(delivery.request.body)) > SMALL:  # Each connection makes a copy.
+                    await body.wait_for(size)
+                    await supervisor.bytes_in_flight.pace(delivery.holder, size)
                 started = supervisor.now()
                 # A webhook that the budget cuts short is not to blame, unless that keeps happening.
                 has_had_its_time = started + timeout <= scope.deadline or delivery.has_missed
@@ -67,7 +71,8 @@ class Deliveries:
                 supervisor.observe("push", result.outcome, supervisor.now() - started)
                 return result
         finally:
-            self._release(held)
+            body.set(0)
+            self._release(delivery.holder, held)
         if not has_had_its_time:
             return Result("skipped")
         return Result("timeout_truncated" if sum(delays) >= timeout else "timeout", "no answer in time")
@@ -94,27 +99,14 @@ class Deliveries:
         """Adds to `held` as it goes, so that a cancellation leaves nothing taken."""
         limits, host = self._limits, delivery.host
         for cap in ((host, True), ("", True), (host, False), ("", False))[0 if delivery.is_failing else 2 :]:
-            most = limits.max_push_connections_per_host if cap[0] else limits.max_push_connections
-            if self._taken[cap] < (max(most // 2, 1) if cap[1] else most):
-                self._taken[cap] += 1
-            else:
-                self._waiting.setdefault(cap, deque()).append(slot := Promise[None]())
-                await slot.wait()
+            if cap not in self._caps:
+                most = limits.max_push_connections_per_host if cap[0] else limits.max_push_connections
+                self._caps[cap] = Shares(max(most // 2, 1) if cap[1] else most)
+            await self._caps[cap].take(delivery.holder, 1)
             held.append(cap)
 
-    def _release(self, held: list[_Cap]) -> None:
+    def _release(self, holder: str, held: list[_Cap]) -> None:
         for cap in reversed(held):
-            if not self._hand_over(cap):
-                self._taken[cap] -= 1
-                if not self._taken[cap]:
-                    del self._taken[cap]
-
-    def _hand_over(self, cap: _Cap) -> bool:
-        waiting = self._waiting.get(cap)
-        while waiting:
-            slot = waiting.popleft()
-            if not slot.abandoned:
-                slot.tell(None)
-                return True
-        self._waiting.pop(cap, None)
-        return False
+            self._caps[cap].add(holder, -1)
+            if not self._caps[cap].total:
+                del self._caps[cap]

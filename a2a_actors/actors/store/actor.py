@@ -13,7 +13,20 @@ from ...protocol.log import size_of
 from ...stores.contract import Store
 from ...stores.memory import MemoryStore
 from ..actor import Actor
-from ..messages import Address, Describe, LeasePush, Loaded, Node, Query, Read, Stop, StoreFailed, Write
+from ..messages import (
+    SMALL_READ,
+    Address,
+    Describe,
+    LeasePush,
+    Loaded,
+    Node,
+    Query,
+    Read,
+    ReadIfSmall,
+    Stop,
+    StoreFailed,
+    Write,
+)
 from ..supervisor import Budget, Supervisor, logger
 
 # One call to the store takes no more, so that it ends well within its timeout.
@@ -21,7 +34,7 @@ _BATCH_TASKS = 256
 _BATCH_BYTES = 16 * 1024 * 1024
 _QUIET_BETWEEN_LOGS = 10
 
-_Batched: TypeAlias = Write | Read | LeasePush
+_Batched: TypeAlias = Write | Read | ReadIfSmall | LeasePush
 _Call: TypeAlias = Callable[[Any], Awaitable[Sequence[object]]]
 
 
@@ -72,13 +85,19 @@ class StoreActor(Actor[StoreMessage]):
         self._queues: dict[type, _Queue] = {
             Write: _Queue("commits", self._commit),
             Read: _Queue("reads", self._load),
+            ReadIfSmall: _Queue("small reads", self._load_if_small),
             LeasePush: _Queue("push leases", self._lease_push),
         }
         self._has_answered = False
         self._quiet_until = 0.0
 
     def _receive(self, message: StoreMessage) -> None:
-        if type(message) is Write or type(message) is Read or type(message) is LeasePush:
+        if (
+            type(message) is Write
+            or type(message) is Read
+            or type(message) is ReadIfSmall
+            or type(message) is LeasePush
+        ):
             self._queues[type(message)].waiting.append(message)
         elif type(message) is _Finished:
             self._answer(message)
@@ -109,7 +128,7 @@ class StoreActor(Actor[StoreMessage]):
                 self._start(kind, tuple([each.sender for each in batch]), queue.call, batch)
 
     def _receive_late(self, message: StoreMessage) -> None:
-        if isinstance(message, Write | Read | LeasePush | Query):
+        if isinstance(message, Write | Read | ReadIfSmall | LeasePush | Query):
             self._fail([message.sender])
         elif type(message) is _Finished:
             self._fail(message.senders)
@@ -179,6 +198,10 @@ class StoreActor(Actor[StoreMessage]):
 
     async def _load(self, batch: Sequence[Read]) -> Sequence[object]:
         return [*map(Loaded, await self._store.load([(each.task_id, each.after) for each in batch]))]
+
+    async def _load_if_small(self, batch: Sequence[ReadIfSmall]) -> Sequence[object]:
+        wanted = [(each.task_id, each.after) for each in batch]
+        return [*map(Loaded, await self._store.load(wanted, SMALL_READ))]
 
     def _lease_push(self, batch: Sequence[LeasePush]) -> Awaitable[Sequence[object]]:
         return self._store.lease_push(self._owner, [each.lease for each in batch])

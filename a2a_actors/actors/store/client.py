@@ -8,7 +8,7 @@ import trio
 from ...protocol.errors import Unavailable, store_is_down
 from ...stores.contract import Store, StoredTask
 from ..actor import Promise, has_shut_down
-from ..messages import Address, Loaded, Query, Read, StoreFailed
+from ..messages import SMALL_READ, Address, Loaded, Query, Read, ReadIfSmall, StoreFailed
 from .actor import Failure, never_waits
 
 T = TypeVar("T")
@@ -43,6 +43,18 @@ class StoreClient:
         reply: Promise[Any] = Promise()
         loaded: Loaded = await self._ask(Read(reply, task_id, after), reply)
         return loaded.task
+
+    async def load_if_small(self, task_id: str, after: int) -> StoredTask | None:
+        """The store withholds entries that are over `SMALL_READ`."""
+        if self._never_waits and not self._is_closed:
+            return (await self._store.load(((task_id, after),), SMALL_READ))[0]
+        reply: Promise[Any] = Promise()
+        loaded: Loaded = await self._ask(ReadIfSmall(reply, task_id, after), reply)
+        return loaded.task
+
+    async def load_large(self, task_id: str, after: int) -> StoredTask | None:
+        """By itself, so that no batch of small reads waits for it."""
+        return (await self.read(lambda store: store.load(((task_id, after),))))[0]
 
     async def _ask(self, message: object, reply: Promise[Any]) -> Any:
         if self._is_closed:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
+from ...portal.shares import Claim
 from ...protocol.errors import InternalError
 from ...protocol.ids import new_id
 from ...protocol.lifecycle import Phase
@@ -17,6 +18,7 @@ from ...protocol.log import ChunkEntry, TaskLog
 from ...protocol.types import STATE_NAMES
 from ...stores.contract import Commit
 from ..actor import Actor, has_shut_down
+from ..in_flight import SMALL, holder_of
 from ..logs import log_ids
 from ..messages import (
     Address,
@@ -43,6 +45,7 @@ from ..messages import (
     Shutdown,
     Stop,
     Stopped,
+    Subscribe,
     TaskRequest,
     Write,
 )
@@ -103,7 +106,9 @@ class TaskActor(Actor[TaskMessage]):
         "_directory",
         "_dispatcher",
         "_fanout",
+        "_holder",
         "_is_idle",
+        "_log_claim",
         "_lost_turn",
         "_machine",
         "_opened_at",
@@ -140,6 +145,8 @@ class TaskActor(Actor[TaskMessage]):
         self._deadline: Timer | None = None
         self._retries: tuple[Timer, ...] = ()
         self._reach: Reach | None = None
+        self._holder = ""  # who pays for the turn, and for the log while the task is busy
+        self._log_claim: Claim | None = None
         self._is_idle = False
         self._opened_at = 0.0
         self._pushed = self._updates = 0  # the events and the messages that the dispatcher has been sent
@@ -239,6 +246,9 @@ class TaskActor(Actor[TaskMessage]):
         request, log = watch.request, self._state.log
         if type(request) is Await and request.ancestors and log.phase < Phase.RESTING:
             self._directory.tell(CheckWait((log.scope, log.context_id), request))
+        if type(request) is Subscribe and request.holder:
+            self._holder = self._holder or request.holder
+            self._count_log(log.size())
         self._fanout = self._fanout or Fanout(self._supervisor, self, log)
         self._fanout.add(request)
 
@@ -246,8 +256,20 @@ class TaskActor(Actor[TaskMessage]):
         if self._fanout is not None:
             self._fanout.publish()
         log = self._state.log
+        if self._holder:
+            self._count_log(log.size())
         if log.push_revision and (publish.to_webhooks or self._dispatcher is not None):
             self._push(len(log.entries) - publish.fresh)
+
+    def _count_log(self, size: int) -> None:
+        if self._log_claim is None and size > SMALL:
+            self._log_claim = Claim(self._supervisor.bytes_in_flight.incoming, self._holder)
+        if self._log_claim is not None:
+            self._log_claim.set(size)
+
+    def _stop_counting_log(self) -> None:
+        self._count_log(0)
+        self._holder, self._log_claim = "", None
 
     def _dismiss(self, dismissal: Dismiss) -> None:
         if self._fanout is not None:
@@ -255,6 +277,7 @@ class TaskActor(Actor[TaskMessage]):
 
     def _open_turn(self, opening: OpenTurn) -> None:
         self._opened_at = self._supervisor.now()
+        self._holder = opening.holder
         self._directory.tell(opening)
 
     def _tell_directory(self, message: QueueTurn | BlockedTurn) -> None:
@@ -262,7 +285,9 @@ class TaskActor(Actor[TaskMessage]):
 
     def _start_turn(self, start: StartTurn) -> None:
         waited = self._supervisor.now() - self._opened_at
-        self._runner = TurnRunner(self._peers.environment, self, self._state.log.scope, start, waited)
+        scope = self._state.log.scope
+        holder = self._holder or holder_of(scope.tenant, scope.caller)
+        self._runner = TurnRunner(self._peers.environment, self, scope, start, waited, holder)
         self._peers.pool.tell(self._runner)
 
     def _release_turn(self, release: ReleaseTurn) -> None:
@@ -354,6 +379,7 @@ class TaskActor(Actor[TaskMessage]):
 
     def _rest(self, machine: TaskMachine) -> None:
         log, is_shared = machine.log, self._peers.rules.is_shared
+        self._stop_counting_log()
         if log.phase is not Phase.RESTING:
             self._exit()
         elif is_shared or not machine.has_deadline:  # otherwise nothing else would keep its timeout
@@ -413,6 +439,7 @@ class TaskActor(Actor[TaskMessage]):
         if self._reach is not None:
             self._reach.reply.tell(None)
         self._report_put_aside(0)
+        self._stop_counting_log()
         self._drop_machine()
         self._fanout = self._runner = self._dispatcher = None
 

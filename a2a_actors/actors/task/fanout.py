@@ -1,5 +1,6 @@
 """Those who watch one task: its subscribers, and requests that wait on it. A part of the task actor."""
 
+from math import inf
 from typing import final
 
 from msgspec import Struct
@@ -8,13 +9,16 @@ from ...protocol.errors import A2AError, UnsupportedOperation
 from ...protocol.lifecycle import Phase
 from ...protocol.log import StatusEntry, TaskLog, encode_events, encode_task, size_of, state_of
 from ...protocol.types import SETTLED
+from ..in_flight import SMALL
 from ..messages import Address, Await, Deliver, ReplyAddress, Subscribe, Want
-from ..subscriber import Batch, Cut, Fetch, Subscriber
+from ..subscriber import HUGE_PAGE, Batch, Cut, Fetch, NeedsRoom, Opened, Opening, Subscriber
 from ..supervisor import Supervisor
 from .log import BufferedLog
 
 # A batch stops growing here, which bounds what a full sink holds.
 _BATCH_BYTES = 256 * 1024
+# About what an event takes beside its entry, mostly ids.
+_EVENT_FRAME = 256
 # How many subscribers are told before other actors get to run.
 _STRIDE = 512
 
@@ -71,7 +75,9 @@ class Fanout:
         elif request.want is Want.SETTLED:
             self._waiters[reply] = None
         elif request.want is Want.STREAM:
-            reply.tell(self._join(len(log.entries), True, request.history_length))
+            reply.tell(
+                self._join(self._snapshot(len(log.entries), request.history_length), True, request.holder)
+            )
         else:
             reply.tell(log.snapshot())
 
@@ -84,30 +90,39 @@ class Fanout:
             error = UnsupportedOperation(f"Task {log.task_id} is {log.state}. Get it instead of subscribing.")
             request.reply.refuse(error)
             return
-        at = len(log.entries)
-        if after is not None and after > at:
+        at = None
+        if after is not None and after > len(log.entries):
             self._supervisor.count("errors", "event_log_catchup")
         elif after is not None:
             at = max(after, 1)
-        request.reply.tell(self._join(at, request.until_settled, None))
+        is_large = request.holder and log.size() > SMALL
+        opening = Opening(at, log.size()) if is_large else self._snapshot(at)
+        request.reply.tell(self._join(opening, request.until_settled, request.holder))
 
-    def _join(self, at: int, until_settled: bool, history_length: int | None) -> Subscriber:
-        """A subscriber whose first event is the task as it stood at event `at`."""
-        opening = self._last_snapshot
-        if opening is None or opening.last != at or history_length is not None:
+    def _snapshot(self, at: int | None, history_length: int | None = None) -> Batch:
+        """The task as it stood at event `at`, by default the last."""
+        at = at or len(self._log.entries)
+        snapshot = self._last_snapshot
+        if snapshot is None or snapshot.last != at or history_length is not None:
             log = self._log.snapshot(at)
-            opening = Batch(at, (b'{"task":%b}' % encode_task(log, history_length),), state_of(log.entries))
-            if history_length is None:
-                self._last_snapshot = opening
+            snapshot = Batch(at, (b'{"task":%b}' % encode_task(log, history_length),), state_of(log.entries))
+            if history_length is None and snapshot.size <= HUGE_PAGE:
+                self._last_snapshot = snapshot
+        return snapshot
+
+    def _join(self, opening: Batch | Opening, until_settled: bool, holder: str) -> Subscriber:
         subscriber = Subscriber(
-            self._supervisor, self._task, self._log.task_id, opening, self._published, until_settled
+            self._supervisor, self._task, self._log.task_id, opening, self._published, until_settled, holder
         )
         self.subscribers[subscriber] = None
         return subscriber
 
     def serve(self, fetch: Fetch) -> None:
-        """Give a subscriber its next page."""
-        fetch.subscriber.tell(self._page(fetch.after, self._published))
+        """Give a subscriber its opening, or its next page."""
+        if isinstance(fetch.after, Opening):
+            fetch.subscriber.tell(Opened(self._snapshot(fetch.after.at)))
+        else:
+            fetch.subscriber.tell(self._page(fetch.after, self._published, fetch.room))
 
     def publish(self) -> None:
         """Show what has been stored since the last call."""
@@ -122,7 +137,8 @@ class Fanout:
         if not self.subscribers:
             self._published = end
         elif self._published < end and not self._is_broadcasting:
-            batch = self._page(self._published, end)
+            batch = self._page(self._published, end, inf)
+            assert isinstance(batch, Batch)
             self._published = batch.last
             self._last_snapshot = None
             if batch.last == end and len(self.subscribers) <= _STRIDE:
@@ -156,7 +172,7 @@ class Fanout:
             return len(log.entries) >= until.event or log.phase is Phase.FINISHED
         return log.phase >= Phase.RESTING if until is not None and until.rest else log.state in SETTLED
 
-    def _page(self, after: int, end: int) -> Batch:
+    def _page(self, after: int, end: int, room: float) -> Batch | NeedsRoom:
         page = self._last_page
         if page is not None and page.first == after + 1:
             return page
@@ -170,6 +186,9 @@ class Fanout:
             if size > _BATCH_BYTES or (state is not None and state in SETTLED):
                 del entries[count:]
                 break
+        if size > HUGE_PAGE and size > room:
+            return NeedsRoom(size + _EVENT_FRAME * len(entries))
         events = encode_events(TaskLog(log.task_id, log.context_id, entries))
-        page = self._last_page = Batch(after + 1, tuple(events), state)
+        page = Batch(after + 1, tuple(events), state)
+        self._last_page = page if size <= HUGE_PAGE else None
         return page

@@ -294,7 +294,16 @@ class TaskMachine:
         is_new_context = log.phase is Phase.NEW and not request.context_id
         self._open = _OpenTurn(self._next_turn_id(), request, request.ancestors, is_new_context)
         self.turn = Turn.ADMITTING
-        self._effects.append(OpenTurn(self._open.id, log.scope, request.ancestors, is_new_context))
+        self._effects.append(
+            OpenTurn(
+                self._open.id,
+                log.scope,
+                request.ancestors,
+                is_new_context,
+                holder=request.holder,
+                decoded_size=request.decoded_size,
+            )
+        )
 
     def _refusal(self, request: Deliver) -> Exception | None:
         log, most = self.log, self._rules.limits.max_task_size

@@ -56,10 +56,17 @@ class TurnRunner:
     continuation: Continuation
 
     def __init__(
-        self, environment: TurnEnvironment, task: Actor[Any], scope: Scope, start: StartTurn, waited: float
+        self,
+        environment: TurnEnvironment,
+        task: Actor[Any],
+        scope: Scope,
+        start: StartTurn,
+        waited: float,
+        holder: str,
     ) -> None:
         self.limits = environment.supervisor.limits
         self.scope = scope
+        self.holder = holder
         self.log = start.log
         self.is_nested = bool(start.ancestors)
         self.has_ended = False

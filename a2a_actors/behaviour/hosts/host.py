@@ -123,14 +123,14 @@ async def run_on_asyncio(behaviour: Callable[[Any], Awaitable[object]], turn: Tu
 
 async def run_in_thread(behaviour: Callable[[Any], object], turn: Turn) -> object:
     host, output = _take_host(turn), turn._output
-    grace = output.limits.executor_drain_timeout
+    grace, holder = output.limits.executor_drain_timeout, output.info.holder
 
     async def run_child(function: Callable[..., object], *args: object) -> object:
-        return await host.nested_threads.run(_call_plain, function, *args, grace=grace)
+        return await host.nested_threads.run(_call_plain, function, *args, grace=grace, holder=holder)
 
     output.port = proxy = PortProxy(output, host.trio, run_child)
     threads = host.nested_threads if output.info.is_nested else host.threads
-    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, proxy), grace=grace)
+    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, proxy), grace=grace, holder=holder)
 
 
 def _call_plain(function: Callable[..., object], *args: object) -> object:

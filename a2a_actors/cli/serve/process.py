@@ -6,13 +6,13 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from types import FrameType
 
 from ...actors.logs import add_task_ids
 from ...portal.threads import start_thread
 
 STOPPED_EARLY = "Stopped without waiting for work that is still running."
+_MOST_DESCRIPTORS = 2**20
 
 
 class _TaskFormatter(logging.Formatter):
@@ -33,12 +33,23 @@ def tune_process(log_level: str) -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    raise_descriptor_limit()
+
+
+def raise_descriptor_limit() -> None:
     if sys.platform != "win32":
         import resource
 
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):  # macOS refuses its own hard limit
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        # macOS refuses its own hard limit, so the highest that the system takes is found by bisection.
+        taken, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = refused = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
+        while 0 <= taken < wanted:
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                taken = wanted
+            except (ValueError, OSError):
+                refused = wanted
+            wanted = (taken + refused) // 2
 
 
 def exit_at_the_latest(seconds: float) -> None:

@@ -4,7 +4,7 @@ Finding a route and encoding a refusal touch nothing in the runtime, so they do 
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, final
@@ -74,17 +74,23 @@ class AsgiSite:
 
     async def _serve_request(self, route: Route, head: AsgiHead, receive: Receive, send: Send) -> None:
         size = head.body_size
+        send_response = partial(self._send_response, send=send, kind="http", with_body=head.method != "HEAD")
         try:
-            is_large = size is None or size > _PIECE
-            refusal = await ask(self._portal, self._load, route.precheck) if is_large else None
-            body = refusal or await self._read_body(size or 0, receive)
-            response = body if isinstance(body, Response) else await self._respond(route, body, receive, send)
+            # The caller must be known first, since the request counts against its shares.
+            must_ask = size is None or size > _PIECE or route.call is None
+            refusal = await ask(self._portal, self._load, route.precheck, route.call) if must_ask else None
+            body = refusal or await self._read_body(
+                size or 0, receive, route.call.holder if route.call else ""
+            )
+            if not isinstance(body, Response):
+                await self._respond(route, body, receive, send, send_response)
+                return
+            response = body
         except A2AError as error:
             response = route.refuse(error)
-        if response is not None:
-            await self._send_response(response, send, "http", with_body=head.method != "HEAD")
+        await send_response(response)
 
-    async def _read_body(self, declared_size: int, receive: Receive) -> bytes | Response:
+    async def _read_body(self, declared_size: int, receive: Receive, holder: str) -> bytes | Response:
         check_body_size(declared_size, self._limits.max_request_size)
         pieces, total, upload = [], 0, None
         try:
@@ -102,30 +108,36 @@ class AsgiSite:
                 if not message.get("more_body"):
                     return b"".join(pieces)
                 if total > _PIECE:
-                    upload = upload or Upload(self._load)
+                    upload = upload or Upload(self._load, holder)
                     with suppress(PortalClosed):  # The request is refused for that once it has arrived.
                         await self._portal.run(_hold, upload, total)
         finally:
             if upload is not None:
                 self._portal.post(upload.hold, 0)
 
-    async def _respond(self, route: Route, body: bytes, receive: Receive, send: Send) -> Response | None:
-        """None if the response was a stream, which has been sent by then."""
-        respond = partial(route.respond, body)
-        with BridgedRequest(self._portal, self._load, respond, self._limits.heartbeat_interval) as bridged:
+    async def _respond(
+        self,
+        route: Route,
+        body: bytes,
+        receive: Receive,
+        send: Send,
+        send_response: Callable[[Response], Awaitable[None]],
+    ) -> None:
+        respond, heartbeat = partial(route.respond, body), self._limits.heartbeat_interval
+        with BridgedRequest(self._portal, self._load, respond, heartbeat, route.call) as bridged:
             watch = _PeerWatch(receive, bridged)
             self._under_way.add(bridged)
             try:
                 response = await bridged.answer()
                 if isinstance(response, EventResponse):
                     await self._stream(response, bridged, send)
-                    return None
+                    return
             finally:
                 self._under_way.discard(bridged)
                 watch.close()
-        if isinstance(response, WebSocketEndpoint):
-            return text_response(501, "The ASGI server before this agent does not speak WebSocket.")
-        return response
+            if isinstance(response, WebSocketEndpoint):
+                response = text_response(501, "The ASGI server before this agent does not speak WebSocket.")
+            await send_response(response)
 
     async def _stream(self, response: EventResponse, bridged: BridgedRequest[Any], send: Send) -> None:
         headers = encoded_headers(response.headers)
@@ -166,7 +178,9 @@ class AsgiSite:
         try:
             if not self._has_websocket:
                 raise MethodNotFound("This agent does not serve WebSocket.")
-            response = await ask(self._portal, self._load, partial(route.respond, b""))
+            response: object = None if route.call else await ask(self._portal, self._load, route.precheck)
+            if response is None:
+                response = await ask(self._portal, self._load, partial(route.respond, b""), route.call)
         except A2AError as error:
             response = route.refuse(error)
         if isinstance(response, WebSocketEndpoint):

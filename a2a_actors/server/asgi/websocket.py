@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, final
 
 from ...portal import Portal, ThreadChannel
 from ...portal.asyncio_loop import AsyncioPortal
+from ...portal.shares import Claim
 from ...protocol.websocket import SUBPROTOCOL
 from ..bindings.endpoint import Endpoint
 from ..bindings.websocket import GOING_AWAY, NOT_TEXT, PAUSE_READING_AT, PAUSE_STREAMS_AT, WebSocket, too_big
@@ -73,16 +74,19 @@ class AsgiWebSocket(WebSocket):
 
     async def _serve_calls(self) -> None:
         self._load.connections += 1
+        slot = Claim(self._load.slots, self._calls.holder)
+        slot.set(1)  # Its handshake has just found room.
         try:
             async for message in self._incoming:
                 if self._load.supervisor.has_stopped:
                     return
-                self._calls.receive(message)
+                await self._calls.receive(message)
                 del message
                 while self._unsent > PAUSE_READING_AT:
                     await self._wait_for_a_send()
         finally:
             self._load.connections -= 1
+            slot.set(0)
             self._release()
 
     def send(self, messages: list[bytes]) -> None:

@@ -5,8 +5,9 @@ from math import ceil
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl
 
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, structs
 
+from ...actors.in_flight import Account, holder_of
 from ...actors.subscriber import Subscriber
 from ...protocol import codec, v03
 from ...protocol.card import PROTOCOL_VERSION, AgentCard
@@ -19,12 +20,13 @@ from ...protocol.errors import (
     VersionNotSupported,
 )
 from ...protocol.requests import Operation, SendMessageRequest
+from ...runtime import validation
 from ...runtime.request_context import RequestContext
 from ...runtime.service import Service
 from ..card import Cards
 from ..load import Load
 from ..messages import JSON, Headers, RequestHead, Response
-from ..security.access import AccessControl, IdentityCache
+from ..security.access import AccessControl, IdentityCache, network_of
 from ..security.identity import Credentials, Identity
 from ..security.origins import ClientInfo
 
@@ -66,13 +68,17 @@ class Endpoint:
                 self.headers += ((name, active),)
 
     def _call_by(self, identity: Identity) -> RequestContext:
-        access = self.mount.access
+        access, tenant = self.mount.access, identity.tenant or ""
+        holder = (
+            holder_of(tenant, identity.caller) if identity.caller else network_of(self._credentials.address)
+        )
         return structs.replace(
             self._parameters,
             caller=identity.caller,
-            tenant=identity.tenant or "",
+            tenant=tenant,
             granted_tenants=access.granted_tenants(identity),
             is_stranger=access.is_stranger(identity),
+            account=Account(self.mount.service.supervisor.bytes_in_flight, holder),
         )
 
     async def admit(self) -> RequestContext:
@@ -85,6 +91,17 @@ class Endpoint:
         except A2AError as error:
             return self.refuse(error)
         return None
+
+    async def receive_large(self, body: bytes, account: Account | None) -> None:
+        """Before anything in a body over `SMALL` is decoded. Raises A2AError."""
+        assert account is not None
+        await account.receive(len(body))
+        await account.receive_values(codec.count_values(body, self.mount.service.limits.max_json_values))
+
+    def check_parts(self, parameters: bytes | Raw, call: RequestContext) -> None:
+        limits = self.mount.service.limits
+        if call.account is not None and call.account.values > limits.max_parts_per_message:
+            validation.undecoded_parts(parameters, limits)
 
     def check_version(self) -> None:
         if self.version != PROTOCOL_VERSION:

@@ -3,14 +3,17 @@
 The WebSocket binding carries the same envelope.
 """
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from types import MappingProxyType
 from typing import TypeAlias
 
 import msgspec
 
+from ...actors.in_flight import SMALL
 from ...actors.subscriber import Batch, Subscriber
 from ...limits import HandlerLimits
 from ...protocol import codec, v03
@@ -36,9 +39,14 @@ RESULT = b'{"jsonrpc":"2.0","id":%b,"result":%b}'
 _HTTP_LEVEL = (401, 403, 413, 429, 503)
 _OPERATIONS = MappingProxyType({operation.method: operation for operation in Operation})
 _OPERATIONS_0_3 = MappingProxyType({method: operation for operation, method in v03.METHODS.items()})
+_LEADING_ID = re.compile(rb'{\s*(?:"jsonrpc":\s*"2\.0",\s*)?"id":\s*(0|[1-9]\d{0,17}|"[\w-]{1,36}")\s*,')
 _NO_PARAMS = msgspec.Raw(b"{}")
 
 _Render: TypeAlias = Callable[[Batch], tuple[bytes, ...]]
+
+
+class _Id(msgspec.Struct):
+    id: str | int | float | None = None
 
 
 class Envelope(msgspec.Struct, rename="camel"):
@@ -66,6 +74,7 @@ class Envelope(msgspec.Struct, rename="camel"):
 
 
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
+_decode_id = msgspec.json.Decoder(_Id).decode
 _parse = msgspec.json.Decoder().decode
 
 
@@ -87,6 +96,16 @@ def read_envelope(payload: bytes, limits: HandlerLimits) -> tuple[Envelope, byte
     return envelope, call_id
 
 
+def id_of_refused(payload: bytes, limits: HandlerLimits) -> bytes:
+    """The id of a request that was refused unread, if it shows one."""
+    if found := _LEADING_ID.match(payload):  # even if the request is too deep to parse
+        return found[1]
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        if len(call_id := codec.encode(_decode_id(payload).id)) <= limits.max_id_length:
+            return call_id
+    return NO_ID
+
+
 def encode_error(error: A2AError, call_id: bytes) -> bytes:
     body = {"code": error.codes.json_rpc, "message": str(error), "data": error.details()}
     return b'{"jsonrpc":"2.0","id":%b,"error":%b}' % (call_id, codec.encode(body))
@@ -106,7 +125,10 @@ class JsonRpcEndpoint(Endpoint):
         try:
             call = self.call or await self.admit()
             self.check_is_json()
+            if len(body) > SMALL:
+                await self.receive_large(body, call.account)
             envelope, call_id = read_envelope(body, self.mount.service.limits)
+            self.check_parts(envelope.params, call)
             if self.version == PROTOCOL_VERSION:
                 operation = envelope.operation()
                 request = codec.decode(envelope.params, operation.request_type)

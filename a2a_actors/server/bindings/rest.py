@@ -2,6 +2,7 @@
 
 from codecs import BOM_UTF8
 
+from ...actors.in_flight import SMALL
 from ...actors.subscriber import Batch, Subscriber
 from ...protocol import codec, v03
 from ...protocol.errors import A2AError
@@ -30,8 +31,12 @@ class RestEndpoint(Endpoint):
             if body:
                 self.check_is_json()
             self.check_version()
+            if len(body) > SMALL:
+                await self.receive_large(body, call.account)
+            body = body.removeprefix(BOM_UTF8)
             codec.check_depth(body, self.mount.service.limits.max_json_depth)
-            request = read_request(self._location, self.head.query, body.removeprefix(BOM_UTF8))
+            self.check_parts(body, call)
+            request = read_request(self._location, self.head.query, body)
             result = await self.perform(self._location.operation, request, call)
         except A2AError as error:
             return self.refuse(error)

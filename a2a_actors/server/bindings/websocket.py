@@ -4,7 +4,6 @@ Each call ends with exactly one of a result, an error and `streamEnd`, after whi
 Streams that find the connection full wait in one queue, so none starves another or keeps a backlog.
 """
 
-import re
 from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any, Self, TypeAlias
@@ -13,13 +12,14 @@ import trio
 from msgspec import structs
 
 from ...actors.actor import Promise
+from ...actors.in_flight import SMALL, Account
 from ...actors.subscriber import Attach, Batch, Flow, Subscriber
 from ...protocol import codec
 from ...protocol.errors import A2AError, InvalidRequest, LimitExceeded, Unauthenticated, Unavailable
 from ...runtime.request_context import RequestContext
 from ..messages import Response, text_response
 from .endpoint import Endpoint, service_parameters
-from .jsonrpc import NO_ID, RESULT, Envelope, encode_error, read_envelope
+from .jsonrpc import NO_ID, RESULT, Envelope, encode_error, id_of_refused, read_envelope
 
 # Streams pause once this many bytes are unsent.
 PAUSE_STREAMS_AT = 64 * 1024
@@ -32,10 +32,9 @@ POLICY_VIOLATION = 1008
 NOT_TEXT = (1003, "Send each request as a text frame.")
 
 _STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
-_LEADING_ID = re.compile(rb'{\s*(?:"jsonrpc":\s*"2\.0",\s*)?"id":\s*(0|[1-9]\d{0,17}|"[\w-]{1,36}")\s*,')
 _MOST_IDLE_WORKERS = 32
 
-_Job: TypeAlias = tuple[Envelope, bytes]
+_Job: TypeAlias = tuple[Envelope, bytes, Account | None]  # with an account if the request is large
 
 
 def too_big(max_request_size: int) -> tuple[int, str]:
@@ -62,6 +61,8 @@ class WebSocket(ABC):
         self._endpoint, self._load, self._limits = endpoint, endpoint.mount.load, endpoint.mount.load.limits
         self._calls = _Multiplexer(endpoint, self)
         self._unsent = 0  # bytes
+        self._sent = 0
+        self._unsent_answers: deque[tuple[int, Account]] = deque()  # each with what `_sent` must reach
         self._is_closed = False
         self._has_sent: Promise[None] = Promise()
 
@@ -76,6 +77,12 @@ class WebSocket(ABC):
     def has_room(self) -> bool:
         return self._unsent < PAUSE_STREAMS_AT and not self._is_closed
 
+    def close_when_sent(self, account: Account) -> None:
+        if self._unsent and not self._is_closed:
+            self._unsent_answers.append((self._sent + self._unsent, account))
+        else:
+            account.close()
+
     def _count_queued(self, size: int) -> None:
         self._load.requests_in_flight += not self._unsent  # Shutdown waits for unsent answers too.
         self._unsent += size
@@ -83,6 +90,9 @@ class WebSocket(ABC):
     def _count_sent(self, size: int) -> None:
         if self._unsent:
             self._unsent -= size
+            self._sent += size
+            while self._unsent_answers and self._unsent_answers[0][0] <= self._sent:
+                self._unsent_answers.popleft()[1].close()
             self._load.requests_in_flight -= not self._unsent
             self._has_sent.tell(None)
             self._calls.resume_streams()
@@ -95,6 +105,8 @@ class WebSocket(ABC):
         self._load.requests_in_flight -= bool(self._unsent)
         self._is_closed, self._unsent = True, 0
         self._calls.close()
+        while self._unsent_answers:
+            self._unsent_answers.pop()[1].close()
 
 
 class _Multiplexer:
@@ -106,14 +118,35 @@ class _Multiplexer:
         self._idle: list[tuple[trio.CancelScope, Promise[_Job | None]]] = []
         self._is_closed = False
         self.paused: deque[Subscriber] = deque()
+        self.holder = endpoint.call.holder if endpoint.call else ""
 
-    def receive(self, message: bytes) -> None:
+    async def receive(self, message: bytes) -> None:
+        """Only a large message makes it wait."""
+        account = (
+            Account(self._endpoint.mount.service.supervisor.bytes_in_flight, self.holder)
+            if len(message) > SMALL
+            else None
+        )
+        try:
+            if account is not None:
+                await self._endpoint.receive_large(message, account)
+            if self._start(message, account):
+                account = None
+        except A2AError as error:
+            call_id = id_of_refused(message, self._endpoint.mount.service.limits)
+            self.socket.send([encode_error(error, NO_ID if call_id in self._in_flight else call_id)])
+        finally:
+            if account is not None:
+                account.close()
+
+    def _start(self, message: bytes, account: Account | None) -> bool:
+        """Whether a call has begun, which then has the account. Raises LimitExceeded."""
         call_id = NO_ID
         try:
             envelope, call_id = read_envelope(message, self._endpoint.mount.service.limits)
             if envelope.cancel_stream is True:
                 self._stop(call_id)
-                return
+                return False
             if envelope.id is None:
                 raise InvalidRequest('The request needs an "id", by which its answer is told from others.')
             if call_id in self._in_flight:
@@ -122,13 +155,11 @@ class _Multiplexer:
                 raise InvalidRequest(f"The id {taken} belongs to a call that is still in flight.")
             if len(self._in_flight) >= (most := self._endpoint.mount.max_websocket_calls):
                 raise Unavailable(f"This connection is at its limit max_websocket_calls={most}.")
+        except LimitExceeded:
+            raise
         except A2AError as error:
-            # A request too deep to parse may still show its id, which tells its sender which call failed.
-            found = isinstance(error, LimitExceeded) and _LEADING_ID.match(message)
-            if found and found[1] not in self._in_flight:
-                call_id = found[1]
             self.socket.send([encode_error(error, call_id)])
-            return
+            return False
         if self._idle:
             scope, job = self._idle.pop()
         else:
@@ -136,7 +167,8 @@ class _Multiplexer:
             self._load.supervisor.spawn(self._work, scope, [job])
         self._in_flight[call_id] = scope
         self._load.requests_in_flight += 1
-        job.tell((envelope, call_id))
+        job.tell((envelope, call_id, account))
+        return True
 
     def resume_streams(self) -> None:
         while self.paused and self.socket.has_room:
@@ -146,6 +178,8 @@ class _Multiplexer:
         self._is_closed = True
         while self._idle:
             self._idle.pop()[1].tell(None)
+        while self.paused:  # One that has ended still holds room for its last batch.
+            self.paused.pop().tell(Flow.CLOSE)
         for call_id in tuple(self._in_flight):
             self._stop(call_id)
 
@@ -174,11 +208,18 @@ class _Multiplexer:
                 job = Promise()
                 self._idle.append((scope, job))
 
-    async def _run(self, envelope: Envelope, call_id: bytes, scope: trio.CancelScope) -> None:
+    async def _run(
+        self, envelope: Envelope, call_id: bytes, account: Account | None, scope: trio.CancelScope
+    ) -> None:
         endpoint, subscriber, has_expired = self._endpoint, None, False
         answer = _STREAM_END % call_id
         try:
             call = await endpoint.admit()
+            if account is None:
+                account = call.account
+            else:
+                call = structs.replace(call, account=account)
+                endpoint.check_parts(envelope.params, call)
             operation = envelope.operation()
             if envelope.service_params is not None or call.idempotency_key or call.last_event_id:
                 call = _with_own_parameters(call, envelope.service_params)
@@ -195,6 +236,8 @@ class _Multiplexer:
         finally:
             if subscriber is None:
                 self.finish(call_id, answer)
+            if account is not None and not account.is_empty:
+                self.socket.close_when_sent(account)
         if has_expired:
             self.socket.close(POLICY_VIOLATION, "The credentials are no longer valid.")
         elif subscriber is not None:

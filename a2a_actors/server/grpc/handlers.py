@@ -5,7 +5,8 @@ before its one request is read, so it can refuse a caller first, and bound the w
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any, TypeAlias, TypeVar, final
 from urllib.parse import unquote
@@ -13,14 +14,16 @@ from urllib.parse import unquote
 import grpc
 import msgspec
 
+from ...actors.in_flight import SMALL
 from ...actors.subscriber import Batch, Subscriber
-from ...portal import Portal
+from ...portal import Portal, Threads
 from ...protocol import codec
 from ...protocol.errors import A2AError, InvalidRequest, LimitExceeded, Unavailable
 from ...protocol.grpc import FIRST_EVENT_ID, SERVICE, STATUS_DETAILS
 from ...protocol.grpc import codec as protobuf
 from ...protocol.requests import Operation
 from ...protocol.types import Event
+from ...runtime.request_context import RequestContext
 from ..bindings.endpoint import Endpoint, Mount
 from ..bridge import BridgedRequest, ask
 from ..messages import RequestHead, joined_headers
@@ -29,6 +32,7 @@ from ..security.origins import ClientInfo
 from ..site import Site
 from .batcher import CallBatcher
 from .uploads import UploadLimiter
+from .weighing import count_values
 
 T = TypeVar("T")
 
@@ -52,6 +56,7 @@ class Handlers:
         self._load = site.load
         self._calls_under_way = 0
         self._batcher = CallBatcher()
+        self._decoders = Threads(1)  # They hold the GIL, so more would only take it from the loops.
         self._uploads = UploadLimiter(portal, site.load)
         self._identities_of = lru_cache(maxsize=256)(lambda _peer: IdentityCache())
 
@@ -72,7 +77,7 @@ class Handlers:
 
     async def _check_health(self, _requests: object, context: _Context) -> bytes:
         try:
-            request = await self._uploads.bounded(context.read())
+            request = await self._uploads.bounded(context.read(), "")
             if request not in _HEALTH_REQUESTS:
                 await context.abort(grpc.StatusCode.NOT_FOUND, f"Ask about {SERVICE}, or name no service.")
             return _NOT_SERVING if await ask(self._portal, self._load, self._site.why_not_ready) else _SERVING
@@ -103,23 +108,47 @@ class Handlers:
     async def _answer(self, operation: Operation, endpoint: Endpoint, context: _Context) -> bytes | None:
         call = endpoint.call or await ask(self._portal, self._load, endpoint.admit)
         endpoint.check_version()
-        perform = partial(endpoint.perform, operation, await self._read(operation, context), call)
-        with BridgedRequest(self._portal, self._load, perform) as bridged:
+        payload = await self._read(context, call.holder)
+        perform: Callable[[], Awaitable[bytes | Subscriber]]
+        if len(payload) > SMALL:
+            perform = partial(self._perform_large, operation, endpoint, payload, call)
+        else:
+            perform = partial(endpoint.perform, operation, self._decode(payload, operation), call)
+        with ExitStack() as stack:
+            bridged = stack.enter_context(BridgedRequest(self._portal, self._load, perform, call=call))
             result = await bridged.answer()
             if isinstance(result, Subscriber):
                 await self._stream(bridged, endpoint, context)
                 return None
+            if len(result) > SMALL:  # gRPC sends it after this returns, and it keeps its room until then.
+                context.add_done_callback(lambda _: bridged.close())  # type: ignore[arg-type]
+                stack.pop_all()
         if endpoint.headers:
             await context.send_initial_metadata(endpoint.headers)
         return await _convert(len(result), _encode, result, operation.response_type)
 
-    async def _read(self, operation: Operation, context: _Context) -> Any:
-        payload = await self._uploads.bounded(context.read())
+    async def _perform_large(
+        self, operation: Operation, endpoint: Endpoint, payload: bytes, call: RequestContext
+    ) -> bytes | Subscriber:
+        """Runs on trio, where the bytes in flight are counted."""
+        assert call.account is not None
+        await call.account.receive(len(payload))
+        limits, in_thread = self._mount.service.limits, partial(self._decoders.run, holder=call.holder)
+        await call.account.receive_values(
+            await in_thread(count_values, payload, operation.request_type, limits)
+        )
+        return await endpoint.perform(operation, await in_thread(self._decode, payload, operation), call)
+
+    async def _read(self, context: _Context, holder: str) -> bytes:
+        payload = await self._uploads.bounded(context.read(), holder)
         if not isinstance(payload, bytes):
             raise InvalidRequest("The call has no request.")
         if self._calls_under_way > 1:
             await self._batcher.join()
-        request = await _convert(len(payload), protobuf.decode, payload, operation.request_type)
+        return payload
+
+    def _decode(self, payload: bytes, operation: Operation) -> Any:
+        request: Any = protobuf.decode(payload, operation.request_type)
         if (most := self._mount.service.limits.max_json_depth) < _DEEPEST:
             codec.check_depth(codec.encode(request), most)
         return request

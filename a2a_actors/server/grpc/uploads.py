@@ -8,9 +8,11 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar, final
 
+from ...actors.in_flight import no_room
 from ...portal import Portal
+from ...portal.shares import Shares
 from ...protocol.errors import LimitExceeded
-from ..load import Load, no_room
+from ..load import Load
 
 T = TypeVar("T")
 
@@ -22,15 +24,16 @@ _SWEEP_INTERVAL = 0.5
 class UploadLimiter:
     def __init__(self, portal: Portal, load: Load) -> None:
         self._portal, self._supervisor, self._limits = portal, load.supervisor, load.limits
-        self._most_slow = max(self._limits.max_total_upload_size // self._limits.max_request_size, 1)
-        self._fresh: set[asyncio.Timeout] = set()
-        self._swept_once: set[asyncio.Timeout] = set()
+        self._places = Shares(max(self._limits.max_total_upload_size // self._limits.max_request_size, 1))
+        self._fresh: dict[asyncio.Timeout, str] = {}  # with their holders
+        self._swept_once: dict[asyncio.Timeout, str] = {}
         self._slow: set[asyncio.Timeout] = set()
         self._is_sweep_due = False
 
-    async def bounded(self, read: Awaitable[T]) -> T:
+    async def bounded(self, read: Awaitable[T], holder: str) -> T:
         """Raises A2AError."""
-        self._fresh.add(reading := asyncio.timeout(None))
+        reading = asyncio.timeout(None)
+        self._fresh[reading] = holder
         if not self._is_sweep_due:
             self._sweep_later()
         try:
@@ -41,11 +44,13 @@ class UploadLimiter:
                 timeout = self._limits.read_timeout
                 raise LimitExceeded.of("The time to send the request", "read_timeout", timeout) from None
             self._portal.post(self._supervisor.count, "errors", "max_total_upload_size")
-            raise no_room(self._limits.max_total_upload_size) from None
+            raise no_room("max_total_upload_size", self._limits.max_total_upload_size) from None
         finally:
-            self._fresh.discard(reading)
-            self._swept_once.discard(reading)
-            self._slow.discard(reading)
+            self._fresh.pop(reading, None)
+            self._swept_once.pop(reading, None)
+            if reading in self._slow:
+                self._slow.remove(reading)
+                self._places.add(holder, -1)
 
     def _sweep_later(self) -> None:
         self._is_sweep_due = True
@@ -53,12 +58,12 @@ class UploadLimiter:
 
     def _sweep(self) -> None:
         now = asyncio.get_running_loop().time()
-        for reading in self._swept_once:
-            if len(self._slow) < self._most_slow:
+        for reading, holder in self._swept_once.items():
+            if self._places.take_nowait(holder, 1):
                 self._slow.add(reading)
                 reading.reschedule(now - _SWEEP_INTERVAL + self._limits.read_timeout)
             else:
                 reading.reschedule(now)
-        self._swept_once, self._fresh, self._is_sweep_due = self._fresh, set(), False
+        self._swept_once, self._fresh, self._is_sweep_due = self._fresh, {}, False
         if self._swept_once:
             self._sweep_later()

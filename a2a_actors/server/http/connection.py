@@ -15,12 +15,14 @@ from typing import NoReturn
 import trio
 
 from ...actors.actor import Promise
+from ...actors.in_flight import Account
 from ...actors.subscriber import Attach, Batch, Flow
+from ...portal.shares import Claim
 from ...protocol.errors import A2AError
 from ..bindings.websocket import WebSocketEndpoint
 from ..load import Upload
 from ..messages import HEARTBEAT, EventResponse, RequestHead, Response, stalled_request, text_response
-from ..security.access import IdentityCache
+from ..security.access import IdentityCache, network_of
 from ..site import Route, Site
 from .parser import MalformedHttp, RequestParser
 from .responses import CONTINUE, LAST_CHUNK, response_bytes, stream_head
@@ -49,7 +51,11 @@ class Connection:
         self._site, self._transport = site, transport
         self._load, self._supervisor, self._limits = site.load, site.load.supervisor, site.load.limits
         self._parser = RequestParser(self._limits.max_request_size, transport)
-        self._upload = Upload(self._load)
+        # The peer's address answers for the connection until a request shows who is calling.
+        self._slot = Claim(self._load.slots, network_of(transport.peer))
+        self._slot.try_set(1)
+        self._upload = Upload(self._load, self._slot.holder)
+        self._account: Account | None = None  # of the request that is being answered
         self._identities = IdentityCache()
         self._route: Route | None = None  # of a request whose body is still arriving
         self._scope = trio.CancelScope()
@@ -63,15 +69,15 @@ class Connection:
         self._unsent_head = b""
         self._load.connections += 1
 
-    async def run(self, refusal: A2AError | None = None) -> None:
+    async def run(self) -> None:
         try:
             with self._scope:
                 # The first request will move the timer this early. Starting there saves a heap entry.
                 self._timer.set(_PEER_CHECK_INTERVAL)
                 self._await(_Awaiting.REQUEST, self._limits.read_timeout)
                 await self._transport.handshake(self._supervisor)
-                if refusal is not None:
-                    await self._refuse(self._site.refuse(refusal), _PEER_CHECK_INTERVAL)
+                if not self._slot.amount:
+                    await self._refuse(self._site.refuse(self._load.full()), _PEER_CHECK_INTERVAL)
                 # A request that arrives while the connection closes is not run: it could not be answered.
                 while (data := await self._transport.receive()) and not self._scope.cancel_called:
                     self._parser.feed(data)
@@ -84,6 +90,7 @@ class Connection:
             self._timer.close()
             self._upload.hold(0)
             self._end_request()
+            self._slot.set(0)
             self._load.connections -= 1
             self._transport.close()
 
@@ -110,6 +117,7 @@ class Connection:
                 return
             assert parser.head is not None
             await self._answer(parser.head, body)
+            del body
             if not parser.buffer:
                 return
             await trio.lowlevel.checkpoint()
@@ -132,9 +140,16 @@ class Connection:
     async def _precheck(self, head: RequestHead) -> None:
         """Do not wait for the body of a request that will be refused anyway."""
         self._await(_Awaiting.ANSWER, _PEER_CHECK_INTERVAL)
-        self._route = self._site.route(head, self._identities)
-        if (refusal := await self._route.precheck()) is not None:
+        route = self._route = self._site.route(head, self._identities)
+        if (refusal := await route.precheck() or self._charge_caller(route)) is not None:
             await self._refuse(refusal, _LINGER, with_body=head.method != "HEAD")
+
+    def _charge_caller(self, route: Route) -> Response | None:
+        """Move the connection to the share of the route's caller. Returns a refusal if that is full."""
+        if route.call is None or (holder := route.call.holder) == self._slot.holder:
+            return None
+        self._upload.holder = holder
+        return None if self._slot.try_set(1, holder) else route.refuse(self._load.full())
 
     def _await_rest_of_request(self) -> None:
         parser = self._parser
@@ -153,15 +168,19 @@ class Connection:
         route = None
         try:
             route = self._take_route(head)
-            response = await route.respond(body)
+            refusal = None if route.call else await route.precheck()
+            self._account = route.call.account if route.call else None
+            response = refusal or self._charge_caller(route) or await route.respond(body)
         except Exception as error:
             response = (route or self._site).refuse(self._load.report_crash(error))
         self._closes = (
             head.is_http_1_0
             or "close" in head.headers.get("connection", "").lower()
             or self._supervisor.stopping
+            or not self._slot.amount
         )
         if isinstance(response, EventResponse):
+            self._close_account()  # The subscriber finds room for the events.
             self._open_stream(response, is_chunked=not head.is_http_1_0)
             return
         if isinstance(response, WebSocketEndpoint):
@@ -207,11 +226,17 @@ class Connection:
     def _end_request(self) -> None:
         self._load.requests_in_flight -= self._is_in_flight
         self._is_in_flight = False
+        self._close_account()
         stream, self._stream = self._stream, None
         if stream is not None:
             stream.subscriber.tell(Flow.CLOSE)
             if self._stream_done is not None:
                 self._stream_done.tell(None)
+
+    def _close_account(self) -> None:
+        if self._account is not None:
+            self._account.close()
+            self._account = None
 
     def _await(self, what: _Awaiting, seconds: float) -> None:
         self._awaiting, self._is_overdue = what, False

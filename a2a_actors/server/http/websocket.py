@@ -53,7 +53,7 @@ class NativeWebSocket(WebSocket):
         self._protocol = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
         self._scope = trio.CancelScope()
         self._unfinished = bytearray()  # the message that is arriving
-        self._upload = Upload(self._load)
+        self._upload = Upload(self._load, self._calls.holder)
         self._outbox: list[bytes] = []
         self._has_queued: Promise[None] = Promise()
         self._peer_is_alive = trio.Event()
@@ -88,11 +88,11 @@ class NativeWebSocket(WebSocket):
         self._queue(self._protocol.send(acceptance))
 
     async def _read(self, early: bytes) -> None:
-        self._receive(early)
+        await self._receive(early)
         try:
             while data := await self._transport.receive():
                 self._peer_is_alive.set()
-                self._receive(data)
+                await self._receive(data)
                 del data  # Otherwise it stays in memory while the connection is quiet.
                 if self._unsent > PAUSE_READING_AT:
                     await self._wait_for_a_send()
@@ -100,14 +100,14 @@ class NativeWebSocket(WebSocket):
             self._abandon()
         self.close(GOING_AWAY, "")
 
-    def _receive(self, data: bytes) -> None:
+    async def _receive(self, data: bytes) -> None:
         """Calls that came in one read start together, so that they share a commit and a write."""
         if self._is_closed:
             return
         self._protocol.receive_data(data)
         for event in self._protocol.events():
             if isinstance(event, TextMessage):
-                self._receive_text(event)
+                await self._receive_text(event)
             elif isinstance(event, Ping):
                 self._queue(self._protocol.send(event.response()))
             elif isinstance(event, BytesMessage):
@@ -121,14 +121,15 @@ class NativeWebSocket(WebSocket):
         except Unavailable as error:
             self.close(_TRY_AGAIN_LATER, str(error))
 
-    def _receive_text(self, piece: TextMessage) -> None:
+    async def _receive_text(self, piece: TextMessage) -> None:
         self._unfinished += piece.data.encode()
         if len(self._unfinished) > self._limits.max_request_size:
             self.close(*too_big(self._limits.max_request_size))
         elif piece.message_finished:
             message = bytes(self._unfinished)
             self._unfinished.clear()
-            self._calls.receive(message)
+            self._upload.hold(0)
+            await self._calls.receive(message)
 
     async def _write_forever(self) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from ipaddress import ip_network
 from math import ceil, inf
 
@@ -105,7 +106,7 @@ class AccessControl:
             if identity.valid_for > 0:
                 cache.entry = credentials, identity, now + identity.valid_for
         if self._rate_limit is not None:
-            key = (identity.tenant, identity.caller) if identity.caller else _network_of(credentials.address)
+            key = (identity.tenant, identity.caller) if identity.caller else network_of(credentials.address)
             try:
                 self._rate_limit.spend(key, now)
             except RateLimited:
@@ -135,7 +136,7 @@ class AccessControl:
         """Long tokens are never held back, so that a guesser cannot lock out others at its address."""
         if not (isinstance(authenticator, Tokens) and 0 < len(token_of(credentials)) < _SAFE_TOKEN_LENGTH):
             return await authenticator.authenticate(credentials)
-        network, now = _network_of(credentials.address), self._supervisor.now()
+        network, now = network_of(credentials.address), self._supervisor.now()
         if wait := self._guesses.wait_of(network, now):
             advice = f"Wait, or use a token of {_SAFE_TOKEN_LENGTH} characters or more."
             raise _limited(f"This address has sent too many wrong tokens. {advice}", wait)
@@ -146,7 +147,8 @@ class AccessControl:
             raise
 
 
-def _network_of(address: str) -> str:
+@lru_cache(maxsize=1024)
+def network_of(address: str) -> str:
     """An IPv6 host can pick any address of its /64, so all of those count as one caller."""
     return str(ip_network((address.partition("%")[0], 64), strict=False)) if ":" in address else address
 

@@ -56,6 +56,12 @@ def log_size(with_chunks: bool) -> str:
     return f"(SELECT sum({size}) FROM a2a_log l WHERE l.task = n.key AND {in_rows})"
 
 
+def log_size_past(after: str) -> str:
+    """Likewise for the task `t`, past event `after`."""
+    return f"""(SELECT sum(coalesce(length(s.statuses), 0) + coalesce(length(s.chunks), 0)) FROM a2a_log s
+        WHERE s.task = t.key AND s.has_status IN (0, 1) AND s.last_event > {after})"""
+
+
 class LogDeleted(Exception):
     """Retention took a task between the two queries. Read again."""
 

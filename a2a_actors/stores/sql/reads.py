@@ -1,6 +1,7 @@
 """The store's reads. Each costs what it returns, not what is stored."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from msgspec import structs
 
@@ -24,7 +25,7 @@ from .encoding import (
     unpack_names,
 )
 from .liveness.holders import runtime_of, unpack_holder
-from .log_reads import LogDeleted, Logs, log_columns, log_size
+from .log_reads import LogDeleted, Logs, log_columns, log_size, log_size_past
 from .schema import COUNT_COLUMNS, STATES
 
 # A commit of chunks alone leaves the task's row as it is, so the log may be ahead of the row.
@@ -49,16 +50,24 @@ _STANDING_LEASE = f"""CASE WHEN t.ticket IS NOT NULL
     THEN (SELECT r.lease FROM a2a_runtimes r WHERE r.id = {runtime_of("t.holder")}) END"""
 
 
-def _task_columns(after: str, with_chunks: bool) -> str:
+def _task_columns(after: str, with_chunks: bool, withheld: str = "0") -> str:
     return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.holder), t.due_at,
-        {_STANDING_LEASE}, hex(t.note), t.push_revision, {_POSTS}, {log_columns(after, with_chunks)}"""
+        {_STANDING_LEASE}, hex(t.note), t.push_revision, {_POSTS}, {withheld},
+        {log_columns(after, with_chunks)}"""
 
 
-_LOADED = _task_columns("CAST(w.value AS BIGINT)", with_chunks=True)
+@cache
+def _loaded_columns(max_size: int | None) -> str:
+    after = "CAST(w.value AS BIGINT)"
+    if max_size is None:
+        return _task_columns(after, with_chunks=True)
+    size = log_size_past(after)
+    after_unless_large = f"CASE WHEN {size} > {max_size:d} THEN {LATEST} ELSE {after} END"
+    return _task_columns(after_unless_large, True, f"CASE WHEN {size} > {max_size:d} THEN {size} ELSE 0 END")
 
 
 def _stored_task(row: Row, logs: Logs, after: int, now: int, runtime: str) -> StoredTask:
-    _, task_id, names, phase, state, updated, holder, due_at, lease, note, revision, posted, seen, _, _ = row
+    _, task_id, names, phase, state, updated, holder, due_at, lease, note, revision, posted, seen = row[:-3]
     holding_runtime, owner = unpack_holder(holder)
     if lease is not None and holding_runtime != runtime:
         due_at = now + lease
@@ -75,15 +84,18 @@ def _stored_task(row: Row, logs: Logs, after: int, now: int, runtime: str) -> St
         logs.entries(row, after),
         posted,
         seen,
+        int(row[-3]),
     )
 
 
-def load(db: Connection, runtime: str, wanted: Sequence[tuple[str, int]]) -> list[StoredTask | None]:
+def load(
+    db: Connection, runtime: str, wanted: Sequence[tuple[str, int]], max_size: int | None = None
+) -> list[StoredTask | None]:
     keyed = [(key_of(task_id), in_range(after)) for task_id, after in wanted]
     lowest = dict(sorted(keyed, reverse=True))  # a task may be wanted twice
     items = [*lowest.items()]
     queries = [
-        Query(_LOADED, TASKS, [each_with(dict(items[start : start + _TASKS_PER_QUERY]))])
+        Query(_loaded_columns(max_size), TASKS, [each_with(dict(items[start : start + _TASKS_PER_QUERY]))])
         for start in range(0, len(items), _TASKS_PER_QUERY)
     ]
     rows = [row for result in db.read(queries) for row in result]
@@ -91,7 +103,7 @@ def load(db: Connection, runtime: str, wanted: Sequence[tuple[str, int]]) -> lis
     try:
         found = {row[0]: _stored_task(row, logs, lowest[row[0]], db.now, runtime) for row in rows}
     except LogDeleted:
-        return load(db, runtime, wanted)
+        return load(db, runtime, wanted, max_size)
     tasks: list[StoredTask | None] = []
     for key, after in keyed:
         task = found.get(key)

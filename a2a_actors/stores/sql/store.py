@@ -87,8 +87,10 @@ class SqlStore:
         self._heartbeat.join(db)
         return writes.commit(db, self._runtime, owner, commits)
 
-    async def load(self, wanted: Sequence[tuple[str, int]]) -> Sequence[StoredTask | None]:
-        return await self._readers.run(reads.load, self._runtime, tuple(wanted)) if wanted else ()
+    async def load(
+        self, wanted: Sequence[tuple[str, int]], max_size: int | None = None
+    ) -> Sequence[StoredTask | None]:
+        return await self._readers.run(reads.load, self._runtime, tuple(wanted), max_size) if wanted else ()
 
     async def list(self, query: TaskQuery) -> TaskPage:
         return await self._readers.run(reads.list_tasks, self._runtime, query)

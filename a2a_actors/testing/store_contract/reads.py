@@ -64,6 +64,15 @@ class ReadRules:
         together = await store.load([("a", after) for after in numbers])
         expect([task and list(task.entries) for task in together], [log[after:] for after in numbers])
 
+    async def test_load_withholds_entries_past_max_size(self, store: Store) -> None:
+        await apply(store, create("a", _RUNNING), create("b"))
+        await apply(store, await output(store, "a", [ChunkEntry(b'"large"', b'"%b"' % (b"x" * 100_000))]))
+        await apply(store, await output(store, "a", [chunk(1)]))
+        for wanted, entries, tens_of_kb in ((("a", 0), 0, 10), (("a", 1), 0, 10), (("a", 2), 1, 0)):
+            tasks = await store.load([wanted, ("b", 0)], 50_000)
+            found = [task and (len(task.entries), task.withheld // 10_000) for task in tasks]
+            expect(found, [(entries, tens_of_kb), (1, 0)])
+
     async def test_load_answers_in_the_order_asked(self, store: Store) -> None:
         await apply(store, create("a"), create("b"))
         tasks = await store.load([("b", 0), ("missing", 0), ("a", 1)])

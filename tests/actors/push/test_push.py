@@ -200,7 +200,7 @@ async def test_a_snapshot_past_a_mebibyte_has_the_status_only(autojump_clock):
     assert task["metadata"] == {"a2a-actors/status-only": True}
 
 
-@pytest.mark.parametrize(("hosts", "cap"), [(1, 32), (100, 40)])
+@pytest.mark.parametrize(("hosts", "cap"), [(1, 31), (100, 38)])  # a lone caller's share of 32, and of 40
 @pytest.mark.parametrize("healthy", [0, 99])
 async def test_one_healthy_webhook_among_99_that_hang(autojump_clock, healthy, hosts, cap):
     urls = [f"https://h{n % hosts}.test/{n}" for n in range(100)]

@@ -234,17 +234,17 @@ async def test_max_total_upload_size_holds_and_its_room_is_freed(monkeypatch):
         load = load_of(runtime)
         async with dial(url) as first, dial(url) as second:
             await first.send(large[:-1])
-            await eventually(lambda: load.upload_bytes > 1_000_000)
+            await eventually(lambda: load.uploads.total > 980_000)
             await second.send(large[:100_000])
             refusal = await second.reply()
             assert refusal.status == 503
             assert "max_total_upload_size=1050000" in refusal.json["error"]["message"]
             await first.send(large[-1:])
             assert len((await first.reply()).text) == 1_000_000
-            assert load.upload_bytes == 0
+            assert load.uploads.total == 0
             await first.send(large[:-1])
-            await eventually(lambda: load.upload_bytes)
-        await eventually(lambda: not load.upload_bytes)
+            await eventually(lambda: load.uploads.total)
+        await eventually(lambda: not load.uploads.total)
 
 
 @pytest.mark.filterwarnings("ignore:The `root_path` parameter is deprecated")

@@ -1,0 +1,156 @@
+"""The budget for the bytes in flight, `max_bytes_in_flight`, of which each caller has a fair share.
+
+Half of it is for what comes in and stays: requests, the messages of open turns, and the logs of busy tasks.
+Past that half, a request is refused. The other half is for what goes out: reads, and answers and events that
+have not been sent. Past that half, they wait. They never wait for what came in, so that half always drains.
+
+Anything small is left out, since the limits on connections and turns bound it.
+"""
+
+from collections.abc import Callable
+from typing import final
+
+import trio
+
+from ..limits import HandlerLimits, KiB, MiB
+from ..portal.shares import Claim, Shares
+from ..protocol.errors import Unavailable
+
+SMALL = 16 * KiB
+
+# A request is held as it came and as it was decoded, and an answer as it was read and as it is sent.
+COPIES = 2
+# About what Python takes for one decoded JSON value, beside its text.
+_VALUE_SIZE = 64
+# The loop is left to small requests for about as long as it takes to copy large ones.
+_PAUSE_PER_BYTE = 1e-9
+_BYTES_BETWEEN_PAUSES = 4 * MiB
+
+
+def holder_of(tenant: str, caller: str) -> str:
+    """The name under which a known caller holds its shares. It is never that of a network."""
+    return f"{tenant}\n{caller}"
+
+
+@final
+class BytesInFlight:
+    def __init__(self, limits: HandlerLimits, count: Callable[[str, str], None]) -> None:
+        self.limits, self._count = limits, count
+        half = max(limits.max_bytes_in_flight // 2, 1)
+        self.incoming, self.outgoing = Shares(half), Shares(half)
+        self._pausing = Shares(1)
+        self._since_pause = 0
+
+    def refusal(self) -> Unavailable:
+        self._count("errors", "max_bytes_in_flight")
+        return no_room("max_bytes_in_flight", self.limits.max_bytes_in_flight)
+
+    def pace_nowait(self, size: int) -> bool:
+        """Whether so many bytes may be decoded or encoded right now. If not, call `pace`."""
+        if self._pausing.total or self._since_pause + size >= _BYTES_BETWEEN_PAUSES:
+            return False
+        self._since_pause += size
+        return True
+
+    async def pace(self, holder: str, size: int) -> None:
+        """Call it before work on `size` bytes that blocks the loop.
+
+        A small request needs many rounds of the loop. Without pauses, each round could hold many such steps.
+        """
+        if self.pace_nowait(size):
+            return
+        await self._pausing.take(holder, 1)
+        try:
+            self._since_pause += size
+            if self._since_pause >= _BYTES_BETWEEN_PAUSES:
+                pause, self._since_pause = self._since_pause * _PAUSE_PER_BYTE, 0
+                await trio.sleep(pause)
+        finally:
+            self._pausing.add(holder, -1)
+
+
+@final
+class Account:
+    """What one request from the network holds of the budget. Its binding calls `close` once it has answered.
+
+    Any thread may make one, and only trio uses it.
+    """
+
+    __slots__ = ("_budget", "_incoming", "_outgoing", "decoded_size", "holder", "values")
+
+    def __init__(self, budget: BytesInFlight, holder: str) -> None:
+        self._budget = budget
+        self.holder = holder
+        self.decoded_size = 0  # an estimate for the request, if it is large
+        self.values = 0  # in the request, if it is large
+        self._incoming: Claim | None = None
+        self._outgoing: Claim | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self._incoming is None and self._outgoing is None
+
+    async def receive(self, size: int) -> None:
+        """Before a large request is decoded. Raises Unavailable."""
+        self.decoded_size += size
+        await self.keep(COPIES * size)
+
+    async def receive_values(self, count: int) -> None:
+        """Likewise, once the values in it have been counted."""
+        self.values = count
+        self.decoded_size += count * _VALUE_SIZE
+        await self.keep(count * _VALUE_SIZE)
+
+    async def keep(self, size: int) -> None:
+        """Before so many more bytes are brought in for the request. Raises Unavailable."""
+        claim = self._incoming = self._incoming or Claim(self._budget.incoming, self.holder)
+        if not claim.try_set(claim.amount + size):
+            raise self._budget.refusal()
+        await self._budget.pace(self.holder, size // COPIES)
+
+    def reserve_nowait(self, size: int) -> bool:
+        """Whether there is room for an answer of this size. Call `pace` before it is encoded."""
+        return self._answer.try_set(COPIES * size)
+
+    async def reserve(self, size: int) -> None:
+        """Wait for room to read an answer of at most this size. Raises Unavailable after `write_timeout`."""
+        with trio.move_on_after(self._budget.limits.write_timeout):
+            await self._answer.wait_for(COPIES * size)
+            return
+        raise self._budget.refusal()
+
+    async def reserve_for_result(self, size: int) -> None:
+        """For the result of work that has been done. It is in memory already, and must not be refused."""
+        if not self.reserve_nowait(size):
+            self._budget.incoming.add(self.holder, size)
+            try:
+                await self._answer.wait_for(COPIES * size)
+            finally:
+                self._budget.incoming.add(self.holder, -size)
+        await self.pace(size)
+
+    async def pace(self, size: int) -> None:
+        if size > SMALL:
+            await self._budget.pace(self.holder, size)
+
+    def settle(self, answer: bytes) -> bytes:
+        """Hold what the answer takes, now that it is known."""
+        if len(answer) > SMALL or self._outgoing is not None:
+            self._answer.set(COPIES * len(answer) if len(answer) > SMALL else 0)
+        return answer
+
+    def close(self) -> None:
+        if self._incoming is not None:
+            self._incoming.set(0)
+        if self._outgoing is not None:
+            self._outgoing.set(0)
+        self._incoming = self._outgoing = None
+
+    @property
+    def _answer(self) -> Claim:
+        self._outgoing = self._outgoing or Claim(self._budget.outgoing, self.holder)
+        return self._outgoing
+
+
+def no_room(limit: str, value: int) -> Unavailable:
+    return Unavailable(f"The agent is at its limit {limit}={value}, or this caller at its share of it.")

@@ -1,0 +1,51 @@
+"""Whatever one caller takes of turns, threads or webhook slots, a second is served."""
+
+from contextlib import suppress
+
+import trio
+
+from a2a_actors import TaskPushNotificationConfig as Config
+from a2a_actors import Unavailable
+from tests.actors.push.test_push import Webhooks
+from tests.support import eventually, running
+
+NO_GRACE = {"shutdown_grace": 0}
+
+
+async def test_sleeping_turns_leave_room_for_another_caller(autojump_clock):
+    async with running(limits={"max_running_turns": 1000, **NO_GRACE}) as runtime:
+        greedy = runtime.acting_as("greedy")
+        with suppress(Unavailable):
+            for _ in range(1000):
+                await greedy.send("sleep 1000000", wait=False)
+        assert (await runtime.acting_as("other").send("echo served")).text == "served"
+        assert runtime.statistics().turns > 940
+
+
+async def test_blocking_turns_leave_room_for_another_caller():
+    sleepers = []
+
+    def behaviour(turn):
+        if turn.text == "sleep":
+            sleepers.append(turn.task_id)
+            turn.sleep(1000)
+        return "served"
+
+    async with running(behaviour, limits=NO_GRACE) as runtime:
+        for _ in range(260):
+            await runtime.acting_as("greedy").send("sleep", wait=False)
+        await eventually(lambda: len(sleepers) > 240)
+        with trio.fail_after(20):
+            assert (await runtime.acting_as("other").send("answer")).text == "served"
+
+
+async def test_hanging_webhooks_leave_room_for_another_caller(autojump_clock):
+    healthy = "https://h0.test/healthy"
+    hooks = Webhooks(lambda url, attempt: 200 if url == healthy else None)
+    async with running(push_sender=hooks) as runtime:
+        for n in range(4000):
+            await runtime.acting_as("greedy").send("echo a", push=Config(url=f"https://h{n % 64}.test/"))
+        await runtime.acting_as("other").send("echo b", push=Config(url=healthy))
+        await trio.sleep(0.5)
+        assert hooks.heard[healthy][-1].status.state.is_finished
+        assert 240 < hooks.most_open <= 256
