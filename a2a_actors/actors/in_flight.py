@@ -25,6 +25,7 @@ _VALUE_SIZE = 64
 # The loop is left to small requests for about as long as it takes to copy large ones.
 _PAUSE_PER_BYTE = 1e-9
 _BYTES_BETWEEN_PAUSES = 4 * MiB
+_MOST_PACED_HOLDERS = 1024
 
 
 def holder_of(tenant: str, caller: str) -> str:
@@ -39,32 +40,26 @@ class BytesInFlight:
         half = max(limits.max_bytes_in_flight // 2, 1)
         self.incoming, self.outgoing = Shares(half), Shares(half)
         self._pausing = Shares(1)
-        self._since_pause = 0
+        self._since_pause: dict[str, int] = {}  # by holder
 
     def refusal(self) -> Unavailable:
         self._count("errors", "max_bytes_in_flight")
         return no_room("max_bytes_in_flight", self.limits.max_bytes_in_flight)
-
-    def pace_nowait(self, size: int) -> bool:
-        """Whether so many bytes may be decoded or encoded right now. If not, call `pace`."""
-        if self._pausing.total or self._since_pause + size >= _BYTES_BETWEEN_PAUSES:
-            return False
-        self._since_pause += size
-        return True
 
     async def pace(self, holder: str, size: int) -> None:
         """Call it before work on `size` bytes that blocks the loop.
 
         A small request needs many rounds of the loop. Without pauses, each round could hold many such steps.
         """
-        if self.pace_nowait(size):
+        if len(self._since_pause) > _MOST_PACED_HOLDERS:
+            self._since_pause.clear()
+        done = self._since_pause.pop(holder, 0) + size
+        if done < _BYTES_BETWEEN_PAUSES:
+            self._since_pause[holder] = done
             return
         await self._pausing.take(holder, 1)
         try:
-            self._since_pause += size
-            if self._since_pause >= _BYTES_BETWEEN_PAUSES:
-                pause, self._since_pause = self._since_pause * _PAUSE_PER_BYTE, 0
-                await trio.sleep(pause)
+            await trio.sleep(done * _PAUSE_PER_BYTE)
         finally:
             self._pausing.add(holder, -1)
 

@@ -12,6 +12,7 @@ from a2a_actors import (
     Unavailable,
     UnsupportedOperation,
 )
+from a2a_actors.actors.in_flight import holder_of
 from a2a_actors.protocol import codec
 from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.requests import Operation, SendMessageRequest
@@ -80,6 +81,16 @@ class Caller:
     async def start(self, _):
         message = self.message(contextId=self.random.choice(("", "c", "c", "c", "d")))
         await self.first_send(message, self.random.choice("tttu"))
+
+    async def make_noise(self):
+        async def noise(message):
+            params = {"message": message, "configuration": {"returnImmediately": True}}
+            await call_service(self.replica, Operation.SEND, params, "noisy", "", "")
+            # Turns that a runtime finds under its own name after a fault cannot be refused.
+            is_fair = self.replica.places.held_by(holder_of("noisy", "")) < self.replica.places.capacity
+            self.require(is_fair or self.setting.outages, "one caller takes every turn")
+
+        await self.attempt(noise, self.message())
 
     async def answer(self, task):
         was_asking, known = task.state == "input_required", len(task.events)

@@ -50,6 +50,7 @@ class Setting:
     outages: int
     stops: int  # crashes and shutdowns
     hooks_fail: bool
+    is_noisy: bool
 
     @property
     def is_calm(self):
@@ -60,6 +61,8 @@ def choose_setting(random):
     is_shared = random.random() < 0.75
     tightness = random.choice((0, 0.15, 0.5))
     tight = {name: random.choice(values) for name, values in _TIGHT.items() if random.random() < tightness}
+    if is_noisy := random.random() < 0.1:
+        tight["max_running_turns"] = 16  # the least of which a caller cannot take all
     return Setting(
         limits=_USUAL.replace(**tight),
         replicas=random.choice((1, 2, 2, 3)) if is_shared else 1,
@@ -71,4 +74,5 @@ def choose_setting(random):
         outages=random.choice((0, 0, 1, 2, 4)),
         stops=random.choice((0, 0, 1, 2)) if is_shared else 0,
         hooks_fail=random.random() < 0.5,
+        is_noisy=is_noisy,
     )

@@ -128,8 +128,10 @@ class BufferTransport(Transport):
         await trio.lowlevel.checkpoint()
         await peer.wait_until(lambda: len(peer.in_transit) < peer.room)
 
-    def has_hung_up(self):
+    def is_broken(self):
         return self._socket.is_closed
+
+    has_sent_all = is_broken
 
     def close(self):
         self._socket.close()

@@ -16,6 +16,7 @@ import trio
 import trio.testing
 from trio._core import _run as scheduler  # trio has no public way to seed it
 
+from a2a_actors.actors import subscriber
 from a2a_actors.actors.supervisor import Supervisor, logger
 from a2a_actors.actors.system import System
 from a2a_actors.actors.task import fanout
@@ -49,7 +50,11 @@ def simulate(seed):
 
 @contextmanager
 def _seeded(world):
+    # With these, any event counts as large, and has to find room among the bytes in flight.
+    sizes = {"SMALL": 0, "HUGE_PAGE": 0} if world.seed % 3 == 0 else {"SMALL": subscriber.SMALL}
     with (
+        patch.multiple(subscriber, **sizes),
+        patch.multiple(fanout, **sizes),
         patch.multiple(scheduler, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(world.seed)),
         patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
         patch.object(ids, "time", SimpleNamespace(time_ns=lambda: 0)),
@@ -105,6 +110,10 @@ class Replica:
     def site(self):
         return Site({"": Runtime(self.service, ids.Scope())}, OriginPolicy("127.0.0.1", {}), {})
 
+    @property
+    def places(self):
+        return self.system.directory._places
+
     def wall_clock(self):
         return int((_EPOCH + self.skew + trio.current_time()) * 1e9)
 
@@ -146,6 +155,8 @@ class Replica:
         counts = {**left.actors, "context": 0, "turns": left.turns, "connections": left.connections}
         # An idle actor may outlive its task, if another runtime finishes that.
         counts["task"] = len(self.system.directory._busy)
+        budget = self.service.supervisor.bytes_in_flight
+        counts |= {"bytes": budget.incoming.total + budget.outgoing.total, "places": self.places.total}
         return {kind: count for kind, count in counts.items() if count}
 
 
@@ -198,7 +209,7 @@ class World(trio.abc.Instrument):
     async def make_trouble(self):
         setting, random = self.setting, self.random
         events = [self.request] * setting.requests + [self.outage] * setting.outages
-        events += [self.stop] * setting.stops
+        events += [self.stop] * setting.stops + [self.noise] * setting.is_noisy
         random.shuffle(events)
         async with trio.open_nursery() as faults:
             for event in events:
@@ -213,6 +224,13 @@ class World(trio.abc.Instrument):
         if self.serving:
             replica = self.random.choice(self.serving)
             replica.nursery.start_soon(replica.serve, Caller(self, replica).act)
+
+    async def noise(self):
+        """One caller asks for more turns than a runtime has."""
+        if self.serving:
+            replica = self.random.choice(self.serving)
+            for _ in range(self.setting.limits.max_running_turns + 2):
+                replica.nursery.start_soon(replica.serve, Caller(self, replica).make_noise)
 
     async def outage(self):
         links = [replica.link for replica in self.replicas]
