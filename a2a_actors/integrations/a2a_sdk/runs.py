@@ -32,6 +32,9 @@ logger = logging.getLogger("a2a_actors")
 
 # How long a settled state waits for `execute` to return, so that events just behind it share its turn.
 _SETTLING_TIME = 0.1
+# How long `execute` has to notice what `cancel` did. That of CrewAI polls a flag, and leaves its work running
+# if it is cancelled first.
+_NOTICING_TIME = 0.25
 _RETRY_PAUSE = 1
 _GOING_ON = "The agent went on after asking for authorization."
 
@@ -186,13 +189,17 @@ class _Run:
 
     async def _cancel(self, turn: Turn, task: Task, metadata: JsonObject | None) -> None:
         """In the SDK's order: `cancel` finds the work still running. Each gets half of the time."""
+        half = turn._info.limits.executor_drain_timeout / 2
         try:
-            async with asyncio.timeout(turn._info.limits.executor_drain_timeout / 2):
+            async with asyncio.timeout(half):
                 await self._runs.executor.cancel(cancel_context(turn, task, metadata), self._queue)
         except Exception as error:
             # Many executors have no cancel logic, and need none.
             if not (isinstance(error, NotImplementedError) or sdk.means_no_cancel(error)):
                 logger.exception("The executor's cancel failed for task %s.", self._task_id)
+        else:
+            if self.calls:
+                await asyncio.wait(self.calls, timeout=min(_NOTICING_TIME, half / 2))
 
     def stop(self) -> None:
         self._close()

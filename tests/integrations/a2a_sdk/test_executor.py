@@ -321,6 +321,25 @@ async def test_cancel_is_called_while_the_work_still_runs_and_then_that_is_cance
     assert not caplog.records
 
 
+async def test_work_that_polls_for_a_cancel_gets_to_stop_by_itself():
+    seen = []
+
+    async def script(context, updater):
+        seen.append("started")
+        while "flag" not in seen:
+            await asyncio.sleep(0.02)
+        seen.append("stopped")
+
+    async def on_cancel(context, updater):
+        seen.append("flag")
+
+    async with run(script, on_cancel) as runtime:
+        task = await runtime.send("go", wait=False)
+        await eventually(lambda: seen)
+        await runtime.cancel(task.id)
+    assert seen == ["started", "flag", "stopped"]
+
+
 async def test_the_card_carries_over():
     skill = sdk.AgentSkill(id="s", name="S", description="Does it", tags=["t"])
     card = sdk.AgentCard(
