@@ -217,12 +217,16 @@ def _parts_up(holder: Any) -> None:
         _for_each(holder.get("parts"), _part_up)
 
 
+def file_up(file: JsonObject) -> JsonObject:
+    return {_FILE_UP.get(old, old): value for old, value in file.items()}
+
+
 def _part_up(part: Any) -> None:
     if type(part) is not dict:
         return
     part.pop("kind", None)
     if type(file := part.pop("file", None)) is dict:
-        part |= {_FILE_UP.get(old, old): value for old, value in file.items()}
+        part |= file_up(file)
         if "mime_type" in part:
             part["mediaType"] = part.pop("mime_type")
     metadata, data = part.get("metadata"), part.get("data")

@@ -29,8 +29,9 @@ from ...protocol.errors import (
 from ...protocol.requests import ListTaskPushNotificationConfigsRequest, Operation
 from ...protocol.types import FINISHED, SETTLED, TaskState
 from ...runtime.request_context import RequestContext
-from ..messages import EVENT_STREAM, JSON, EventResponse, Headers, Response
+from ..messages import EVENT_STREAM, HEARTBEAT, JSON, EventResponse, Headers, Response
 from .endpoint import Endpoint, wrong_version
+from .quirks import Quirks, quirks_in_0_3, quirks_in_1_0
 
 NO_ID = b"null"
 RESULT = b'{"jsonrpc":"2.0","id":%b,"result":%b}'
@@ -118,6 +119,7 @@ def error_response(error: A2AError, headers: Headers, call_id: bytes = NO_ID) ->
 
 class JsonRpcEndpoint(Endpoint):
     default_version = v03.VERSION
+    _quirks: Quirks | None = None
 
     async def respond(self, body: bytes) -> Response | EventResponse:
         call_id = NO_ID
@@ -132,13 +134,18 @@ class JsonRpcEndpoint(Endpoint):
             if self.version == PROTOCOL_VERSION:
                 operation = envelope.operation()
                 request = codec.decode(envelope.params, operation.request_type)
+                if operation is Operation.STREAM:
+                    self._quirks = quirks_in_1_0(self.head.headers, request.message)
                 result = await self.perform(operation, request, call)
             else:
                 result, render = await self._perform_in_0_3(envelope, call)
         except A2AError as error:
             return error_response(error, self.error_headers(error), call_id)
         if isinstance(result, Subscriber):
-            return _JsonRpcEvents(result, EVENT_STREAM + self.headers, call_id, render)
+            headers = EVENT_STREAM + self.headers
+            if self._quirks is None:
+                return _JsonRpcEvents(result, headers, call_id, render)
+            return _RewrittenEvents(result, headers, call_id, render, self._quirks)
         return Response(200, JSON + self.headers, RESULT % (call_id, result))
 
     def refuse(self, error: A2AError) -> Response:
@@ -154,13 +161,17 @@ class JsonRpcEndpoint(Endpoint):
         ):
             raise wrong_version(self.version)
         operation = envelope.operation(_OPERATIONS_0_3)
-        params = v03.params_up(operation, codec.decode(envelope.params, object))
-        request = codec.convert(params, operation.request_type)
+        params = codec.decode(envelope.params, object)
+        quirks = self._quirks = quirks_in_0_3(self.head.headers, operation, envelope.id, params)
+        request = codec.convert(v03.params_up(operation, params), operation.request_type)
         if operation is Operation.GET_PUSH and not request.id:
             result: bytes | Subscriber = await self._first_push_config(request.task_id, call)
         else:
             result = await self.perform(operation, request, call)
-        if isinstance(result, bytes) and operation is not Operation.EXTENDED_CARD:
+        if isinstance(result, bytes) and quirks is not None:
+            event = quirks.result(_parse(result)) if operation is Operation.SEND else {"task": _parse(result)}
+            result = codec.encode(quirks.in_0_3(event))
+        elif isinstance(result, bytes) and operation is not Operation.EXTENDED_CARD:
             result = codec.encode(v03.result_down(operation, _parse(result)))
         return result, _SEND_EVENTS_0_3 if operation is Operation.STREAM else _SUBSCRIPTION_EVENTS_0_3
 
@@ -183,6 +194,21 @@ class _JsonRpcEvents(EventResponse, frozen=True):
 
     def encode_error(self, error: A2AError) -> bytes:
         return b"data: %b\n\n" % encode_error(error, self.call_id)
+
+
+class _RewrittenEvents(_JsonRpcEvents, frozen=True):
+    """These have no ids, since they are not the log's events one for one."""
+
+    quirks: Quirks
+
+    def encode(self, batch: Batch) -> bytes:
+        quirks = self.quirks
+        if not quirks.applies_to(batch.events[0]):
+            return super().encode(batch)
+        events = [event for each in batch.events for event in quirks.events(_parse(each))]
+        results = events if self.render is _events else map(quirks.in_0_3, events)
+        frames = [b"data: %b\n\n" % (RESULT % (self.call_id, codec.encode(each))) for each in results]
+        return b"".join(frames) or HEARTBEAT  # An empty write would end a chunked body.
 
 
 def _events(batch: Batch, results: Sequence[bytes] = ()) -> tuple[bytes, ...]:
