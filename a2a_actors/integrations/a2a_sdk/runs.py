@@ -21,7 +21,7 @@ from ...behaviour.turn import Turn
 from ...portal import trio_portal
 from ...protocol.errors import A2AError, TurnEnded
 from ...protocol.ids import new_id
-from ...protocol.types import JsonObject, Task
+from ...protocol.types import JsonObject, Task, TaskState, TaskStatus
 from ...runtime.embedded import Runtime
 from ...runtime.lifespan import HOSTING_RUNTIME
 from ..handles import AsyncioRuntime
@@ -189,6 +189,8 @@ class _Run:
 
     async def _cancel(self, turn: Turn, task: Task, metadata: JsonObject | None) -> None:
         """In the SDK's order: `cancel` finds the work still running. Each gets half of the time."""
+        # The SDK calls it before the task ends, and executors do nothing for one that has ended.
+        task = msgspec.structs.replace(task, status=TaskStatus(state=TaskState.WORKING))
         half = turn._info.limits.executor_drain_timeout / 2
         try:
             async with asyncio.timeout(half):

@@ -331,7 +331,8 @@ async def test_work_that_polls_for_a_cancel_gets_to_stop_by_itself():
         seen.append("stopped")
 
     async def on_cancel(context, updater):
-        seen.append("flag")
+        if context.current_task.status.state == sdk.TaskState.TASK_STATE_WORKING:
+            seen.append("flag")
 
     async with run(script, on_cancel) as runtime:
         task = await runtime.send("go", wait=False)
