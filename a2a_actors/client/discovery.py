@@ -21,10 +21,10 @@ from ..protocol.errors import (
     InvalidParams,
     Unauthenticated,
 )
-from ..protocol.v03.card import card_up
 from ..signatures import verify_card
 from .config import AgentConfig, common_headers
 from .interfaces import RoutePlanner
+from .transports import tolerant
 from .transports.base import decoded
 from .transports.credentials import Credentials, CurrentHeaders
 from .transports.errors import http_error, not_a2a, redact
@@ -132,7 +132,7 @@ class CardResolver:
                 raise http_error(response.status, response.headers, body.decode(errors="replace"))
             try:
                 document = decoded(body.removeprefix(BOM_UTF8), object, subject)
-                return card_up(deepcopy(document)), document, response.header(b"etag")
+                return tolerant.convert(deepcopy(document), AgentCard), document, response.header(b"etag")
             except InvalidParams as error:
                 raise _NoCard(not_a2a(subject, error)) from None
             except InvalidAgentResponse as error:

@@ -23,6 +23,7 @@ from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, TaskRef, out
 from .config import AgentConfig, secrets_of
 from .discovery import CardResolver
 from .stream.dedupe import Deduplicator
+from .stream.habits import with_answer_in_place, with_tokens_joined
 from .stream.reconnect import RemoteStream
 from .tool import AgentTool
 from .transports.base import EXTENSIONS_HEADER
@@ -188,7 +189,17 @@ class RemoteAgent(AgentHandle):
         if operation in _PUSH_OPERATIONS:
             await self._prepare()
             self._check_push()
-        return await self._rpc.call(operation, request)
+        response = await self._rpc.call(operation, request)
+        if self._has_idempotency_keys:  # which marks an agent that a2a_actors serves
+            return response
+        if operation is Operation.LIST:
+            return structs.replace(response, tasks=tuple(map(self._as_we_write_it, response.tasks)))
+        return self._as_we_write_it(response) if isinstance(response, Task) else response
+
+    def _as_we_write_it(self, task: Task) -> Task:
+        return with_answer_in_place(
+            with_tokens_joined(task, agent_streams=bool(self.card.capabilities.streaming))
+        )
 
     async def _send(self, sending: Outgoing, task_ref: TaskRef) -> Task:
         configuration = sending.request.configuration
@@ -233,6 +244,8 @@ class RemoteAgent(AgentHandle):
             has_snapshots = version_of(self.interface) != v03.VERSION or self._has_idempotency_keys
             stream.can_stream = bool(self.card.capabilities.streaming) and self.config.streaming
             dedupe.can_subscribe = stream.can_stream and has_snapshots
+            if not self._has_idempotency_keys:
+                dedupe.expect_habits(agent_streams=bool(self.card.capabilities.streaming))
             await begin(stream)
 
         return RemoteStream(self._rpc, dedupe, begin_once_prepared)

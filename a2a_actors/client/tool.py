@@ -100,17 +100,20 @@ def _description(card: AgentCard) -> str:
 
 
 def _task_as_lines(task: Task) -> Iterator[str]:
-    status_text = "\n".join(map(_part_as_text, task.status.message.parts)) if task.status.message else ""
+    said = task.status.message.parts if task.status.message else ()
     if task.state is not TaskState.COMPLETED:
-        yield status_text  # the question or the reason, before output that may be cut
+        yield from map(_part_as_text, said)  # the question or the reason, before output that may be cut
     for artifact in task.artifacts:
-        texts = (f"\n{_part_as_text(p)}\n" if p.text is None else p.text for p in artifact.parts)
-        yield "".join(texts).strip("\n")
-    if task.state is TaskState.COMPLETED and status_text != "\n".join(each.text for each in task.artifacts):
-        yield status_text
+        yield artifact.text
+        yield from (_part_as_text(part) for part in artifact.parts if part.text is None)
+    if task.state is TaskState.COMPLETED:
+        is_repeat = task.status.text == task.text and any(artifact.text for artifact in task.artifacts)
+        yield from (_part_as_text(part) for part in said if part.text is None or not is_repeat)
 
 
 def _part_as_text(part: Part) -> str:
+    if part.is_thought:
+        return ""
     if part.text is not None:
         return part.text
     if part.is_data:

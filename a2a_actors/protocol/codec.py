@@ -50,6 +50,15 @@ def decode(payload: bytes | msgspec.Raw, kind: type[T]) -> T:
     return value
 
 
+def decode_canonical(payload: bytes, kind: type[T]) -> T | None:
+    """None unless it is spelled as we write it, with no unknown field."""
+    try:
+        value: T = _decoder(kind).decode(payload)  # type: ignore[arg-type]
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    return value
+
+
 def convert(value: object, kind: type[T]) -> T:
     """Read a protocol object from JSON that is already parsed."""
     try:

@@ -56,6 +56,8 @@ _SMALL = 16 * 1024  # a larger member is quick to encode for its size, and a fol
 _QUOTE = ord('"')
 _OWN_ID = b'"messageId"'
 _FLAGS = ((b"", b',"lastChunk":true'), (b',"append":true', b',"append":true,"lastChunk":true'))
+_PLAIN_TEXT = b'{"text":"'
+_items = json.Decoder(list[Raw]).decode
 _members = json.Decoder(dict[str, Raw]).decode
 
 
@@ -319,15 +321,35 @@ def encode_parts(chunks: Sequence[ChunkEntry]) -> bytes:
     for chunk in chunks:
         content = chunk.content
         if content[0] != _QUOTE:
+            ending = b""
+            if len(chunks) > 1 and b"},{" in content and _PLAIN_TEXT in content:
+                # Plain text at either end of a chunk of several parts goes on in the chunk beside it.
+                first, *middle = map(bytes, _items(b"[%b]" % content))
+                last = middle.pop() if middle else b""
+                if last and (opening := _plain_text(first)):
+                    run.append(opening)
+                    first = b""
+                if ending := _plain_text(last):
+                    last = b""
+                content = b",".join(filter(None, (first, *middle, last)))
             if run:
                 parts.append(b'{"text":"%b"}' % b"".join(run))
                 run = []
-            parts.append(content)
+            if content:
+                parts.append(content)
+            if ending:
+                run.append(ending)
         elif len(content) > 2 or not (chunk.last and chunk.append):  # not just the mark of the end
             run.append(content[1:-1])
     if run:
         parts.append(b'{"text":"%b"}' % b"".join(run))
     return b",".join(parts)
+
+
+def _plain_text(part: bytes) -> bytes:
+    """The text of a part that has nothing else, still escaped. Empty for any other part."""
+    is_plain = part.startswith(_PLAIN_TEXT) and len(_members(part)) == 1
+    return part[len(_PLAIN_TEXT) : -2] if is_plain else b""
 
 
 def _ids(log: TaskLog) -> bytes:

@@ -3,7 +3,7 @@
 A field without a default is one that the protocol requires, and is always written.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 from enum import Enum
 from types import MappingProxyType
@@ -88,9 +88,54 @@ class Part(Wire, frozen=True, kw_only=True):
     def is_data(self) -> bool:
         return self.data is not UNSET
 
+    @property
+    def is_plain_text(self) -> bool:
+        return self.text is not None and not (self.metadata or self.media_type or self.filename)
 
-def text_of(parts: Iterable[Part], separator: str) -> str:
-    return separator.join([part.text for part in parts if part.text is not None])
+    @property
+    def is_thought(self) -> bool:
+        """Whether its metadata marks it as a model's reasoning, with a key like `thought` or `adk_thought`."""
+        marks = self.metadata or {}
+        return any(value is True and key.rpartition("_")[2] == "thought" for key, value in marks.items())
+
+
+class TextJoiner:
+    """Spells out the text of one artifact, chunk by chunk, without its thoughts.
+
+    Plain text parts of one chunk go on separate lines, and the next chunk goes on where the last one ended.
+    Text parts with metadata or a media type run together, since a snapshot keeps each such chunk as a part.
+    """
+
+    __slots__ = ("_is_interrupted", "_last")
+
+    def __init__(self) -> None:
+        self._last: Part | None = None
+        self._is_interrupted = False  # by a part that is not text
+
+    def add(self, parts: Sequence[Part]) -> str:
+        if len(parts) == 1 and (part := parts[0]).text and not (part.metadata or self._is_interrupted):
+            last, self._last = self._last, part
+            if last is None or (last.media_type == part.media_type and last.filename == part.filename):
+                return part.text
+            self._last = last
+        pieces: list[str] = []
+        for part in parts:
+            if part.text is None or part.is_thought:
+                self._is_interrupted = True
+            elif part.text:
+                pieces += "\n" * self._is_apart(part, is_same_chunk=bool(pieces)), part.text
+                self._last, self._is_interrupted = part, False
+        return "".join(pieces)
+
+    def _is_apart(self, part: Part, *, is_same_chunk: bool) -> bool:
+        last = self._last
+        if last is None or (before := last.text or "").endswith("\n"):
+            return False
+        if self._is_interrupted:
+            return not (before[-1].isspace() or (part.text or "")[0].isspace())
+        if last.media_type != part.media_type or last.filename != part.filename:
+            return True
+        return is_same_chunk and last.is_plain_text and part.is_plain_text
 
 
 class Message(Wire, frozen=True, kw_only=True):
@@ -105,8 +150,8 @@ class Message(Wire, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text parts, one to a line."""
-        return text_of(self.parts, "\n")
+        """The text parts, one to a line, without thoughts."""
+        return "\n".join([part.text for part in self.parts if part.text is not None and not part.is_thought])
 
 
 class Artifact(Wire, frozen=True, kw_only=True):
@@ -119,8 +164,8 @@ class Artifact(Wire, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text parts, run together, since they may be pieces of one streamed answer."""
-        return text_of(self.parts, "")
+        """The text parts, as `TextJoiner` spells them."""
+        return TextJoiner().add(self.parts)
 
 
 class TaskStatus(Wire, frozen=True, kw_only=True):
@@ -189,7 +234,7 @@ class TaskArtifactUpdateEvent(Wire, frozen=True, kw_only=True):
     metadata: JsonObject | None = None
 
 
-class Event(Wire, frozen=True, kw_only=True):
+class Event(Wire, frozen=True, kw_only=True, dict=True):
     """One item of a stream, which the protocol calls StreamResponse. Exactly one field is set."""
 
     task: Task | None = None
@@ -199,10 +244,17 @@ class Event(Wire, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text that this event adds to the answer: that of a chunk, or of a bare message."""
+        """The text that this event adds to the answer. Those of one stream add up to the task's `text`."""
+        text: str | None = self.__dict__.get("added_text")
+        if text is not None:
+            return text
         if self.artifact_update is not None:
             return self.artifact_update.artifact.text
         return self.message.text if self.message else ""
+
+    def set_text(self, text: str) -> None:
+        """For the stream's reader, which knows the earlier events. It is no part of the event's JSON."""
+        self.__dict__["added_text"] = text
 
     @property
     def status(self) -> TaskStatus | None:

@@ -9,6 +9,7 @@ from ..actors.actor import Promise
 from ..actors.in_flight import SMALL
 from ..actors.subscriber import Attach, Batch, Flow, Subscriber
 from ..protocol import codec
+from ..protocol.answer import AnswerReader
 from ..protocol.errors import A2AError
 from ..protocol.types import SETTLED, Event
 from .handle import EventStream
@@ -70,6 +71,7 @@ class LocalStream(EventStream):
         self._reader = reader
         self._batch = Batch(1, (), None)
         self._read = 0
+        self._answer = AnswerReader()
 
     @property
     def has_settled(self) -> bool:
@@ -87,4 +89,6 @@ class LocalStream(EventStream):
             self._batch, self._read = batch, 0
         self.last_event_id = str(self._batch.first + self._read)
         self._read += 1
-        return codec.decode(self._batch.events[self._read - 1], Event)
+        event = codec.decode(self._batch.events[self._read - 1], Event)
+        self._answer.read(event)
+        return event

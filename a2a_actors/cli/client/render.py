@@ -15,26 +15,26 @@ class Transcript:
         self._session = session
         self._terminal = session.terminal
         self._artifact_ids: set[str] = set()
-        self._last_artifact_id = ""
         self._answer: list[str] = []
 
     def show_task(self, task: Task) -> None:
         for artifact in task.artifacts:
-            self._show_chunk(artifact, append=False)
+            self._show_chunk(artifact, "\n" * bool(self._answer) + artifact.text, append=False)
         self.show_status(task.status)
 
     def show_event(self, event: Event) -> None:
         if event.task is not None:
             self.show_task(event.task)
         elif (chunk := event.artifact_update) is not None:
-            self._show_chunk(chunk.artifact, append=chunk.append)
+            self._show_chunk(chunk.artifact, event.text, append=chunk.append)
             if chunk.last_chunk and not self._terminal.as_json:
                 self._terminal.end_line()
                 self._terminal.spin("Working")
         elif event.status_update is not None:
             self.show_status(event.status_update.status)
         elif event.message is not None:
-            self._show_message(event.message.parts)
+            self._write(event.text)
+            self._show_others(event.message.parts)
 
     def show_status(self, status: TaskStatus) -> None:
         state, parts = status.state, status.message.parts if status.message else ()
@@ -43,10 +43,18 @@ class Transcript:
                 self._terminal.progress(status.text)
             else:
                 self._terminal.spin(str(state).capitalize())
+        elif state is TaskState.COMPLETED and self._answer:
+            # Beside an answer, the last status is a remark, and often the same words again.
+            if status.text.strip() not in "".join(self._answer) and not self._terminal.as_json:
+                self._terminal.note(status.text)
+            self._show_others(parts)
         elif state is TaskState.COMPLETED or state.is_parked:
-            # Many agents say their answer twice: as an artifact, and again as the last status.
-            if not (status.text and len(parts) == 1 and status.text == "".join(self._answer)):
-                self._show_message(parts)
+            if status.text != "".join(self._answer):
+                self._terminal.end_line()
+                self._write(status.text)
+            self._answer = []
+            self._terminal.end_line()
+            self._show_others(parts)
         else:
             said = f": {status.text}" if status.text else "."
             self._terminal.error(
@@ -60,22 +68,29 @@ class Transcript:
         elif not task.state.is_finished:
             self._terminal.note(f"The task is {task.state}. To follow it: a2a-actors watch {agent} {task_id}")
 
-    def _show_chunk(self, artifact: Artifact, *, append: bool) -> None:
-        if not (append and artifact.artifact_id == self._last_artifact_id):
-            self._terminal.end_line()
-            self._answer = []
-        if not append and artifact.artifact_id in self._artifact_ids and not self._terminal.as_json:
+    def _show_chunk(self, artifact: Artifact, text: str, *, append: bool) -> None:
+        """`text` is what it adds to the answer."""
+        is_replaced = (
+            not append and artifact.artifact_id in self._artifact_ids and text == "\n" + artifact.text
+        )
+        if is_replaced and not self._terminal.as_json:
             self._terminal.note("The agent has replaced its earlier output:")
         self._artifact_ids.add(artifact.artifact_id)
-        self._last_artifact_id = artifact.artifact_id
-        for part in artifact.parts:
-            self._show_part(part)
+        if text.startswith("\n") and text != artifact.text:
+            self._terminal.end_line()  # A last chunk or a data part may have ended the line already.
+            text = text[1:]
+        self._write(text)
+        self._show_others(artifact.parts)
 
-    def _show_message(self, parts: Iterable[Part]) -> None:
+    def _write(self, text: str) -> None:
+        if text and not self._terminal.as_json:
+            self._answer.append(text)
+            self._terminal.write(text)
+
+    def _show_others(self, parts: Iterable[Part]) -> None:
         for part in parts:
-            self._terminal.end_line()
-            self._show_part(part)
-        self._terminal.end_line()
+            if part.text is None and not part.is_thought:
+                self._show_part(part)
 
     def _show_part(self, part: Part) -> None:
         terminal = self._terminal
@@ -83,9 +98,6 @@ class Transcript:
             terminal.note(f"Saved {save(part, self._session.folder)} ({len(part.raw):,} bytes).")
         elif terminal.as_json:
             return
-        elif part.text is not None:
-            self._answer.append(part.text)
-            terminal.write(part.text)
         elif part.raw is not None:
             terminal.note(
                 f"Got the file {safe_name(part)} ({len(part.raw):,} bytes). --save FOLDER keeps it."

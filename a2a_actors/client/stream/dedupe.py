@@ -1,6 +1,6 @@
 """Makes one sequence of events out of whatever streams and polls bring of a task. No I/O.
 
-The sequence opens with the Task (or is one bare Message), holds each piece of text once, and ends only on a
+The sequence opens with the Task (or is bare Messages), holds each piece of text once, and ends only on a
 state that the agent has reported.
 """
 
@@ -10,22 +10,27 @@ from typing import final
 from msgspec import structs
 
 from ...net.errors import invalid_response
+from ...protocol.answer import AnswerReader
 from ...protocol.types import (
     FINISHED,
     SETTLED,
     Event,
     Message,
     Task,
+    TaskArtifactUpdateEvent,
     TaskState,
     TaskStatus,
     TaskStatusUpdateEvent,
 )
 from ...runtime.handle import TaskRef
 from ..transports.base import Result
+from ..transports.tolerant import Mender
 from .fold import TaskBuilder
+from .habits import MessageRun, has_answer, with_answer_in_place, with_tokens_joined
 
 _SUBMITTED = TaskStatus(state=TaskState.SUBMITTED)
 _WORKING = TaskStatus(state=TaskState.WORKING)
+_NO_EVENT = Event()
 _LONGEST_EVENT_ID = 1024
 
 
@@ -45,10 +50,36 @@ class Deduplicator:
         self.answered: TaskStatus | None = None
         # The last event, held back until a snapshot has confirmed the output before it.
         self.unconfirmed: Result | None = None
+        # Bare messages of another server, while more of them may come.
+        self.run: MessageRun | None = None
+        self._is_foreign = self._agent_streams = False
+        self._notes: list[Message] = []  # what another server's agent has said in this turn
+        self._reader = AnswerReader()
+        self._mender = Mender()
         self._max_task_bytes = max_task_bytes
         self._last_states = SETTLED if until_settled else FINISHED
         self._expects_snapshot = False
-        self._may_have_gaps = False
+        self.may_have_gaps = self._is_resumed_blindly = False
+
+    def expect_habits(self, *, agent_streams: bool) -> None:
+        """The agent is not served by a2a_actors, so its answer may be anywhere."""
+        self._is_foreign = self._reader.expects_repeats = True
+        self._agent_streams = agent_streams
+
+    def task(self) -> Task:
+        assert self.builder is not None, "Enter the stream first."
+        task = self.builder.task()
+        if self.run is not None:
+            return _task_of(self.run.whole())
+        return with_answer_in_place(task) if self._is_foreign else task
+
+    @property
+    def lacks_answer(self) -> bool:
+        """Whether the event that is held back would complete the task with nothing to show."""
+        assert self.unconfirmed is not None and self.builder is not None
+        status = self.unconfirmed[1].status
+        assert status is not None
+        return status.state is TaskState.COMPLETED and not has_answer(self.builder.task().artifacts, status)
 
     def begin_subscription(self) -> str | None:
         """A subscription is about to open. Returns its Last-Event-ID."""
@@ -66,22 +97,23 @@ class Deduplicator:
             if opens_subscription and event.task is None:
                 self.can_subscribe = False  # Without a snapshot, missed events cannot be recovered.
                 return False
+            if self.run is not None and event.message is None and event != _NO_EVENT:
+                self.builder = self.run = None  # The messages were the start of a task after all.
             if (chunk := event.artifact_update) is not None:
-                builder = self._builder_for(chunk.task_id, chunk.context_id)
-                builder.add_chunk(chunk.artifact, append=chunk.append, is_last=chunk.last_chunk)
-                self._emit(result)
-            elif (update := event.status_update) is not None:
-                self._builder_for(update.task_id, update.context_id)
-                self.answered = None
-                if self._may_have_gaps and update.status.state in self._last_states:
-                    self.unconfirmed = result
+                if self._is_resumed_blindly and chunk.append:
+                    # Nothing tells whether the snapshot held this chunk already, so only snapshots are sure.
+                    self.can_subscribe = False
                     return False
-                self._emit_status(result)
-            elif event.task is not None:
-                if not self._take_snapshot(event_id, event.task, opens_subscription):
-                    return False
+                self._take_chunk(result, chunk)
             elif event.message is not None:
                 self._take_message(result, event.message)
+            elif self.unconfirmed is not None:
+                continue  # Only content still counts after the last status.
+            elif (update := event.status_update) is not None:
+                if not self._take_status(event_id, event, update):
+                    return False
+            elif event.task is not None and not self._take_snapshot(event_id, event.task, opens_subscription):
+                return False
             if self.has_ended:
                 return False
         return True
@@ -93,11 +125,66 @@ class Deduplicator:
     def confirm(self, snapshot: Task | None) -> None:
         assert self.unconfirmed is not None and self.builder is not None
         last, self.unconfirmed = self.unconfirmed, None
-        if snapshot is not None and snapshot.state is last[1].status.state:
-            self.ready += [(None, event) for event in self.builder.catch_up(snapshot)]
-        self._emit_status(last)
+        event_id, update = last[0], last[1].status_update
+        assert update is not None
+        if snapshot is not None and snapshot.state is update.status.state:
+            for event in self.builder.catch_up(self._joined(snapshot)):
+                self._emit((None, event))
+            if self._is_foreign and update.status.message is None:
+                update = structs.replace(
+                    update, status=structs.replace(update.status, message=snapshot.status.message)
+                )
+        if self._is_foreign:
+            status = self._answered(structs.replace(self.builder.task(), status=update.status)).status
+            update = structs.replace(update, status=status)
+        self._emit_status((event_id, Event(status_update=update)))
+
+    def end_run(self) -> None:
+        assert self.run is not None
+        self.builder, self.run = TaskBuilder(_task_of(self.run.whole()), self._max_task_bytes), None
+        self.has_ended = True
+
+    def _joined(self, task: Task) -> Task:
+        return with_tokens_joined(task, agent_streams=self._agent_streams) if self._is_foreign else task
+
+    def _answered(self, task: Task) -> Task:
+        return with_answer_in_place(task, self._notes) if self._is_foreign else task
+
+    def _take_chunk(self, result: Result, chunk: TaskArtifactUpdateEvent) -> None:
+        builder, artifact = self._builder_for(chunk.task_id, chunk.context_id), chunk.artifact
+        if self._is_foreign:
+            artifact = self._mender.mend(artifact)
+            append = chunk.append and not (chunk.last_chunk and builder.is_whole_again(artifact))
+            if artifact is not chunk.artifact or append != chunk.append:
+                chunk = structs.replace(chunk, artifact=artifact, append=append)
+                result = result[0], Event(artifact_update=chunk)
+        builder.add_chunk(artifact, append=chunk.append, is_last=chunk.last_chunk)
+        self._emit(result)
+
+    def _take_status(self, event_id: str | None, event: Event, update: TaskStatusUpdateEvent) -> bool:
+        """Returns whether the stream is worth reading on."""
+        builder, status = self._builder_for(update.task_id, update.context_id), update.status
+        self.answered = None
+        if self._is_foreign and status.message is not None:
+            if (message := self._mender.mend(status.message)) is not status.message:
+                status = structs.replace(status, message=message)
+                event = Event(status_update=structs.replace(update, status=status))
+            if status.state not in SETTLED:
+                builder.count_note(message)
+                self._notes.append(message)
+        if status.state.is_parked:
+            self._notes.clear()
+        if self.may_have_gaps and status.state in self._last_states:
+            self.unconfirmed = event_id, event
+            return False
+        if self._is_foreign and status.state is TaskState.COMPLETED:
+            self.unconfirmed = event_id, event  # Some agents send their answer just after this.
+        else:
+            self._emit_status((event_id, event))
+        return True
 
     def _take_snapshot(self, event_id: str | None, task: Task, opens_subscription: bool) -> bool:
+        task = self._answered(self._joined(task))
         if self.answered is not None and _is_same_question(task.status, self.answered):
             task = structs.replace(task, status=_SUBMITTED)
         else:
@@ -105,7 +192,8 @@ class Deduplicator:
         asked_for = self.position
         if opens_subscription and (event_id is None or asked_for not in (None, event_id)):
             # Only with numbered events is it certain that the stream goes on where its snapshot ends.
-            self._may_have_gaps = True
+            self.may_have_gaps = True
+            self._is_resumed_blindly = event_id is None and self.builder is not None
         if self.builder is None:
             self._open(event_id, task)
             return True
@@ -147,13 +235,21 @@ class Deduplicator:
         self.position = event_id
 
     def _take_message(self, result: Result, message: Message) -> None:
+        if self._is_foreign:
+            message = self._mender.mend(message)
+            result = result[0], Event(message=message)
         if self.builder is None:
-            status = TaskStatus(state=TaskState.COMPLETED, message=message)
-            task = Task(id=message.task_id, context_id=message.context_id, status=status)
-            self.builder = TaskBuilder(task, self._max_task_bytes)
-            self.has_ended = True
-        else:
-            self.builder.add_message(message)
+            self.builder = TaskBuilder(_task_of(message), self._max_task_bytes)
+            self.run = MessageRun() if self._is_foreign else None
+            self.has_ended = self.run is None
+        elif self.run is None:
+            # Within a task it is a note, which becomes the answer only if there is no other.
+            self.builder.count_note(message)
+            self._notes.append(message)
+            result[1].set_text("")
+        if self.run is not None:
+            self.builder.count_note(message)
+            result[1].set_text(self.run.add(message))
         self._emit(result)
 
     def _builder_for(self, task_id: str, context_id: str) -> TaskBuilder:
@@ -177,9 +273,15 @@ class Deduplicator:
         self._emit(result)
 
     def _emit(self, result: Result) -> None:
+        self._reader.read(result[1])
         self.ready.append(result)
         self.position = result[0]
         self.has_progressed = True
+
+
+def _task_of(message: Message) -> Task:
+    status = TaskStatus(state=TaskState.COMPLETED, message=message)
+    return Task(id=message.task_id, context_id=message.context_id, status=status)
 
 
 def _is_same_question(status: TaskStatus, question: TaskStatus) -> bool:

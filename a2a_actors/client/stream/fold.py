@@ -30,18 +30,21 @@ _OVERHEAD = 64
 
 @final
 class _ArtifactBuilder:
-    """One artifact. A `str` among its pieces is plain text that joins the plain text next to it."""
+    """One artifact. A `str` among its pieces is plain text that joins the plain text next to it.
+
+    None keeps two parts of one chunk apart.
+    """
 
     def __init__(self, first: Artifact) -> None:
         self.first = first
-        self.pieces: list[str | Part] = []
+        self.pieces: list[str | Part | None] = []
         self.size = 0
 
     def parts(self) -> tuple[Part, ...]:
         parts: list[Part] = []
         for is_text, run in groupby(self.pieces, lambda piece: isinstance(piece, str)):
             pieces: list[Any] = list(run)
-            parts += [Part(text="".join(pieces))] if is_text else pieces
+            parts += [Part(text="".join(pieces))] if is_text else filter(None, pieces)
         return tuple(parts)
 
 
@@ -86,10 +89,18 @@ class TaskBuilder:
                 builder.pieces.append(only.text)
             size += len(only.text)
         else:
-            builder.pieces += parts
+            for position, part in enumerate(parts):
+                builder.pieces += [None] * bool(position) + [part.text if part.is_plain_text else part]
             size += len(encode(parts)) + _OVERHEAD * len(parts)
         builder.size += size
         self._count(size)
+
+    def is_whole_again(self, chunk: Artifact) -> bool:
+        """Whether a chunk holds exactly the text of the several chunks before it."""
+        builder = self._artifacts.get(chunk.artifact_id)
+        if builder is None or len(builder.pieces) < 2 or len(set(map(str, builder.pieces[:8]))) < 2:
+            return False
+        return builder.parts() == chunk.parts
 
     def set_status(self, status: TaskStatus, metadata: JsonObject | None) -> None:
         self.status = status
@@ -97,12 +108,16 @@ class TaskBuilder:
             self._metadata |= metadata
             self._count(len(encode(metadata)))
         if status.message is not None and status.state in SETTLED:
-            self.add_message(status.message)
+            self._add_message(status.message)
 
-    def add_message(self, message: Message) -> None:
+    def _add_message(self, message: Message) -> None:
         if not self._history or self._history[-1].message_id != message.message_id:
             self._history.append(message)
             self._count(len(encode(message)))
+
+    def count_note(self, message: Message) -> None:
+        """For a message that is kept elsewhere."""
+        self._count(len(encode(message)))
 
     def catch_up(self, snapshot: Task) -> list[Event]:
         """Merge a snapshot, except for its status, and return the chunks that were missing."""

@@ -36,6 +36,8 @@ _FIRST_PAUSE = 0.05
 _GRACE_FOR_ID = 2
 # How long to wait for a stream to close after its last event, so that its connection can be used again.
 _GRACE_FOR_CLOSE = 0.1
+# How long to wait for an answer after a status that completes a task without one.
+_GRACE_FOR_ANSWER = 2
 _TRANSIENT = (ConnectionFailed, Unavailable, InternalError)
 
 
@@ -77,8 +79,7 @@ class RemoteStream(EventStream):
     @property
     def task(self) -> Task:
         """What the events add up to, with those that have come and are not read yet."""
-        assert self._dedupe.builder is not None, "Enter the stream first."
-        return self._dedupe.builder.task()
+        return self._dedupe.task()
 
     async def __aenter__(self) -> Self:
         try:
@@ -232,7 +233,7 @@ class RemoteStream(EventStream):
         is_polling = not self._reply.operation.streams if self._reply else will_poll
         try:
             if self._reply is not None:
-                await self._read(self._reply)
+                await (self._read if self._dedupe.unconfirmed is None else self._read_last)(self._reply)
                 return
             await trio.sleep_until(self._next_try)
             if self._dedupe.unconfirmed is not None:
@@ -246,6 +247,14 @@ class RemoteStream(EventStream):
             if not self._recover(error, is_polling):
                 error.metadata |= {"taskId": self.task_id, "contextId": self._dedupe.task_ref.context_id}
                 self._failure = error  # raised once the events before it are read
+
+    async def _read_last(self, reply: TimedReply) -> None:
+        """Take what follows the last status, until the stream ends or pauses."""
+        with trio.move_on_after(_GRACE_FOR_ANSWER if self._dedupe.lacks_answer else _GRACE_FOR_CLOSE):
+            with suppress(ConnectionFailed, InvalidAgentResponse):
+                while (results := await reply.receive()) is not None:
+                    self._dedupe.take(results)
+        self._close_reply()
 
     async def _read(self, reply: TimedReply) -> None:
         results, dedupe = await reply.receive(), self._dedupe
@@ -261,22 +270,31 @@ class RemoteStream(EventStream):
                 dedupe.take_poll(response)
             else:
                 dedupe.take([(None, Event(task=response.task, message=response.message))])
+                if dedupe.run is not None:
+                    dedupe.end_run()
             self._close_reply()
             self._schedule_resume()
 
     def _on_clean_end(self, operation: Operation) -> None:
         self._close_reply()
         dedupe = self._dedupe
+        if dedupe.run is not None:
+            return dedupe.end_run()
         question = dedupe.answered
         if question is not None and not (question.message or question.timestamp):
             dedupe.answered = None  # With no message or time, it would match the next question too.
         if self._has_received and dedupe.builder and dedupe.builder.status.state.is_parked:
             dedupe.has_ended = True  # The agent ended the subscription of a parked task.
         self._must_poll = operation.streams and not self._has_received
-        self._schedule_resume()
+        return self._schedule_resume()
 
     def _recover(self, error: A2AError, was_polling: bool) -> bool:
         """Plan the next attempt after an error. Returns False if there should be none."""
+        if (run := self._dedupe.run) is not None:
+            # There is no task to ask. A lone message is a whole reply, but a run that breaks may be cut.
+            if is_whole := len(run.messages) == 1 and isinstance(error, TimedOut):
+                self._dedupe.end_run()
+            return is_whole
         if isinstance(error, LimitExceeded | InvalidAgentResponse):
             return False
         if isinstance(error, FellBehind):
@@ -323,9 +341,10 @@ class RemoteStream(EventStream):
 
     async def _confirm(self) -> None:
         snapshot = None
-        # The check is skipped if the task is too large for one reply, or the agent has already dropped it.
-        with suppress(LimitExceeded, TaskNotFound):
-            snapshot = await self._get(self.task_id)
+        if self._dedupe.may_have_gaps or self._dedupe.lacks_answer:
+            # The check is skipped if the task is too large for one reply, or the agent does not keep it.
+            with suppress(LimitExceeded, TaskNotFound, MethodNotFound, UnsupportedOperation):
+                snapshot = await self._get(self.task_id)
         self._dedupe.confirm(snapshot)
 
     async def _drain(self) -> None:

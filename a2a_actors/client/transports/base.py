@@ -17,6 +17,7 @@ from ...net.url import Url
 from ...protocol import codec
 from ...protocol.errors import InvalidParams, LimitExceeded, ParseError
 from ...protocol.requests import Operation
+from . import tolerant
 from .errors import not_a2a
 from .limits import ClientLimits
 
@@ -96,6 +97,15 @@ def header_problem(headers: Mapping[str, str | Secret]) -> str:
     return ""
 
 
+def decoded_if_canonical(payload: bytes, kind: type[T]) -> T | None:
+    try:
+        if len(payload) > MAX_JSON_DEPTH:
+            codec.check_depth(payload, MAX_JSON_DEPTH)
+    except LimitExceeded:
+        return None
+    return codec.decode_canonical(payload, kind)
+
+
 def encoded(request: object) -> bytes:
     try:
         return codec.encode_checked(request, MAX_JSON_DEPTH)
@@ -103,12 +113,21 @@ def encoded(request: object) -> bytes:
         raise InvalidParams(f"This cannot be sent: {error}.") from None
 
 
+def converted(document: object, kind: type[T]) -> T:
+    """As `decoded`, for JSON that is already parsed."""
+    try:
+        return tolerant.convert(document, kind)
+    except InvalidParams as error:
+        raise not_a2a("The agent's reply", error) from None
+
+
 def decoded(payload: bytes, kind: type[T], subject: str = "The agent's reply") -> T:
     """Raises InvalidAgentResponse, so that a malformed reply is not mistaken for a malformed request."""
     try:
         if len(payload) > MAX_JSON_DEPTH:
             codec.check_depth(payload, MAX_JSON_DEPTH)
-        return codec.decode(payload, kind)
+        value = codec.decode_canonical(payload, kind)
+        return tolerant.convert(tolerant.parse(payload), kind) if value is None else value
     except ParseError as error:
         raise invalid_response(f"{subject} is not JSON.", error) from None
     except LimitExceeded:

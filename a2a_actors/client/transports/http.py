@@ -10,9 +10,10 @@ from ...net.connect import connection_broke
 from ...net.headers import Headers
 from ...net.http import HttpClient, Response, redirect_of
 from ...net.url import Url
+from ...protocol import v03
 from ...protocol.errors import A2AError, InternalError, InvalidAgentResponse, LimitExceeded, MethodNotFound
 from ...protocol.requests import Operation
-from .base import Endpoint, Reply, Result, Transport
+from .base import EXTENSIONS_HEADER, Endpoint, Reply, Result, Transport
 from .errors import name_task
 from .limits import ClientLimits
 from .sse import BodyParser
@@ -127,3 +128,7 @@ class _HttpReply(Reply):
 
     def close(self) -> None:
         self._response.close()
+
+
+def headers_of_0_3(headers: Headers) -> Headers:
+    return [(v03.EXTENSIONS_HEADER if name == EXTENSIONS_HEADER else name, value) for name, value in headers]

@@ -35,16 +35,19 @@ TRANSPORTS = MappingProxyType(
         "jsonrpc-0.3": Binding("JSONRPC", v03.VERSION, "jsonrpc", "JsonRpcV03Transport"),
     }
 )
+# Our server does not offer this one, so it is picked only by a card that has nothing newer.
+_OLD_REST = "rest-0.3", Binding(rest.BINDING, v03.VERSION, "rest", "RestV03Transport")
 
 
 def bindings_named(name: str | None) -> dict[str, Binding]:
     """By our name or the card's, in any case. The card's name stands for every version, and None for all."""
     return {
         ours: binding
-        for ours, binding in TRANSPORTS.items()
-        if name is None or name.lower() in (ours, binding.protocol_binding.lower())
+        for ours, binding in (*TRANSPORTS.items(), _OLD_REST)
+        if name is None or name.lower() in (ours, ours.removesuffix("-0.3"), binding.protocol_binding.lower())
     }
 
 
 def version_of(interface: AgentInterface) -> str:
-    return ".".join(interface.protocol_version.split(".")[:2])
+    version = ".".join(interface.protocol_version.split(".")[:2])
+    return v03.VERSION if version == "0.2" else version  # 0.3 kept the methods and objects of 0.2.

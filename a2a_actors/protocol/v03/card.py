@@ -1,7 +1,6 @@
 """Agent cards between A2A 1.0 and 0.3. Their fields do not collide, so one document can be both."""
 
 from types import MappingProxyType
-from typing import Any
 
 import msgspec
 
@@ -47,12 +46,13 @@ def card_for_both(card: AgentCard) -> JsonObject:
 
 
 def card_up(document: Any) -> AgentCard:
-    """Read a card of either version, or of both. Consumes the parsed JSON."""
-    if type(document) is dict and not (
-        document.get("supportedInterfaces") or document.get("supported_interfaces")
-    ):
+    """Read a well-formed card of either version, or of both. Consumes the parsed JSON."""
+    if type(document) is dict and not document.get("supportedInterfaces"):
         try:
-            _add_fields_of_1_0(document)
+            document["supportedInterfaces"] = interfaces_up(document)
+            for key, empty in ("capabilities", {}), ("securitySchemes", {}), ("skills", ()):
+                document[key] = document.get(key) or empty
+            add_fields_of_1_0(document)
         except (AttributeError, KeyError, TypeError):
             raise InvalidParams(
                 "The card has no supportedInterfaces, and is no card of 0.3 either."
@@ -60,25 +60,26 @@ def card_up(document: Any) -> AgentCard:
     return codec.convert(document, AgentCard)
 
 
-def _add_fields_of_1_0(document: JsonObject) -> None:
-    version = ".".join((document.get("protocolVersion") or VERSION).split(".")[:2])
-    first = {"url": document["url"], "transport": document.get("preferredTransport") or "JSONRPC"}
-    addresses = (
-        (each["url"], each["transport"]) for each in (first, *(document.get("additionalInterfaces") or ()))
-    )
-    document["supportedInterfaces"] = [
-        {"url": url, "protocolBinding": binding, "protocolVersion": version}
-        for url, binding in dict.fromkeys(addresses)
-    ]
-    document["capabilities"] = document.get("capabilities") or {}
-    if document.get("supportsAuthenticatedExtendedCard"):
-        document["capabilities"]["extendedAgentCard"] = True
-    for scheme in (document.get("securitySchemes") or {}).values():
+def interfaces_up(card: JsonObject) -> list[JsonObject]:
+    version = ".".join(str(card.get("protocolVersion") or VERSION).split(".")[:2])
+    first = {"url": card["url"], "transport": card.get("preferredTransport")}
+    listed = (first, *(card.get("additionalInterfaces") or ()))
+    addresses = dict.fromkeys((each["url"], str(each.get("transport") or "JSONRPC")) for each in listed)
+    return [{"url": url, "protocolBinding": name, "protocolVersion": version} for url, name in addresses]
+
+
+def add_fields_of_1_0(card: JsonObject) -> None:
+    """Translate its security and its extended card, in place."""
+    if card.get("supportsAuthenticatedExtendedCard") is True:
+        card["capabilities"].setdefault("extendedAgentCard", True)
+    for scheme in card["securitySchemes"].values():
         for key, old_type in _SCHEME_TYPES.items():
-            if scheme.get("type") == old_type:
-                scheme[key] = {**scheme, "location": scheme.get("in")}
-    for holder in (document, *(document.get("skills") or ())):
-        holder["securityRequirements"] = [
-            {"schemes": {name: {"list": scopes} for name, scopes in requirement.items()}}
-            for requirement in holder.get("security") or ()
-        ]
+            if type(scheme) is dict and scheme.get("type") == old_type:
+                scheme.setdefault(key, {**scheme, "location": scheme.get("in")})
+    for holder in (card, *card["skills"]):
+        if type(old := holder.get("security")) is list and not holder.get("securityRequirements"):
+            holder["securityRequirements"] = [
+                {"schemes": {name: {"list": scopes} for name, scopes in requirement.items()}}
+                for requirement in old
+                if type(requirement) is dict
+            ]
