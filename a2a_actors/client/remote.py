@@ -10,7 +10,7 @@ import trio
 from msgspec import structs
 
 from ..net.connect import Connector
-from ..net.errors import ConnectionFailed, TimedOut
+from ..net.errors import ConnectionFailed
 from ..observability.tracing import TURN_TRACER, tracer_for
 from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
@@ -28,6 +28,7 @@ from .stream.reconnect import RemoteStream
 from .tool import AgentTool
 from .transports.base import EXTENSIONS_HEADER
 from .transports.credentials import Credentials, CredentialsCallback, fetch_token
+from .transports.limits import no_task_named
 from .transports.registry import version_of
 from .transports.retry import HeaderHook, RpcClient
 from .transports.routes import Router
@@ -61,7 +62,7 @@ async def connect(
     `binding`, `endpoint` and `streaming` override the config's, and `tenant` the interface's.
     `extensions` are asked for in every call.
     `header_hook(operation)` is called in the calling task for each request, and returns more headers.
-    It is not for credentials. Calls made in a traced turn pass its trace on; with `tracing`, all calls do.
+    Calls made in a traced turn pass its trace on; with `tracing`, all calls do.
     """
     if not trio.lowlevel.in_trio_task():
         raise ConfigError("connect runs on trio. On asyncio, use connect_asyncio.")
@@ -111,10 +112,6 @@ def _not_reached_yet(subject: str) -> ConnectionFailed:
     )
     error.may_have_run = False
     return error
-
-
-def no_task_named(max_wait: float) -> TimedOut:
-    return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
 
 
 @final

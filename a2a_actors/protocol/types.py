@@ -94,7 +94,7 @@ class Part(Wire, frozen=True, kw_only=True):
 
     @property
     def is_thought(self) -> bool:
-        """Whether its metadata marks it as a model's reasoning, with a key like `thought` or `adk_thought`."""
+        """Whether its metadata marks it as a model's reasoning, by a key like `thought` or `adk_thought`."""
         marks = self.metadata or {}
         return any(value is True and key.rpartition("_")[2] == "thought" for key, value in marks.items())
 

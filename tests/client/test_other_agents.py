@@ -132,6 +132,22 @@ async def test_an_answer_that_only_get_task_shows(virtual_network):
         assert await text_of(remote.stream("x")) == (await remote.get("t")).text == ANSWER
 
 
+async def test_an_agent_that_works_before_it_replies_has_max_wait(virtual_network):
+    async def respond(request):
+        await trio.sleep(200)
+        await request.result(snapshot("completed", ANSWER))
+
+    async with calling_mock(respond, streaming=False) as (remote, _):
+        assert (await remote.send("x")).text == ANSWER
+
+
+async def test_a_subscription_that_repeats_a_chunk_of_its_snapshot(virtual_network):
+    again = events(snapshot("working", "Rain", " at"), *map(chunk, TOKENS[1:]), DONE)
+    script = events(OPENING, chunk("Rain")), again, result(task("completed", *TOKENS))
+    async with calling_mock(*script) as (remote, _):
+        assert await text_of(remote.stream("x")) == ANSWER
+
+
 async def test_a_character_split_across_chunks(virtual_network):
     halves = "é\ud83c", "\udf27!"
     script = events(OPENING, *map(chunk, halves), DONE), result(task("completed", *halves))

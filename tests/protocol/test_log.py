@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from a2a_actors.protocol.codec import decode, encode
 from a2a_actors.protocol.log import ChunkEntry, Fold, StatusEntry, TaskLog, encode_events, encode_task
-from a2a_actors.protocol.types import Event, Part, Task, TaskState
+from a2a_actors.protocol.types import Event, Part, Task, TaskState, TextJoiner
 
 RECEIVED = b'{"messageId":"m","role":"ROLE_USER","parts":[{"text":"hi"}]}'
 OPENING = StatusEntry(TaskState.SUBMITTED, 1, received=RECEIVED)
@@ -16,13 +16,15 @@ def test_a_snapshot_is_what_its_events_add_up_to(context_id, writes):
         content = b'{"data":1},{"text":"apart"}' if text is None else encode(text)
         entries.append(ChunkEntry(encode(artifact), content, append))
     log = TaskLog("t", context_id, entries)
-    texts = {}
+    texts, joiners = {}, {}
     for event in encode_events(log)[1:]:
         assert b"\n" not in event
         update = decode(event, Event).artifact_update
         assert update.context_id == context_id
         key = update.artifact.artifact_id
-        texts[key] = (texts.get(key, "") if update.append else "") + update.artifact.text
+        if not (update.append and key in texts):
+            texts[key], joiners[key] = "", TextJoiner()
+        texts[key] += joiners[key].add(update.artifact.parts)
     assert {a.artifact_id: a.text for a in decode(encode_task(log), Task).artifacts} == texts
 
 
@@ -30,7 +32,7 @@ def test_runs_of_text_merge_and_parts_written_together_stay_apart():
     contents = (b'"a"', b'"b"', b'{"text":"c"},{"text":"d"}', b'"e"', b'{"data":null}')
     entries = [OPENING, *(ChunkEntry(b'"x"', c) for c in contents), ChunkEntry(b'"x"', b'""', last=True)]
     parts = decode(encode_task(TaskLog("t", "c", entries)), Task).parts
-    assert parts == (*(Part(text=text) for text in ("ab", "c", "d", "e")), Part(data=None))
+    assert parts == (*(Part(text=text) for text in ("abc", "de")), Part(data=None))
 
 
 def test_history_has_messages_and_questions_but_no_progress_notes():

@@ -12,7 +12,7 @@ import msgspec
 import trio
 
 from ...client import Dialogue, TimedOut
-from ...client.remote import no_task_named
+from ...client.transports.limits import no_task_named
 from ...protocol.errors import A2AError, ConfigError, UnsupportedOperation
 from ...protocol.types import Event, Part
 from ...runtime.handle import EventStream

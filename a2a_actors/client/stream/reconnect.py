@@ -56,6 +56,7 @@ class RemoteStream(EventStream):
         self._begin = begin
         self.can_stream = False
         self.on_cancel: Callable[[str], Awaitable[None]] | None = None  # takes the id of a running task
+        self._may_block = False  # whether a plain send may take as long as the task
         self._may_renew = rpc.credentials.can_renew
         self._dedupe = dedupe
         self._ready = dedupe.ready
@@ -120,6 +121,7 @@ class RemoteStream(EventStream):
     async def begin_sending(self, sending: Outgoing, *, runs_once: bool, yields_events: bool) -> None:
         dedupe, request = self._dedupe, sending.request
         operation = Operation.STREAM
+        self._may_block = not (runs_once or request.configuration.return_immediately)
         if request.configuration.return_immediately or not self.can_stream:
             operation = Operation.SEND
         if not request.message.task_id:
@@ -207,6 +209,8 @@ class RemoteStream(EventStream):
         """Make a request, and read until the task is known."""
         self._close_reply()
         self._reply, self._has_received = await self._rpc.start(operation, *arguments), False
+        if self._may_block and operation is Operation.SEND:
+            self._reply.allow_max_wait()
         try:
             await self._read_until_task()
         except trio.Cancelled:

@@ -33,6 +33,10 @@ def request_timed_out(limits: ClientLimits) -> TimedOut:
     return TimedOut.of("The agent did not answer", "request_timeout", limits.request_timeout)
 
 
+def no_task_named(max_wait: float) -> TimedOut:
+    return TimedOut.of("The agent may have got the message, but named no task", "max_wait", max_wait)
+
+
 def stream_timed_out(limits: ClientLimits) -> TimedOut:
     return TimedOut.of("The agent sent nothing", "stream_idle_timeout", limits.stream_idle_timeout)
 

@@ -16,7 +16,7 @@ from ...protocol.requests import Operation
 from .base import EXTENSIONS_HEADER, Reply, Result, header_problem
 from .credentials import Credentials
 from .errors import redact
-from .limits import ClientLimits, request_timed_out, stream_timed_out
+from .limits import ClientLimits, no_task_named, request_timed_out, stream_timed_out
 from .routes import Route, Router
 
 T = TypeVar("T")
@@ -36,7 +36,12 @@ class TimedReply:
         self._rpc = rpc
         self._reply = reply
         self._deadline = None if operation.streams else deadline
+        self._may_block = False
         self._position, self._sent_with = rpc.router.position, rpc.credentials.headers
+
+    def allow_max_wait(self) -> None:
+        """For a send to an agent that may do all its work before it replies, though asked not to."""
+        self._deadline, self._may_block = trio.current_time() + self._rpc.limits.max_wait, True
 
     async def receive(self) -> list[Result] | None:
         limits, streams = self._rpc.limits, self.operation.streams
@@ -52,6 +57,8 @@ class TimedReply:
         except A2AError as error:
             self._rpc.note_failure(error, self._position, self._sent_with)
             raise
+        if self._may_block:
+            raise no_task_named(limits.max_wait)
         raise stream_timed_out(limits) if streams else request_timed_out(limits)
 
     def close(self) -> None:

@@ -232,9 +232,8 @@ def _part(value: Any) -> Part:
 
 
 def _card_up(card: Any) -> JsonObject:
-    interfaces = (
-        card.get("supportedInterfaces") or card.get("supported_interfaces") if type(card) is dict else None
-    )
+    listed = card if type(card) is dict else {}
+    interfaces = listed.get("supportedInterfaces") or listed.get("supported_interfaces")
     if not (type(card) is dict and (interfaces or card.get("url") or card.get("name"))):
         raise InvalidParams("It has no name, no url and no supportedInterfaces.")
     card.pop("supported_interfaces", None)
@@ -243,9 +242,8 @@ def _card_up(card: Any) -> JsonObject:
         others = _objects(card.get("additionalInterfaces"), "transport")
         card["additionalInterfaces"] = [each for each in others if type(each.get("url")) is str]
         interfaces = interfaces_up(card) if type(card.get("url")) is str else []
-    card["supportedInterfaces"] = [
-        _interface(each, version) for each in _objects(interfaces, "url") if type(each.get("url")) is str
-    ]
+    interfaces = [each for each in _objects(interfaces, "url") if type(each.get("url")) is str]
+    card["supportedInterfaces"] = [_interface(each, version) for each in interfaces]
     if type(abilities := card.get("capabilities")) is not dict:
         names = abilities if type(abilities) is list else []
         card["capabilities"] = {name: True for name in names if type(name) is str}

@@ -1,6 +1,7 @@
 """Agent cards between A2A 1.0 and 0.3. Their fields do not collide, so one document can be both."""
 
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 

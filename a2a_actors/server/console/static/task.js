@@ -13,7 +13,11 @@ function textOf(part) {
   return `[${[part.filename ?? "file", part.mediaType, part.url].filter(Boolean).join(", ")}]\n`;
 }
 
-const textsOf = (holder) => (holder?.parts ?? []).map(textOf).join("");
+// The parts of one write go on separate lines.
+const textsOf = (holder) =>
+  (holder?.parts ?? [])
+    .map(textOf)
+    .reduce((all, text) => (!all || all.endsWith("\n") ? all + text : `${all}\n${text}`), "");
 
 // One turn's bubble.
 export class Answer {
