@@ -171,4 +171,5 @@ def _with_parts(message: Message) -> Message:
 
 def _content(artifact: Artifact) -> tuple[str, list[Part]]:
     """The same however its text is cut into parts."""
-    return artifact.text, [part for part in artifact.parts if part.text is None]
+    text = "".join(part.text or "" for part in artifact.parts)  # The SDK keeps each chunk as a part.
+    return text, [part for part in artifact.parts if part.text is None]

@@ -64,7 +64,8 @@ async def test_two_turns(remote, server):
     second = await send(remote, "more", **ids, history_length=1, metadata={"m": "n"})
     [story] = second.artifacts
     assert (second.state, second.status.text, len(second.history)) == (TaskState.COMPLETED, "Done", 1)
-    assert (story.text, story.metadata) == (f"abc ('Story', {server.is_old}, 1) {{'m': 'n'}}", {"k": "v"})
+    text = "".join(part.text for part in story.parts)  # the SDK keeps each chunk as a part
+    assert (text, story.metadata) == (f"abc ('Story', {server.is_old}, 1) {{'m': 'n'}}", {"k": "v"})
 
 
 async def test_any_part_is_taken_under_a_card_of_plain_text(remote):

@@ -13,6 +13,7 @@ from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from google.protobuf.json_format import MessageToDict
 
 from a2a_actors import ConfigError, ContentTypeNotSupported, Part, Task, TaskState, agent_from_executor
+from a2a_actors.client.stream.habits import with_tokens_joined
 from a2a_actors.protocol import codec
 from bench.peers.python_sdk_agent import ProbeExecutor
 from tests.support import HEADERS, eventually, on_asyncio, running, served
@@ -70,7 +71,7 @@ async def two_turns_on_the_sdk(script):
                 message.task_id, message.context_id = tasks[0].id, tasks[0].context_id
             request = sdk.SendMessageRequest(message=message, metadata={"m": "n"})
             task = await handler.on_message_send(request, ServerCallContext())
-            tasks.append(codec.convert(MessageToDict(task), Task))
+            tasks.append(with_tokens_joined(codec.convert(MessageToDict(task), Task), agent_streams=True))
         await handler.aclose()
         return tasks
 
