@@ -54,12 +54,10 @@ def stored_task(number):
     return Commit(task_id(number), Scope(), context_id, 0, Phase.NEW, entries, phase, state, number, None)
 
 
-async def fill(url, count):
+async def fill(url, count, make=stored_task):
     async with open_store(url, LIMITS) as store:
         for start in range(0, count, 1000):
-            receipts = await store.commit(
-                "bench", [*map(stored_task, range(start, min(start + 1000, count)))]
-            )
+            receipts = await store.commit("bench", [*map(make, range(start, min(start + 1000, count)))])
             if any(receipt.verdict is not Verdict.STORED for receipt in receipts):
                 sys.exit("The database must be empty.")
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ..portal.shares import Shares
 from ..protocol.errors import BehaviourError, Unavailable, UnsupportedOperation
+from ..stores.contract import ERASED
 from .actor import Actor
 from .context import ContextActor, Hold, Leave, Queue
 from .in_flight import COPIES, holder_of, no_room
@@ -212,6 +213,11 @@ class Directory(Actor[DirectoryMessage]):
             self._end_idling(stopped.task_id)
 
     def _pass_on_hints(self, ids: frozenset[str]) -> None:
+        if ERASED in ids:  # Busy tasks find out at the next poll.
+            while self._idle:
+                self._evict(next(iter(self._idle)))
+            while self._free_contexts:
+                self._free_contexts.popitem()[1].tell(Stop.EVICT)
         for task_id in sorted(self._busy.keys() & ids):
             self._tasks[task_id].tell(Changed())
         for task_id, context_id in self._blocked.items():

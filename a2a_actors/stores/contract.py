@@ -20,6 +20,9 @@ from ..protocol.lifecycle import Phase
 from ..protocol.log import Entry
 from ..protocol.types import TaskState
 
+# From `Store.wait_changed`, in place of an id: tasks were erased, so a runtime empties its caches.
+ERASED = ""
+
 
 class Start(IntEnum):
     """Whether a commit that leaves its task QUEUED also asks to begin the turn."""

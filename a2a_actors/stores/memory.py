@@ -9,6 +9,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import TypeAlias, final
 
 import trio
@@ -36,6 +37,7 @@ from .contract import (
     Verdict,
 )
 from .memory_files import MemoryFiles
+from .search import OVERDUE, Found, Search
 
 _ContextKey: TypeAlias = tuple[str, str, str]  # (tenant, caller, context id)
 # (updated, task id). Lists of these are kept sorted, so that a page of a listing costs only its length.
@@ -263,6 +265,25 @@ class MemoryStore:
         page = islice(heapq.merge(*newest_first, reverse=True), query.limit)
         return TaskPage([_view(self._tasks[task_id], 0) for _, task_id in page], total)
 
+    async def search(self, search: Search) -> Sequence[Found]:
+        late = trio.current_time() - OVERDUE
+
+        def is_overdue(task: _Task) -> bool:
+            return task.due_at is not None and task.due_at < late
+
+        def matches(task: _Task) -> bool:
+            return (
+                search.selection.covers(task.scope, task.context.key[2])
+                and search.state in (None, task.state)
+                and (search.since is None or task.position[0] >= search.since)
+                and (search.before is None or task.position < search.before)
+                and (not search.only_stuck or _is_held(task) or is_overdue(task))
+            )
+
+        tasks = self._tasks.values() if search.task_id is None else [self._tasks.get(search.task_id)]
+        page = heapq.nlargest(search.limit, filter(matches, filter(None, tasks)), key=attrgetter("position"))
+        return [Found(_view(task, max(task.last_event - 1, 0)), "", is_overdue(task)) for task in page]
+
     async def context(self, scope: Scope, context_id: str) -> StoredContext:
         context = self._contexts.get((scope.tenant, scope.caller, context_id))
         return StoredContext(context.memory, context.lost_tasks) if context else StoredContext()
@@ -307,8 +328,7 @@ class MemoryStore:
         return tuple(dict.fromkeys(task_id for _, task_id in overdue))[:limit]
 
     async def held(self) -> Sequence[str]:
-        unfinished = (task for task in self._tasks.values() if task.phase is not _FINISHED)
-        return [task.key for task in unfinished if "held" in (task.records or ())]
+        return [task.key for task in self._tasks.values() if _is_held(task)]
 
     async def wait_changed(self) -> Collection[str]:
         await trio.sleep_forever()
@@ -378,6 +398,10 @@ def _change_records(task: _Task, dropped: tuple[str, ...], added: Sequence[Recor
             records[record.key] = record
             growth += _record_size(record)
     return growth
+
+
+def _is_held(task: _Task) -> bool:
+    return task.phase is not _FINISHED and "held" in (task.records or ())
 
 
 def _record_size(record: Record) -> int:

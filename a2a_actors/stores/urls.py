@@ -38,30 +38,38 @@ async def open_store(
         )
 
 
-async def rename_agent(url: str, name: str) -> str | None:
-    """Give a SQL store to the agent of this name. Returns the name that it had, if any."""
+def open_existing(
+    url: str, limits: HandlerLimits, *, upgrade: bool
+) -> AbstractAsyncContextManager["SqlStore"]:
+    """For operators: a mistyped URL makes no new store, and a look at an old one leaves it as it is."""
     if url.strip().lower() == "memory":
-        raise ConfigError("The memory store ends with its runtime, so there is nothing to rename.")
-    if not name.strip():
-        raise ConfigError("An agent's name cannot be empty.")
-    async with _open_sql(url.strip(), HandlerLimits(), None, None) as store:
-        return await store.rename_agent(name)
+        raise ConfigError("The memory store lives inside its runtime. Name a SQLite or PostgreSQL store.")
+    return _open_sql(url.strip(), limits, None, may_create=False, may_upgrade=upgrade)
 
 
 def _open_sql(
-    url: str, limits: HandlerLimits, retention: float | None, agent: str | None
+    url: str,
+    limits: HandlerLimits,
+    retention: float | None,
+    agent: str | None = None,
+    *,
+    may_create: bool = True,
+    may_upgrade: bool = True,
 ) -> AbstractAsyncContextManager["SqlStore"]:
+    from .sql.schema import Opening
+
+    opening = Opening(agent, may_create, may_upgrade)
     scheme, _, rest = url.partition(":")
     if scheme.lower() == "sqlite":
         from .sql.sqlite import open_sqlite
 
-        return open_sqlite(rest, limits, retention, agent)
+        return open_sqlite(rest, limits, retention, opening)
     if scheme.lower() in ("postgresql", "postgres") and rest.startswith("//"):
         try:
             from .sql.postgres import open_postgres
         except ImportError as error:
             raise missing_extra("postgres", "A PostgreSQL store") from error
-        return open_postgres(f"postgresql:{rest}", limits, retention, agent)
+        return open_postgres(f"postgresql:{rest}", limits, retention, opening)
     raise ConfigError(
         "store must be 'memory', sqlite:///PATH, postgresql://USER:PASSWORD@HOST/DATABASE or a Store object."
     )

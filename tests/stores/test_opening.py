@@ -8,7 +8,6 @@ import trio
 
 from a2a_actors import Agent, open_runtime
 from a2a_actors.protocol.errors import ConfigError
-from a2a_actors.stores import urls
 from a2a_actors.stores.memory import MemoryStore
 from a2a_actors.stores.sql import schema
 from a2a_actors.testing.store_contract.helpers import apply, create, listed
@@ -117,7 +116,8 @@ async def test_a_store_refuses_another_agent_until_it_is_renamed(sql_url):
     with pytest.raises(ConfigError, match=r"'C\+\+ helper'.*--store.*admin rename-agent 'C# helper' --store"):
         async with open_runtime(named("C# helper"), store=sql_url):
             pass
-    assert await urls.rename_agent(sql_url, "C# helper") == "C++ helper"
+    async with opened(sql_url) as store:
+        assert await store.rename_agent("C# helper") == "C++ helper"
     async with open_runtime(named("C# helper"), store=sql_url) as runtime:
         assert await runtime.get(task.id) == task
 

@@ -85,6 +85,15 @@ class Connection(Protocol):
     def reset(self) -> None:
         """Become usable again after an error."""
 
+    def checkpoint(self) -> None:
+        """Keep the write-ahead log short after a write that changed many pages, if that falls to us."""
+
+    def wipe(self, *, vacuum: bool | None) -> bool:
+        """Remove deleted bytes from the database's files, and say whether that has left none.
+
+        That takes a vacuum, during which others cannot write. With None, it is done if it will be brief.
+        """
+
     def interrupt(self) -> None:
         """Make the call under way fail soon. This alone is called from another thread."""
 

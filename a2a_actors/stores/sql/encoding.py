@@ -79,6 +79,11 @@ def _pack_scope(scope: Scope) -> bytes:
     return to_blob(scope.tenant) + _SEPARATOR + to_blob(scope.caller) + _SEPARATOR
 
 
+def forget_names() -> None:
+    for cached in (key_of, scope_key, _pack_scope):
+        cached.cache_clear()
+
+
 def unpack_names(column: str) -> tuple[Scope, str]:
     tenant, caller, context_id = (
         name.decode(errors="surrogatepass") for name in from_hex(column).split(_SEPARATOR)

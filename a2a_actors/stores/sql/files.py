@@ -2,7 +2,7 @@
 
 Releasing a hold only makes it due at 0, so a task with any amount of files is deleted in one short write. A
 file whose holds are all released is gone at that instant, and `purge` then deletes it a little at a time.
-To erase files, run `RELEASE_TASKS` or `RELEASE_SCOPE`, and then `purge` until it returns False.
+To erase files, run `RELEASE_TASKS` or `RELEASE_FILES`, and then `purge` until it returns False.
 """
 
 import errno
@@ -25,7 +25,7 @@ _BLOCKS_PER_PURGE = 4
 _STANDS = "coalesce(due_at, 1) > 0"
 _RELEASE = f"UPDATE a2a_file_holds SET due_at = 0, uploader = NULL WHERE {_STANDS}"
 RELEASE_TASKS = f"{_RELEASE} AND task {IN_KEYS}"
-RELEASE_SCOPE = f"{_RELEASE} AND file IN (SELECT id FROM a2a_files WHERE scope = ?)"
+RELEASE_FILES = f"{_RELEASE} AND file {IN_KEYS}"
 _RELEASE_ONE = f"{_RELEASE} AND file = ? AND task = ?"
 
 _HELD = f"a2a_files f WHERE EXISTS (SELECT 1 FROM a2a_file_holds WHERE file = f.id AND {_STANDS})"

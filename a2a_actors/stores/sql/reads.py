@@ -7,6 +7,7 @@ from msgspec import structs
 
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
+from ...protocol.log import Entry
 from ..contract import Mark, PushEntry, Record, StoredContext, StoredTask, TaskPage, TaskQuery
 from .connection import Connection, Query, Row
 from .encoding import (
@@ -48,12 +49,12 @@ _POSTED = "coalesce((SELECT p.posted FROM a2a_posts p WHERE p.task = t.key), 0)"
 _POSTS = f"{_POSTED}, coalesce((SELECT p.seen FROM a2a_posts p WHERE p.task = t.key), 0)"
 _STANDING_LEASE = f"""CASE WHEN t.ticket IS NOT NULL
     THEN (SELECT r.lease FROM a2a_runtimes r WHERE r.id = {runtime_of("t.holder")}) END"""
+HEAD_COLUMNS = f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.holder), t.due_at,
+    {_STANDING_LEASE}, hex(t.note), t.push_revision, {_POSTS}"""
 
 
 def _task_columns(after: str, with_chunks: bool, withheld: str = "0") -> str:
-    return f"""t.key, hex(t.id), hex(t.names), t.phase, t.state, t.updated, hex(t.holder), t.due_at,
-        {_STANDING_LEASE}, hex(t.note), t.push_revision, {_POSTS}, {withheld},
-        {log_columns(after, with_chunks)}"""
+    return f"{HEAD_COLUMNS}, {withheld}, {log_columns(after, with_chunks)}"
 
 
 @cache
@@ -66,8 +67,9 @@ def _loaded_columns(max_size: int | None) -> str:
     return _task_columns(after_unless_large, True, f"CASE WHEN {size} > {max_size:d} THEN {size} ELSE 0 END")
 
 
-def _stored_task(row: Row, logs: Logs, after: int, now: int, runtime: str) -> StoredTask:
-    _, task_id, names, phase, state, updated, holder, due_at, lease, note, revision, posted, seen = row[:-3]
+def stored_task(row: Row, entries: Sequence[Entry], now: int, runtime: str) -> StoredTask:
+    """The row starts with `HEAD_COLUMNS`, and the size of a log that was withheld."""
+    _, task_id, names, phase, state, updated, holder, due_at, lease, note, revision, posted, seen = row[:13]
     holding_runtime, owner = unpack_holder(holder)
     if lease is not None and holding_runtime != runtime:
         due_at = now + lease
@@ -81,10 +83,10 @@ def _stored_task(row: Row, logs: Logs, after: int, now: int, runtime: str) -> St
         None if due_at is None else (due_at - now) / 1e6,
         from_hex(note),
         revision,
-        logs.entries(row, after),
+        entries,
         posted,
         seen,
-        int(row[-3]),
+        int(row[13]),
     )
 
 
@@ -101,7 +103,7 @@ def load(
     rows = [row for result in db.read(queries) for row in result]
     logs = Logs(db, rows)
     try:
-        found = {row[0]: _stored_task(row, logs, lowest[row[0]], db.now, runtime) for row in rows}
+        found = {row[0]: stored_task(row, logs.entries(row, lowest[row[0]]), db.now, runtime) for row in rows}
     except LogDeleted:
         return load(db, runtime, wanted, max_size)
     tasks: list[StoredTask | None] = []
@@ -179,7 +181,7 @@ def list_tasks(db: Connection, runtime: str, query: TaskQuery) -> TaskPage:
     page, *totals = db.read(queries)
     logs = Logs(db, page)
     try:
-        tasks = [_stored_task(row[1:], logs, 0, db.now, runtime) for row in page]
+        tasks = [stored_task(row[1:], logs.entries(row, 0), db.now, runtime) for row in page]
     except LogDeleted:
         return list_tasks(db, runtime, query)
     tasks.sort(key=lambda task: (task.updated, task.task_id), reverse=True)
@@ -220,13 +222,16 @@ def _lapsed(time: str, holder: str) -> str:
 _LAPSED = _lapsed("due_at", "holder"), _lapsed("push_due_at", "push_holder")
 _UNSEEN_POSTS = """(SELECT p.due_at AS due, (SELECT t.id FROM a2a_tasks t WHERE t.key = p.task) AS id
     FROM a2a_posts p WHERE p.due_at IS NOT NULL ORDER BY p.due_at LIMIT ?) d"""
+_ERASURES = Query("batches", "a2a_erasures")
 
 
-def due(db: Connection, runtime: str, limit: int) -> list[str]:
+def due(db: Connection, runtime: str, limit: int) -> tuple[list[str], int]:
+    """The due tasks, and a number that rises whenever tasks are erased."""
     lapsed = [Query("due, hex(id)", source, [to_blob(runtime), limit]) for source in _LAPSED]
-    results = db.read([*lapsed, Query("due, hex(id)", _UNSEEN_POSTS, [limit])])
+    *results, erasures = db.read([*lapsed, Query("due, hex(id)", _UNSEEN_POSTS, [limit]), _ERASURES])
     overdue = sorted(tuple(row) for rows in results for row in rows)
-    return [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)][:limit]
+    task_ids = [*dict.fromkeys(text_from_hex(task_id) for _, task_id in overdue)]
+    return task_ids[:limit], erasures[0][0] if erasures else 0
 
 
 # A subquery, so that neither planner can start from the tasks.

@@ -5,6 +5,7 @@ the tests' fixtures.
 """
 
 import shlex
+from typing import NamedTuple
 
 from ...protocol.errors import ConfigError
 from ...protocol.types import TaskState
@@ -113,8 +114,13 @@ _FORMAT_2 = (
     """CREATE TABLE a2a_runtimes (
         id BLOB NOT NULL PRIMARY KEY,
         beat BIGINT NOT NULL,
-        lease BIGINT NOT NULL
+        lease BIGINT NOT NULL,
+        name BLOB NOT NULL
     ) WITHOUT ROWID""",
+    "CREATE TABLE a2a_erasures (only_row INTEGER NOT NULL PRIMARY KEY, batches BIGINT NOT NULL)",
+    # One index serves retention and operators' searches, so that a send costs no more for the latter.
+    "DROP INDEX a2a_tasks_done",
+    "CREATE INDEX a2a_tasks_at_rest ON a2a_tasks (state, updated, scope) WHERE phase >= 3",
     # A file has no digest until it is finished. A hold that is due at 0 has been released.
     """CREATE TABLE a2a_files (
         id TEXT NOT NULL PRIMARY KEY,
@@ -158,9 +164,28 @@ _AGENT = Query("hex(name)", "a2a_agent")
 _NAME_AGENT = "INSERT INTO a2a_agent VALUES (1, ?) ON CONFLICT (only_row) DO UPDATE SET name = excluded.name"
 
 
-def upgrade(found: int, where: str, record: str) -> list[Write]:
+class Opening(NamedTuple):
+    """What opening a database may do to it."""
+
+    agent: str | None = None  # claims it, or is refused
+    may_create: bool = True
+    may_upgrade: bool = True
+
+
+def no_store(where: str) -> ConfigError:
+    return ConfigError(f"{where} holds no store. Name the one that the agent is served with.")
+
+
+def upgrade(found: int, where: str, record: str, opening: Opening) -> list[Write]:
     """What brings a database from format `found` to ours, ending in `record` with the new number."""
     current = len(MIGRATIONS)
+    if not (found or opening.may_create):
+        raise no_store(where)
+    if 0 < found < current and not opening.may_upgrade:
+        raise ConfigError(
+            f"{where} has store format {found}, and upgrading it would stop the runtimes of the release that "
+            "wrote it. Stop those first, and then pass --upgrade or upgrade=True."
+        )
     if found > current:
         raise ConfigError(
             f"{where} has store format {found}, and this release of a2a-actors reads formats up to "
@@ -184,6 +209,11 @@ def claim(db: Connection, agent: str | None, where: str) -> None:
             "with --store or store=. If it is the same agent under a new name, run: "
             f"a2a-actors admin rename-agent {shlex.quote(agent)} --store URL"
         )
+
+
+def agent_name(db: Connection) -> str | None:
+    [names] = db.read([_AGENT])
+    return text_from_hex(names[0][0]) if names else None
 
 
 def rename_agent(db: Connection, name: str) -> str | None:

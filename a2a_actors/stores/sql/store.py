@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Protocol, final
 
@@ -12,6 +12,7 @@ from ...limits import HandlerLimits
 from ...protocol.ids import Scope
 from ...protocol.log import ChunkEntry
 from ..contract import (
+    ERASED,
     Commit,
     Mark,
     PushEntry,
@@ -25,8 +26,12 @@ from ..contract import (
     TaskQuery,
     Verdict,
 )
+from ..search import Found, Search
 from . import reads, schema, writes
+from .admin.search import search_tasks
+from .admin.user_data import UserData
 from .connection import Connection
+from .encoding import forget_names
 from .files import SqlFiles
 from .liveness.heartbeat import Heartbeat
 from .pool import Pool
@@ -35,6 +40,7 @@ from .retention import sweep
 _log = logging.getLogger("a2a_actors")
 
 _READERS = 4
+_MOST_HINTS = 50_000
 _LONGEST_SWEEP_INTERVAL = 60
 
 # A sync costs as much CPU as ten chunks do. So a few chunks wait until this long after the last commit
@@ -46,27 +52,22 @@ _TRICKLE_CHUNKS = 32
 class Listener(Protocol):
     """Hears what other runtimes pass to `Connection.commit` as changed."""
 
-    async def run(self, nursery: trio.Nursery) -> None: ...
-
-    async def wait_changed(self) -> Collection[str]: ...
+    async def run(self, nursery: trio.Nursery, hear: Callable[[Iterable[str]], None]) -> None: ...
 
 
 @final
 class SqlStore:
     shared = True
 
-    def __init__(
-        self,
-        writer: Pool[Connection],
-        readers: Pool[Connection],
-        heartbeat: Heartbeat,
-        listener: Listener | None,
-    ) -> None:
+    def __init__(self, writer: Pool[Connection], readers: Pool[Connection], heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
         self._runtime = heartbeat.runtime
         self._writer = writer
         self._readers = readers
-        self._listener = listener
+        self._changed: set[str] = set()
+        self._waiters = trio.lowlevel.ParkingLot()
+        self._erasures = 0, 0  # as the last two sweeps read it
+        self.user_data = UserData(writer, readers)
         self._last_commit = 0.0
         self.files = SqlFiles(writer, readers)
 
@@ -121,15 +122,29 @@ class SqlStore:
         db.commit([writes.begin_renewal(db, self._runtime, owner, task_ids, lease), self._heartbeat.beat()])
 
     async def due(self, limit: int) -> Sequence[str]:
-        return await self._readers.run(reads.due, self._runtime, limit)
+        task_ids, erasures = await self._readers.run(reads.due, self._runtime, limit)
+        # It is told twice, for the sake of a task that was busy the first time and has not been read since.
+        if erasures != self._erasures[0]:
+            forget_names()
+            self._changed.add(ERASED)
+            self._waiters.unpark_all()
+        self._erasures = self._erasures[1], erasures
+        return task_ids
 
     async def held(self) -> Sequence[str]:
         return await self._readers.run(reads.held)
 
     async def wait_changed(self) -> Collection[str]:
-        if self._listener is None:
-            await trio.sleep_forever()
-        return await self._listener.wait_changed()
+        await trio.lowlevel.checkpoint()
+        while not self._changed:
+            await self._waiters.park()
+        changed, self._changed = self._changed, set()
+        return changed
+
+    def hear(self, changed: Iterable[str]) -> None:
+        if len(self._changed) < _MOST_HINTS:
+            self._changed.update(filter(None, changed))
+            self._waiters.unpark_all()
 
     async def put_push(self, task_id: str, entry: PushEntry, quota: PushQuota) -> Verdict:
         return await self._writer.run(writes.put_push, task_id, entry, quota)
@@ -149,6 +164,12 @@ class SqlStore:
     def _lease_push(self, db: Connection, owner: str, leases: Sequence[PushLease]) -> Sequence[bool]:
         self._heartbeat.join(db)
         return writes.lease_push(db, self._runtime, owner, leases)
+
+    async def search(self, search: Search) -> Sequence[Found]:
+        return await self._readers.run(search_tasks, self._runtime, search)
+
+    async def agent_name(self) -> str | None:
+        return await self._readers.run(schema.agent_name)
 
     async def rename_agent(self, name: str) -> str | None:
         """Give the store to the agent of this name. Returns the name that it had, if any."""
@@ -188,14 +209,15 @@ async def run_store(
     async with trio.open_nursery() as nursery:
         writer = Pool(connect, 1, limits.store_timeout, nursery)
         readers = Pool(connect, _READERS, limits.store_timeout, nursery)
+        store = SqlStore(writer, readers, heartbeat)
         nursery.start_soon(heartbeat.watch_connection)
         if listener:
-            nursery.start_soon(listener.run, nursery)
+            nursery.start_soon(listener.run, nursery, store.hear)
         if retention is not None:
             nursery.start_soon(_keep_sweeping, writer, retention, limits.store_timeout)
         try:
             await heartbeat.start()
-            yield SqlStore(writer, readers, heartbeat, listener)
+            yield store
         except BaseException as error:
             failure = error  # raised outside the nursery, which would wrap it in a group
         nursery.cancel_scope.shield = True  # Otherwise an outer cancellation would replace `failure`.

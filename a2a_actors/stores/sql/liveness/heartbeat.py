@@ -9,7 +9,9 @@ withdraws, which frees the tasks of a loop that is stuck and lets an idle runtim
 """
 
 import logging
+import os
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +35,7 @@ _BEATS_PER_LEASE = 10
 _LONGEST_INTERVAL = 1
 _LONGEST_WAIT = 2  # for the thread, when the store is opened or closed
 
-_BEAT = "INSERT INTO a2a_runtimes VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET beat = excluded.beat"
+_BEAT = "INSERT INTO a2a_runtimes VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET beat = excluded.beat"
 _BEATS = Query("hex(id), beat, lease", "a2a_runtimes")
 
 
@@ -47,6 +49,7 @@ class Heartbeat:
     def __init__(self, db: Connection, limits: HandlerLimits, lock_prefix: str) -> None:
         """A runtime's lock file is at `lock_prefix` followed by its id."""
         self.runtime = secrets.token_hex(ID_LENGTH // 2)
+        self._name = to_blob(f"{socket.gethostname()}:{os.getpid()}")  # for operators
         self._db = db
         self._lease = limits.lease_duration
         self._interval = min(self._lease / _BEATS_PER_LEASE, _LONGEST_INTERVAL)
@@ -77,7 +80,8 @@ class Heartbeat:
             self._has_row = True
 
     def beat(self) -> Write:
-        return Write(_BEAT, [(to_blob(self.runtime), secrets.randbits(62), microseconds(self._lease))])
+        row = to_blob(self.runtime), secrets.randbits(62), microseconds(self._lease), self._name
+        return Write(_BEAT, [row])
 
     async def start(self) -> None:
         """Returns once the leases of runtimes that are known to be dead have been ended."""

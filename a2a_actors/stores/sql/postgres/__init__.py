@@ -18,7 +18,7 @@ from ....limits import HandlerLimits
 from ....protocol.errors import ConfigError
 from ..connection import Query, Row, Write
 from ..liveness.heartbeat import Heartbeat
-from ..schema import claim, upgrade
+from ..schema import Opening, claim, upgrade
 from ..store import SqlStore, run_store
 from .connection import PostgresConnection, milliseconds
 from .listener import PostgresListener
@@ -58,7 +58,7 @@ def _parameters_of(url: str, timeout: float) -> dict[str, Any]:
     return {**defaults, **given, "client_encoding": "UTF8"}
 
 
-def _upgrade(db: PostgresConnection, tables: list[Row]) -> list[Write]:
+def _upgrade(db: PostgresConnection, tables: list[Row], opening: Opening) -> list[Write]:
     version = 0
     if ("a2a_format",) in tables:
         [[[version]]] = db.read([Query("coalesce(max(version), 0)", "a2a_format")])
@@ -67,20 +67,20 @@ def _upgrade(db: PostgresConnection, tables: list[Row]) -> list[Write]:
             "The database has another program's table a2a_tasks or a2a_format. "
             "Give the store a database or a schema of its own."
         )
-    return upgrade(version, "The database", _RECORD_FORMAT)
+    return upgrade(version, "The database", _RECORD_FORMAT, opening)
 
 
-def _prepare(db: PostgresConnection, agent: str | None) -> None:
+def _prepare(db: PostgresConnection, opening: Opening) -> None:
     db.deadline = math.inf
     with closing(db):
         try:
             [tables] = db.read([_TABLES])
             if db.session and db.session.info.server_version < _OLDEST_SERVER:
                 raise ConfigError("The store needs PostgreSQL 13 or later.")
-            if _upgrade(db, tables):
+            if _upgrade(db, tables, opening):
                 [tables] = db.begin((), [_TABLES])  # another replica may have come first
-                db.commit(_upgrade(db, tables))
-            claim(db, agent, "The PostgreSQL store")
+                db.commit(_upgrade(db, tables, opening))
+            claim(db, opening.agent, "The PostgreSQL store")
         except psycopg.Error as error:
             raise ConfigError(f"The PostgreSQL store cannot be opened: {error}") from None
 
@@ -96,11 +96,11 @@ def _lock_prefix() -> str:
 
 @asynccontextmanager
 async def open_postgres(
-    url: str, limits: HandlerLimits, retention: float | None, agent: str | None
+    url: str, limits: HandlerLimits, retention: float | None, opening: Opening
 ) -> AsyncIterator[SqlStore]:
     timeout, sender = limits.store_timeout, os.urandom(8).hex()
     connect = partial(PostgresConnection, _parameters_of(url, timeout), timeout, sender)
-    await trio.to_thread.run_sync(lambda: _prepare(connect(), agent), abandon_on_cancel=True)
+    await trio.to_thread.run_sync(lambda: _prepare(connect(), opening), abandon_on_cancel=True)
     heartbeat = Heartbeat(connect(), limits, _lock_prefix())
     listener = PostgresListener(connect, timeout, sender)
     async with run_store(connect, heartbeat, limits, retention, listener) as store:

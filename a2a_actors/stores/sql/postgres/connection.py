@@ -50,6 +50,7 @@ _DIALECT = (
     (r"\?", "%s"),
     (r"clock\(\)", _CLOCK.format("statement_timestamp()")),
     (r"json_each\(", "json_each_text("),
+    (r"instr\(", "strpos("),
     (r"group_concat\(", "string_agg("),
     (r"hex\(([\w.]+)\)", r"encode(\1, 'hex')"),
     (r"\bBLOB\b", "bytea"),
@@ -277,6 +278,13 @@ class PostgresConnection:
             self.session.close()
             self.session = None
             self.interrupt()  # Our duplicate would otherwise keep the socket open.
+
+    def checkpoint(self) -> None:
+        """The server sees to that."""
+
+    def wipe(self, *, vacuum: bool | None) -> bool:
+        """The server's log, its archive and its standbys are out of a client's reach."""
+        return False
 
     def interrupt(self) -> None:
         with suppress(OSError):

@@ -5,7 +5,7 @@ pooler there are none, because other programs would inherit the session that lis
 """
 
 from binascii import a2b_base64
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import trio
@@ -13,7 +13,6 @@ import trio
 from ..pool import Pool
 from .connection import CHANNEL, PostgresConnection
 
-_MOST_HINTS = 50_000
 _CHECK_INTERVAL = 5  # a connection that was cut silently looks like a quiet one
 _RECONNECT_PAUSE = 0.25
 
@@ -30,17 +29,8 @@ class PostgresListener:
         self._connect = connect
         self._timeout = timeout
         self._sender = sender
-        self._changed: set[str] = set()
-        self._waiters = trio.lowlevel.ParkingLot()
 
-    async def wait_changed(self) -> Collection[str]:
-        await trio.lowlevel.checkpoint()
-        while not self._changed:
-            await self._waiters.park()
-        changed, self._changed = self._changed, set()
-        return changed
-
-    async def run(self, nursery: trio.Nursery) -> None:
+    async def run(self, nursery: trio.Nursery, hear: Callable[[Iterable[str]], None]) -> None:
         pool = Pool(self._connect, 1, self._timeout, nursery)
         try:
             while True:
@@ -50,20 +40,17 @@ class PostgresListener:
                     if db.is_pooled:
                         return
                     with trio.move_on_after(_CHECK_INTERVAL):
-                        await self._receive(db)
+                        await self._receive(db, hear)
                 except Exception:  # the store's other calls report an outage
                     await trio.sleep(_RECONNECT_PAUSE)
         finally:
             await pool.aclose()
 
-    async def _receive(self, db: PostgresConnection) -> None:
+    async def _receive(self, db: PostgresConnection, hear: Callable[[Iterable[str]], None]) -> None:
         while db.session:
             for notification in db.session.notifies(timeout=0):
                 sender, *words = notification.payload.split(" ")
-                if sender != self._sender and len(self._changed) < _MOST_HINTS:
+                if sender != self._sender:
                     with suppress(ValueError):  # any user of the database may notify any channel
-                        self._changed.update(
-                            a2b_base64(word).decode(errors="surrogatepass") for word in words
-                        )
-                    self._waiters.unpark_all()
+                        hear(a2b_base64(word).decode(errors="surrogatepass") for word in words)
             await trio.lowlevel.wait_readable(db.session.fileno())

@@ -14,7 +14,7 @@ from ....limits import HandlerLimits
 from ....protocol.errors import ConfigError
 from ..connection import Query, Row, Write
 from ..liveness.heartbeat import Heartbeat
-from ..schema import claim, upgrade
+from ..schema import Opening, claim, no_store, upgrade
 from ..store import SqlStore, run_store
 from .connection import SqliteConnection
 from .files import SUFFIXES, Files
@@ -46,20 +46,22 @@ def _path_of(location: str) -> Path:
     return path
 
 
-def _upgrade(where: str, identity: Row) -> list[Write]:
+def _upgrade(where: str, identity: Row, opening: Opening) -> list[Write]:
     application_id, version, tables = identity
     if application_id != APPLICATION_ID and (application_id or version or tables):
         raise ConfigError(f"{where} is another program's database. Name a new file for the store.")
-    return upgrade(version, where, "PRAGMA user_version = {}")
+    return upgrade(version, where, "PRAGMA user_version = {}", opening)
 
 
-def _migrate(db: SqliteConnection, path: Path) -> None:
+def _migrate(db: SqliteConnection, path: Path, opening: Opening) -> None:
     where = repr(str(path))
+    if not (opening.may_create or path.exists()):
+        raise no_store(where)
     with suppress(FileExistsError):
         # Never open a file that exists: closing it would drop the locks of this process's connections.
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, _OWNER_ONLY))
     db.deadline = time.monotonic() + _OPENING_TIMEOUT
-    is_behind = bool(_upgrade(where, db.read([_IDENTITY])[0][0]))
+    is_behind = bool(_upgrade(where, db.read([_IDENTITY])[0][0], opening))
     for suffix in SUFFIXES:  # SQLite gives the last two the mode of the first
         with suppress(FileNotFoundError, PermissionError):
             os.chmod(f"{path}{suffix}", _OWNER_ONLY)
@@ -68,11 +70,13 @@ def _migrate(db: SqliteConnection, path: Path) -> None:
     if is_behind:
         [[identity]] = db.begin((), [_IDENTITY])  # another process may have come first
         db.deadline = float("inf")
-        db.commit([*_upgrade(where, identity), Write(f"PRAGMA application_id = {APPLICATION_ID}", [()])])
+        db.commit(
+            [*_upgrade(where, identity, opening), Write(f"PRAGMA application_id = {APPLICATION_ID}", [()])]
+        )
         db.deadline = time.monotonic() + _OPENING_TIMEOUT
 
 
-def _prepare(location: str, agent: str | None) -> tuple[Files, SqliteConnection]:
+def _prepare(location: str, opening: Opening) -> tuple[Files, SqliteConnection]:
     """The connection keeps the `-wal` and `-shm` files in being, so it must be the last one to be closed."""
     if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
         raise ConfigError(f"The store needs SQLite 3.33 or later; this Python has {sqlite3.sqlite_version}.")
@@ -80,8 +84,8 @@ def _prepare(location: str, agent: str | None) -> tuple[Files, SqliteConnection]
         files = Files(path := _path_of(location))
         with ExitStack() as on_failure:
             db = on_failure.enter_context(closing(SqliteConnection(files)))
-            _migrate(db, path)
-            claim(db, agent, f"The store {str(path)!r}")
+            _migrate(db, path, opening)
+            claim(db, opening.agent, f"The store {str(path)!r}")
             files.remember()
             on_failure.pop_all()
     except OSError as error:
@@ -93,9 +97,9 @@ def _prepare(location: str, agent: str | None) -> tuple[Files, SqliteConnection]
 
 @asynccontextmanager
 async def open_sqlite(
-    location: str, limits: HandlerLimits, retention: float | None, agent: str | None
+    location: str, limits: HandlerLimits, retention: float | None, opening: Opening
 ) -> AsyncIterator[SqlStore]:
-    files, db = await trio.to_thread.run_sync(_prepare, location, agent, abandon_on_cancel=True)
+    files, db = await trio.to_thread.run_sync(_prepare, location, opening, abandon_on_cancel=True)
     heartbeat = Heartbeat(db, limits, f"{files.path}-lock-")
     async with run_store(partial(SqliteConnection, files), heartbeat, limits, retention) as store:
         yield store

@@ -10,6 +10,7 @@ write lock.
 """
 
 import errno
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,12 +37,20 @@ _PAGE_SIZE = 4096
 # Files leave this much of the disk, so that tasks can still be stored, and the files be deleted again.
 _ROOM_BESIDE_FILES = 16 * 1024 * 1024
 _FREE_BYTES = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+_USED_BYTES = """SELECT (page_count - freelist_count) * page_size, page_size
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+# A vacuum of this much takes a second or two, which other writers can wait out.
+_BRIEF_VACUUM = 128 * 1024 * 1024
+_WAL_HEADERS = 32 + 24  # of the file, and of one frame
+_TEMPORARY_DATA = "PRAGMA temp_store = MEMORY"
+_WAL_SIZE = "PRAGMA journal_size_limit = 67108864"
 _SETTINGS = (
     "PRAGMA synchronous = FULL",
     "PRAGMA fullfsync = ON",
-    "PRAGMA temp_store = MEMORY",
+    "PRAGMA secure_delete = ON",
+    _TEMPORARY_DATA,
     "PRAGMA wal_autocheckpoint = 0",
-    "PRAGMA journal_size_limit = 67108864",
+    _WAL_SIZE,
 )
 
 
@@ -131,7 +140,7 @@ class SqliteConnection:
         self.execute("COMMIT")
         self._watching(self._files.check_commit)
         if self._pages_to_checkpoint <= 0:
-            self._checkpoint()
+            self.checkpoint()
 
     def write(self, write: Write) -> None:
         self._watching(self._files.check)
@@ -154,7 +163,7 @@ class SqliteConnection:
                 raise
             raise OSError(errno.ENOSPC, "The store's disk is full.") from error
 
-    def _checkpoint(self) -> None:
+    def checkpoint(self) -> None:
         """If this fails, the next commit tries again.
 
         It takes a second connection, as SQLite allows no checkpoint within a transaction. The mode FULL is no
@@ -169,6 +178,40 @@ class SqliteConnection:
             keeps_up = not is_busy and moved == pages < 4 * _PAGES_PER_CHECKPOINT
             self._pages_to_checkpoint = _PAGES_PER_CHECKPOINT // (1 if keeps_up else 20)
         self.reset()
+
+    def wipe(self, *, vacuum: bool | None) -> bool:
+        """`secure_delete` zeroes a deleted row, but not the copies that moving it has left in other pages."""
+        patience = self.deadline - time.monotonic()
+        [(size, page_size)] = self.execute(_USED_BYTES)
+        vacuums = size <= _BRIEF_VACUUM if vacuum is None else vacuum
+        if vacuums:
+            self._files.check_room(size, 0)
+            self.execute("PRAGMA temp_store = FILE")  # The copy may be larger than memory.
+            try:
+                self.execute("VACUUM")
+            finally:
+                self.execute(_TEMPORARY_DATA)
+        self.deadline = time.monotonic() + patience
+        self.execute("PRAGMA journal_size_limit = 0")
+        try:
+            self._cut_wal(_WAL_HEADERS + page_size)
+        finally:
+            self.execute(_WAL_SIZE)
+        return vacuums
+
+    def _cut_wal(self, size_of_one_page: int) -> None:
+        """The first commit after a whole checkpoint restarts the WAL, and cuts it to `journal_size_limit`.
+
+        The mode TRUNCATE would be shorter, but like FULL it may go on without the write lock.
+        """
+        [[version]] = self.execute("PRAGMA user_version")
+        while time.monotonic() < self.deadline:
+            self.checkpoint()
+            self.execute(f"PRAGMA user_version = {version}")  # writes one page
+            if os.stat(f"{self._files.path}-wal").st_size <= size_of_one_page:
+                return
+            time.sleep(0.01)
+        raise TimeoutError("A long read, such as a back-up, keeps the WAL from being emptied.")
 
     def _watching(self, check: Callable[[], None]) -> None:
         try:
