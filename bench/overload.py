@@ -6,12 +6,14 @@ happens to the others, and each hangs up after 2 s. Goodput counts right answers
 judged on the second half of the run, since the start of an overload looks like a burst, which has to be
 served.
 
-Exits with 1 if goodput is under 80% of the peak, if the median refusal takes over 250 ms, or if anything is
-refused of a burst beforehand or of the callers afterwards.
+Exits with 1 if goodput is under 80% of the peak, if the first refusal comes more than 2 s into the overload,
+if the median refusal takes over 250 ms, or if anything is refused of a burst beforehand or of the callers
+afterwards.
 """
 
 import asyncio
 import contextlib
+import math
 import random
 import statistics
 import sys
@@ -35,6 +37,7 @@ FACTOR = 5
 PATIENCE = 2
 LEAST_GOODPUT = 0.8
 SLOWEST_REFUSAL = 0.25
+LATEST_FIRST_REFUSAL = 2
 PEAK_SECONDS = 3
 _HEADERS = b"Content-Type: application/json\r\nA2A-Version: 1.0\r\n"
 
@@ -131,15 +134,19 @@ async def measure(kind: Kind, store: servers.Store, seconds: float, log: Path) -
     judged = [call for call in flood if call.due > started + seconds / 2]
     goodput = sum(call.outcome == "served" and call.took <= PATIENCE for call in judged) / (seconds / 2)
     refusals = [call.took for call in judged if call.outcome == "refused"]
+    first_refusal = min((c.due + c.took - started for c in flood if c.outcome == "refused"), default=math.inf)
+    late = sum(call.outcome == "late" for call in flood)
     by_second = Counter(int(call.due - started) for call in flood if call.outcome == "served")
     print(f"  burst       {_times(burst, 'served')}, {_times(burst, 'refused')}")
     print(f"  peak        {peak:.0f}/s, on {cores:.2f} cores")
+    print(f"  onset       first refusal after {first_refusal:.1f} s; {late} late in all")
     print(f"  goodput     {goodput:.0f}/s, {goodput / peak:.0%} of the peak, on {flood_cores:.2f} cores")
     print(f"              {', '.join(_times(judged, o) for o in ('served', 'refused', 'late', 'broken'))}")
     print(f"  by second   {' '.join(str(by_second[second]) for second in range(int(seconds)))}")
     print(f"  afterwards  {_times(after, 'served')}, {_times(after, 'refused')}")
     return (
         goodput >= LEAST_GOODPUT * peak
+        and first_refusal <= LATEST_FIRST_REFUSAL
         and bool(refusals)
         and statistics.median(refusals) <= SLOWEST_REFUSAL
         and all(call.outcome == "served" for call in (*burst, *steady, *after))

@@ -33,6 +33,7 @@ logger = logging.getLogger("a2a_actors")
 
 BACKLOG = 4096
 _ACCEPTS_PER_STEP = 64
+_STANDING_QUEUE = 0.2  # as a multiple of `max_loop_lag`
 _PAUSE_AFTER_A_FAILURE = 0.1
 
 
@@ -127,7 +128,7 @@ async def _accept_forever(
         await trio.lowlevel.wait_readable(listener)
         # The load shedder cannot see or refuse what waits in the kernel, so a lasting queue is taken whole.
         behind_since = min(behind_since, now := supervisor.now())
-        is_standing = now - behind_since > supervisor.limits.max_loop_lag
+        is_standing = now - behind_since > _STANDING_QUEUE * supervisor.limits.max_loop_lag
         try:
             for _ in range(BACKLOG if is_standing else _ACCEPTS_PER_STEP):
                 connected, (peer, *_) = listener.accept()

@@ -16,6 +16,7 @@ import trio
 from msgspec import Struct, structs
 
 from ..limits import HandlerLimits, MiB
+from ..portal.shares import Shares
 from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase
@@ -89,6 +90,7 @@ class MemoryStore:
         self._finished: deque[_Task] = deque()
         self._empty_contexts: OrderedDict[_ContextKey, None] = OrderedDict()
         self._finished_size = self._unfinished_size = self._empty_contexts_size = 0
+        self._unfinished_shares = Shares(self._limits.max_memory_unfinished_size)  # by caller
         self._last_ticket = 0
         self._agent: str | None = None
         self.files = MemoryFiles(
@@ -117,14 +119,14 @@ class MemoryStore:
             return Receipt(refusal)
         added = sum(map(size_of, commit.entries)) + _ENTRY_OVERHEAD * len(commit.entries)
         if task is None:
-            if self._unfinished_size >= self._limits.max_memory_unfinished_size:
+            if not self._unfinished_shares.fits(commit.scope.caller, 1):
                 return Receipt(Verdict.FULL)
             task = self._create(commit)
             added += _TASK_OVERHEAD
         elif (
             task.phase is _RESTING
             and commit.phase < _RESTING
-            and not self._has_room(added + sum(map(_record_size, commit.records)))
+            and not self._has_room(task, added + sum(map(_record_size, commit.records)))
         ):
             return Receipt(Verdict.FULL)
         elif task.position[0] != commit.updated or task.state is not commit.state:
@@ -147,24 +149,28 @@ class MemoryStore:
             self._send_keys[task.scope, send_key.key] = task.key, send_key.digest
             task.send_keys += (send_key.key,)
         task.size += added
-        self._unfinished_size += added
+        self._count_unfinished(task, added)
         queue = context.queue = context.queue or rules.TurnQueue({}, self._last_ticket)
         receipt = rules.apply_commit(task, queue, commit, owner, now)
         if not queue.tickets:
             context.queue, self._last_ticket = None, max(self._last_ticket, queue.last_ticket)
         if task.phase is _FINISHED:
-            self._unfinished_size -= task.size
+            self._count_unfinished(task, -task.size)
             self._finished_size += task.size
             self._finished.append(task)
             self._make_room()
         return receipt
 
-    def _has_room(self, size: int) -> bool:
+    def _count_unfinished(self, task: _Task, change: int) -> None:
+        self._unfinished_size += change
+        self._unfinished_shares.add(task.scope.caller, change)
+
+    def _has_room(self, task: _Task, size: int) -> bool:
         """For an answer or a post. Small ones get more room, as they let parked tasks finish."""
+        if self._unfinished_shares.fits(task.scope.caller, size):
+            return True
         limit = self._limits.max_memory_unfinished_size
-        if size <= _SMALL_ANSWER:
-            limit += max(limit // 8, MiB)
-        return self._unfinished_size + size <= limit
+        return size <= _SMALL_ANSWER and self._unfinished_size + size <= limit + max(limit // 8, MiB)
 
     def _create(self, commit: Commit) -> _Task:
         key, task_id = (commit.scope.tenant, commit.scope.caller, commit.context_id), commit.task_id
@@ -237,7 +243,7 @@ class MemoryStore:
         if task.phase is _FINISHED:
             self._finished_size += added
         else:
-            self._unfinished_size += added
+            self._count_unfinished(task, added)
 
     async def load(
         self, wanted: Sequence[tuple[str, int]], max_size: int | None = None
@@ -302,7 +308,7 @@ class MemoryStore:
             return Verdict.CONFLICT
         if refusal := rules.check_post(task, record.key in (task.records or ())):
             return refusal
-        if not self._has_room(_record_size(record)):
+        if not self._has_room(task, _record_size(record)):
             return Verdict.FULL
         task.posted += 1
         self._grow(task, _change_records(task, (), (record,)))

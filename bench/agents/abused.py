@@ -1,8 +1,8 @@
 """The probe, with three more commands for bench.abuse:
 
-block MS     sleeps in a thread, on the agent `blocking`
-large MB     writes an artifact of that size, and asks
-remember MB  saves that much in the context's memory, at the next whole 2 s, so that such turns end together
+block MS               sleeps in a thread, on the agent `blocking`
+large MB               writes an artifact of that size, and asks
+remember MB [SECONDS]  saves that much in the context's memory, at the next multiple of SECONDS if given
 """
 
 import time
@@ -29,8 +29,10 @@ async def abused(turn: Turn) -> object:
                 await out.write("x" * MB)
         return Ask("next?")
     if command == "remember":
-        await trio.sleep(2 - time.time() % 2)
-        turn.memory.text = "x" * (int(argument) * MB)
+        size, *period = map(int, argument.split())
+        for seconds in period:
+            await trio.sleep(seconds - time.time() % seconds)
+        turn.memory.text = "x" * (size * MB)
         return "kept"
     return await probe(turn)
 

@@ -188,7 +188,8 @@ ABUSES = {
     "uploads": Abuse(_dribbled_uploads),
     "connections": Abuse(_idle_connections),
     "webhooks": Abuse(_hanging_webhooks, has_webhook=True),
-    "memories": Abuse(_repeated(lambda: _send("remember 50", _AT_ONCE), 640, 16)),
+    "memories": Abuse(_repeated(lambda: _send("remember 50", _AT_ONCE), 640, 4)),
+    "memories-at-once": Abuse(_repeated(lambda: _send("remember 50 2", _AT_ONCE), 640, 16)),
 }
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import pytest
 import trio
 
 from a2a_actors import TaskPushNotificationConfig as Config
@@ -20,6 +21,14 @@ async def test_sleeping_turns_leave_room_for_another_caller(autojump_clock):
                 await greedy.send("sleep 1000000", wait=False)
         assert (await runtime.acting_as("other").send("echo served")).text == "served"
         assert runtime.statistics().turns > 940
+
+
+async def test_parked_tasks_leave_room_in_the_memory_store_for_another_caller():
+    async with running(limits={"max_memory_unfinished_size": 1_000_000}) as runtime:
+        with pytest.raises(Unavailable, match="max_memory_unfinished_size"):
+            for _ in range(1000):
+                await runtime.acting_as("greedy").send("ask " + "x" * 5000)
+        assert (await runtime.acting_as("other").send("echo served")).text == "served"
 
 
 async def test_blocking_turns_leave_room_for_another_caller():

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import Raw, Struct, structs
 
+from ...actors.actor import Promise
 from ...actors.in_flight import Account, holder_of
 from ...actors.subscriber import Subscriber
 from ...protocol import codec, v03
@@ -115,10 +116,18 @@ class Endpoint:
     def perform(
         self, operation: Operation, request: Any, call: RequestContext
     ) -> Awaitable[bytes | Subscriber]:
-        if operation.request_type is SendMessageRequest:
-            self.mount.load.shedder.admit()
+        if operation.request_type is SendMessageRequest and (
+            turn := self.mount.load.shedder.admit(call.holder)
+        ):
+            return self._perform_in_turn(turn, operation, request, call)
         result = self.mount.service.handle(operation, request, call)
         return self._finish_card(result) if operation.response_type is AgentCard else result
+
+    async def _perform_in_turn(
+        self, turn: Promise[None], operation: Operation, request: Any, call: RequestContext
+    ) -> bytes | Subscriber:
+        await turn.wait()
+        return await self.mount.service.handle(operation, request, call)
 
     async def _finish_card(self, bare_card: Awaitable[bytes | Subscriber]) -> bytes:
         return self.mount.cards.finished(await bare_card, self._base_url + self.mount.prefix, self.version)
