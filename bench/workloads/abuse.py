@@ -19,6 +19,7 @@ from bench.harness.answers import COMPLETED
 MB = 1_000_000
 _AT_ONCE = {"returnImmediately": True}
 _ABUSERS_ADDRESS = "127.0.0.2"
+_BIND_ADDRESS_NO_PORT = 24  # Linux's option; without it, each bind searches all the ports that are in use
 _HANDSHAKE = (
     "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
     "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
@@ -65,6 +66,7 @@ class Abuser:
         line = self.stack.enter_context(socket.socket())
         line.setblocking(False)
         line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        line.setsockopt(socket.IPPROTO_IP, _BIND_ADDRESS_NO_PORT, 1)
         line.bind((_ABUSERS_ADDRESS, 0))
         await asyncio.get_running_loop().sock_connect(line, (HOST, self._port))
         return line

@@ -181,6 +181,12 @@ class TaskActor(Actor[TaskMessage]):
             self._peers.store.tell(
                 Write(self, call) if type(call) is Commit else Read(self, self._task_id, call.after or 0)
             )
+            if (
+                type(call) is Commit
+                and self._holder
+                and (size := len(call.memory or b"") + len(call.note or b"")) > SMALL
+            ):
+                self._count_log(machine.log.size() + size)  # until the commit is published
         if machine.waiting != self._put_aside:
             self._report_put_aside(machine.waiting)
         if self._reach is not None and self._has_reached(self._reach.milestone):
