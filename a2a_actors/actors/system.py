@@ -81,6 +81,7 @@ class System:
         self.folds = FoldCache(supervisor)
         self._pool = RunnerPool(supervisor)
         deliveries = Deliveries(supervisor, push_sender)
+        self.push_backlog = deliveries.backlog
         peers = TaskPeers(
             TaskRules(limits, owner, store.shared, agent.serial_contexts, agent.registry.check),
             self.store_actor,

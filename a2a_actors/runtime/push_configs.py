@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import UNSET, structs
 
-from ..actors.in_flight import holder_of
+from ..actors.in_flight import holder_of, no_room
 from ..actors.messages import Changed, DropWebhook, Forward
 from ..actors.system import System
 from ..actors.task.refusals import refused_by_store
@@ -132,6 +132,8 @@ class PushConfigs:
         config = structs.replace(config, id=config.id or new_id(), task_id="")
         tracer = self._system.tracer
         holder = context.holder or holder_of(context.tenant, context.caller)
+        if context.account is not None and not self._system.push_backlog.fits(holder, 1):
+            raise no_room("max_push_connections", self._system.limits.max_push_connections)
         registration = Registration(config, context.version, tracer.current() if tracer else UNSET, holder)
         return PushEntry(config.id, encode(registration)), self._quota
 

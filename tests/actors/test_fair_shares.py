@@ -7,6 +7,7 @@ import trio
 
 from a2a_actors import TaskPushNotificationConfig as Config
 from a2a_actors import Unavailable
+from tests.actors.helpers import FaultyStore
 from tests.actors.push.test_push import Webhooks
 from tests.support import eventually, running
 
@@ -29,6 +30,15 @@ async def test_parked_tasks_leave_room_in_the_memory_store_for_another_caller():
             for _ in range(1000):
                 await runtime.acting_as("greedy").send("ask " + "x" * 5000)
         assert (await runtime.acting_as("other").send("echo served")).text == "served"
+
+
+async def test_large_commits_do_not_hold_up_a_small_send(autojump_clock):
+    async with running(store=FaultyStore(latency=0.1)) as runtime, trio.open_nursery() as sends:
+        for _ in range(12):
+            sends.start_soon(runtime.send, "quit " + "x" * 9_000_000)
+        await trio.sleep(0.05)
+        with trio.fail_after(0.45):
+            assert (await runtime.send("echo served")).text == "served"
 
 
 async def test_blocking_turns_leave_room_for_another_caller():

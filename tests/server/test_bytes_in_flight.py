@@ -9,9 +9,10 @@ import pytest
 import trio
 
 from a2a_actors import Ask, Part
+from a2a_actors.actors.in_flight import holder_of
 from a2a_actors.cli.serve.process import raise_descriptor_limit
 from tests.server.bindings.test_websocket import HANDSHAKE
-from tests.server.helpers import TOKENS, bearer, load_of, refused, send, start, state, text
+from tests.server.helpers import HOOK, TOKENS, Inbox, bearer, load_of, refused, send, start, state, text
 from tests.server.raw import dial, echo, fetch, message, request, rpc
 from tests.support import eventually, served, server_process
 
@@ -162,6 +163,18 @@ async def test_one_callers_connections_leave_room_for_another(connect_http):
             async with connect_http(url, BOB) as client:
                 assert text(await send(client, "echo served")) == "served"
         await eventually(lambda: not load_of(runtime).slots.total)
+
+
+async def test_a_caller_whose_webhooks_are_far_behind_can_add_no_more():
+    hooked = rpc(
+        "SendMessage", message("quit") | {"configuration": {"taskPushNotificationConfig": {"url": HOOK}}}
+    )
+    async with served(push_sender=Inbox(), serve_options=WITH_TOKENS) as (runtime, url):
+        runtime.service.system.push_backlog.add(holder_of("", "alice"), 4000)
+        assert [(await fetch(url, request(hooked, headers=each))).status for each in (ALICE, BOB)] == [
+            503,
+            200,
+        ]
 
 
 async def test_strangers_behind_a_trusted_proxy_have_a_share_each():

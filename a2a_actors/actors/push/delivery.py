@@ -14,6 +14,9 @@ _GONE = 410
 _WORTH_ANOTHER_ATTEMPT = (408, 425, 429)
 # Between the three attempts of one delivery, as shares of `push_delivery_timeout`.
 _RETRY_SHARES = (0.05, 0.15)
+# Each waiting delivery keeps actors alive and renews a lease, which slows the webhooks of every caller. So a
+# caller with its share of this many waiting can add no webhook.
+_BACKLOG_PER_CONNECTION, _LEAST_BACKLOG = 16, 4096
 
 _Cap: TypeAlias = tuple[str, bool]  # a host, or "" for all of them; and whether only failing webhooks count
 
@@ -47,6 +50,7 @@ class Deliveries:
         self._sender = sender
         self._default_delays = tuple(limits.push_delivery_timeout * share for share in _RETRY_SHARES)
         self._caps: dict[_Cap, Shares] = {}  # those that are in use
+        self.backlog = Shares(max(_LEAST_BACKLOG, _BACKLOG_PER_CONNECTION * limits.max_push_connections))
 
     async def deliver(self, delivery: Delivery) -> Result:
         supervisor, timeout = self._supervisor, self._limits.push_delivery_timeout
@@ -55,6 +59,7 @@ class Deliveries:
         held: list[_Cap] = []
         body = Claim(supervisor.bytes_in_flight.outgoing, delivery.holder)
         has_had_its_time = False
+        self.backlog.add(delivery.holder, 1)
         try:
             left = delivery.deadline - supervisor.now()
             with supervisor.scope("push_delivery_budget", left, delivery.task_id) as scope:
@@ -72,6 +77,7 @@ class Deliveries:
                 return result
         finally:
             body.set(0)
+            self.backlog.add(delivery.holder, -1)
             self._release(delivery.holder, held)
         if not has_had_its_time:
             return Result("skipped")

@@ -5,11 +5,10 @@ passed on as `StoreFailed`, so nobody is left waiting for a store that is down.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias, assert_never, final
+from typing import Any, TypeAlias, assert_never, cast, final
 
 from msgspec import Struct
 
-from ...protocol.log import size_of
 from ...stores.contract import Store
 from ...stores.memory import MemoryStore
 from ..actor import Actor
@@ -28,6 +27,7 @@ from ..messages import (
     Write,
 )
 from ..supervisor import Budget, Supervisor, logger
+from .overtaking import LARGE_COMMIT, Overtaking, size_of_commit
 
 # One call to the store takes no more, so that it ends well within its timeout.
 _BATCH_TASKS = 256
@@ -90,6 +90,7 @@ class StoreActor(Actor[StoreMessage]):
         }
         self._has_answered = False
         self._quiet_until = 0.0
+        self._overtaking = Overtaking()
 
     def _receive(self, message: StoreMessage) -> None:
         if (
@@ -145,7 +146,9 @@ class StoreActor(Actor[StoreMessage]):
                     count = index
                     break
                 if type(message) is Write:
-                    size += sum(map(size_of, message.commit.entries))
+                    size += size_of_commit(message.commit)
+            if size > LARGE_COMMIT and (small := self._overtaking.reorder(cast("list[Write]", waiting))):
+                count = min(small, _BATCH_TASKS)
         batch = tuple(waiting[:count])
         del waiting[:count]
         return batch
