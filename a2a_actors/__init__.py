@@ -19,7 +19,7 @@ from .behaviour.outcomes import (
     Wait as Wait,
 )
 from .behaviour.output import ArtifactWriter as ArtifactWriter
-from .behaviour.turn import Turn as Turn
+from .behaviour.turn import Callback as Callback, Turn as Turn
 from .limits import HandlerLimits as HandlerLimits
 from .observability.metrics import Metrics as Metrics, Statistics as Statistics
 from .observability.prometheus import PrometheusMetrics as PrometheusMetrics
@@ -50,6 +50,8 @@ from .protocol.errors import (
     PushNotificationNotSupported as PushNotificationNotSupported,
     RateLimited as RateLimited,
     RequestTooLarge as RequestTooLarge,
+    StepFailed as StepFailed,
+    StepOutcomeUnknown as StepOutcomeUnknown,
     StillWorking as StillWorking,
     TaskNotCancelable as TaskNotCancelable,
     TaskNotFound as TaskNotFound,

@@ -57,6 +57,8 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     max_artifacts_per_task: int = 1000
     max_parts_per_artifact: int = 10_000
     max_task_size: int = 64 * MiB
+    max_steps_size: int = 256 * MiB
+    max_inbox_messages: int = 1000
     max_running_turns: int = 10_000
     max_waiting_turns_per_context: int = 1000
     turn_timeout: float = 3600

@@ -32,6 +32,20 @@ class ReplyAddress(Address, Protocol):
     def refuse(self, error: Exception, /) -> None: ...
 
 
+@final
+class _Nobody:
+    abandoned = True
+
+    def tell(self, message: object, /) -> None:
+        pass
+
+    def refuse(self, error: Exception, /) -> None:
+        pass
+
+
+NOBODY: ReplyAddress = _Nobody()
+
+
 class Request(Struct, frozen=True, eq=False):
     """Each gets one answer or one error. Requests are the only messages that a full mailbox refuses."""
 
@@ -132,6 +146,16 @@ class Save(Request, frozen=True):
 
 
 @final
+class KeepAlive(Struct, frozen=True):
+    """The turn has only been waiting, so `turn_timeout` starts again."""
+
+
+@final
+class CannotHandOver(Struct, frozen=True):
+    """The behaviour has begun and is not durable, so no other runtime may run it."""
+
+
+@final
 class Returned(Struct, frozen=True):
     """The behaviour has returned, and its child tasks have not."""
 
@@ -171,9 +195,9 @@ class Loaded(Struct, frozen=True):
 
 @final
 class StoreFailed(Struct, frozen=True):
-    """A write may have landed all the same."""
-
     at: float  # on trio's clock
+    was_sent: bool = True  # so a write may have landed all the same
+    is_culprit: bool = False  # the store takes other writes, and not this one
 
 
 @final
@@ -336,6 +360,11 @@ class Query(Struct, frozen=True):
 class Stop(Enum):
     EVICT = auto()  # only if nothing would be lost
     ABORT = auto()  # in any state
+
+
+@final
+class Stopping(Struct, frozen=True):
+    """The grace period has begun: a durable turn starts no further step."""
 
 
 @final

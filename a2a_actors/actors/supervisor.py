@@ -86,6 +86,10 @@ class Supervisor:
         self.start_child(Child("scheduler", self.scheduler.run))
         self.start_child(Child("timers", self._timers.run))
 
+    @property
+    def is_cancelled(self) -> bool:
+        return self._nursery.cancel_scope.cancel_called
+
     # Children.
 
     def start_child(self, child: Child) -> None:

@@ -9,13 +9,14 @@ import trio
 
 from ..behaviour.agent import Agent
 from ..observability.metrics import Statistics
+from ..portal import Threads
 from ..protocol.errors import A2AError
 from ..protocol.ids import new_id
 from ..stores.contract import Store
 from ..webhooks.contract import PushSender
 from .actor import Promise
 from .directory import BusyTasks, Directory, NoTurns
-from .messages import Address, Milestone, Reach, Shutdown, Stop
+from .messages import Address, Milestone, Reach, Shutdown, Stop, Stopping
 from .push.delivery import Deliveries
 from .push.dispatcher import Dispatcher
 from .store.actor import StoreActor
@@ -24,9 +25,9 @@ from .store.client import StoreClient
 from .store.folds import FoldCache
 from .supervisor import Supervisor
 from .task.actor import TaskActor, TaskPeers
-from .task.machine import TaskRules
 from .task.pool import RunnerPool
 from .task.runner import TurnEnvironment
+from .task.transitions import TaskRules
 
 if TYPE_CHECKING:
     from ..observability.otel import Tracer
@@ -68,12 +69,15 @@ class System:
         resources: object,
         wall_clock: Callable[[], int],
         tracer: "Tracer | None" = None,
+        *,
+        run_turns: bool = True,
     ) -> None:
         self.supervisor = supervisor
         self.limits = limits = supervisor.limits
         self.agent = agent
         self.tracer = tracer
         self.push_sender = push_sender
+        self.served_url = ""  # for the callbacks of tasks that were sent to the embedded runtime
         self.servers: list[ServerLoad] = []
         owner, clock = new_id(), WallClock(wall_clock).now  # `owner` is this runtime's name in the store
         self.store_actor = StoreActor(supervisor, store, owner)
@@ -83,10 +87,28 @@ class System:
         deliveries = Deliveries(supervisor, push_sender)
         self.push_backlog = deliveries.backlog
         peers = TaskPeers(
-            TaskRules(limits, owner, store.shared, agent.serial_contexts, agent.registry.check),
+            TaskRules(
+                limits,
+                owner,
+                store.shared,
+                agent.serial_contexts,
+                agent.registry.check,
+                agent.durable,
+                agent.inbox,
+                run_turns,
+            ),
             self.store_actor,
             self._pool,
-            TurnEnvironment(supervisor, agent, resources, self.store, tracer),
+            TurnEnvironment(
+                supervisor,
+                agent,
+                resources,
+                self.store,
+                tracer,
+                clock,
+                Threads(agent.max_threads),
+                lambda: self.served_url,
+            ),
             partial(Dispatcher, supervisor, self.store_actor, deliveries, clock, store.shared),
             clock,
         )
@@ -94,7 +116,9 @@ class System:
             supervisor, partial(TaskActor, supervisor, peers), serial_contexts=agent.serial_contexts
         )
         if store.shared:
-            for child in chores(supervisor, self.store, self.directory, owner):
+            for child in chores(
+                supervisor, self.store, self.directory, owner, run_turns=run_turns, is_durable=agent.durable
+            ):
                 supervisor.start_child(child)
 
     @property
@@ -116,6 +140,8 @@ class System:
         supervisor, limits = self.supervisor, self.limits
         supervisor.stopping = True
         with supervisor.scope("shutdown_grace", limits.shutdown_grace):
+            for task in await self._busy_tasks():
+                task.tell(Stopping())
             await self._no_turns()
         with supervisor.scope("store_timeout", limits.store_timeout):
             for task in await self._busy_tasks():

@@ -28,6 +28,9 @@ class Agent:
     `memory` is the type of `turn.memory`, by default a dict, and must be callable with no arguments. Stored
     memory that does not fit it is passed, as plain JSON values, to `migrate_memory`, which returns the new.
 
+    With `durable`, a turn that was interrupted is run again, and gets back what its steps recorded. With
+    `inbox`, a working task takes messages, which its behaviour reads with `turn.inbox()`.
+
     An `async def` behaviour or lifespan runs on `loop`. A plain `def` behaviour runs in a thread, at most
     `max_threads` at a time in each runtime, and gets a `BlockingTurn`.
     """
@@ -45,6 +48,8 @@ class Agent:
         loop: Loop = "trio",
         max_threads: int = 256,
         serial_contexts: bool = True,
+        durable: bool = False,
+        inbox: bool = False,
         version: str = "1.0.0",
         skills: Sequence[AgentSkill] = (),
         extended_skills: Sequence[AgentSkill] = (),
@@ -72,6 +77,9 @@ class Agent:
             self.lifespan = partial(open_lifespan, lifespan, loop)
         self.serial_contexts = serial_contexts
         self._enforces_input_modes = True  # False for the card of an a2a-sdk executor
+        self.durable = durable
+        self.inbox = inbox
+        self.max_threads = max_threads
         if not (name and description):
             raise ConfigError("An agent needs a name and a description, which other agents choose it by.")
         self.card = _checked_card(

@@ -1,11 +1,11 @@
 """A context's memory: its declared type, and one turn's copy of it."""
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar, final
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar, cast, final
 
 from ..limits import HandlerLimits
 from ..protocol.errors import BehaviourError, ConfigError
-from .values import TypeMismatch, dump_over, dump_value, encode_unchecked, load_value
+from .values import TypeMismatch, dump_over, dump_value, encode_unchecked, field_names, load_value
 
 T = TypeVar("T")
 
@@ -68,6 +68,20 @@ class TurnMemory(Generic[T]):
         self.stored = stored
         self._value: T = _UNREAD
 
+    def refresh(self, stored: bytes, limits: HandlerLimits) -> None:
+        """As `reload`, but in place where the type allows it, for a behaviour that has kept a reference."""
+        old = self._value
+        is_same = old is not _UNREAD and (self.changed(limits) or self.stored) == stored
+        self.reload(stored)
+        if is_same or (old is not _UNREAD and _overwrite(old, self.get())):
+            self._value = old
+
+    def copy(self, limits: HandlerLimits) -> "TurnMemory[T]":
+        return TurnMemory(self._type, self.changed(limits) or self.stored or self._empty(limits))
+
+    def _empty(self, limits: HandlerLimits) -> bytes:
+        return dump_value(self._type.kind(), self._type.kind, "turn.memory", _HINT, limits)
+
     def get(self) -> T:
         if self._value is _UNREAD:
             self._value = self._type.load(self.stored)
@@ -82,3 +96,22 @@ class TurnMemory(Generic[T]):
             return None
         payload = dump_over(self.stored, self._value, self._type.kind, "turn.memory", _HINT, limits)
         return None if payload == self.stored else payload
+
+
+def _overwrite(old: Any, new: Any) -> bool:
+    kind = cast("Hashable", type(old))
+    if isinstance(old, dict) and isinstance(new, dict):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = new
+    elif type(old) is type(new) and (names := field_names(kind)):
+        try:
+            for name in names:
+                if name != "model_extra":
+                    setattr(old, name, getattr(new, name))
+        except (AttributeError, ValueError):  # it is frozen
+            return False
+    else:
+        return False
+    return True

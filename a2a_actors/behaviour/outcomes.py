@@ -19,7 +19,7 @@ from .registry import Registered, Registry
 from .turn import Turn
 from .values import dump_over
 
-_COMPLETED = Ending(Trigger.COMPLETE)
+_COMPLETED = Ending(Trigger.COMPLETE, note=b"")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +67,15 @@ class Pause(Outcome):
 
     `then` handles that turn (by default, the behaviour that paused) and finds `state` in `turn.state`.
     With neither `then` nor `state`, it finds `turn.state` as this turn leaves it.
-    The task fails if it has not gone on within `timeout` seconds.
+    If it has not gone on within `timeout` seconds, `on_timeout` handles that turn instead, with the same
+    state and an empty message. Without `on_timeout`, the task fails.
     """
 
     _: KW_ONLY
     state: Any = UNSET
     then: Callable[[Any], object] | None = None
     timeout: float | None = None
+    on_timeout: Callable[[Any], object] | None = None
 
 
 @final
@@ -111,11 +113,14 @@ def encode_outcome(result: Any, turn: Turn, behaviour: Registered, registry: Reg
         return _COMPLETED
     status = encode_status(result.message, result.metadata, output.limits)
     if not isinstance(result, Pause):
-        return Ending(result.trigger, structs.replace(status, is_reply=isinstance(result, Reply)))
+        return Ending(result.trigger, structs.replace(status, is_reply=isinstance(result, Reply)), b"")
     timeout = result.timeout
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise BehaviourError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     then = behaviour if result.then is None else registry.find(result.then)
+    on_timeout = None if result.on_timeout is None else registry.find(result.on_timeout, "on_timeout").name
+    if on_timeout is not None and timeout is None:
+        raise BehaviourError("on_timeout needs timeout=, in seconds.")
     state = result.state
     if state is UNSET:
         state = turn.state if result.then is None else None
@@ -123,7 +128,9 @@ def encode_outcome(result: Any, turn: Turn, behaviour: Registered, registry: Reg
     if state is not None:
         stored = output.info.continuation.state.encode() if then.state_type == behaviour.state_type else b""
         payload = dump_over(stored, state, then.state_type, "state", _state_hint(state), output.limits)
-    note = Continuation(then.name, payload.decode()).encode()
+    note = Continuation(
+        then.name, payload.decode(), on_timeout, base_url=output.info.continuation.base_url
+    ).encode()
     return Ending(result.trigger, status, note, None if timeout == math.inf else timeout)
 
 

@@ -13,13 +13,13 @@ import trio
 from ..limits import HandlerLimits
 from ..protocol.codec import encode
 from ..protocol.content import Content
-from ..protocol.conversation import Conversation
 from ..protocol.errors import BehaviourError, LimitExceeded
 from ..protocol.ids import Scope, new_local_id
 from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, artifact_ids, size_of
 from ..protocol.types import JsonObject, Message, Part
 from .continuation import EMPTY_STATUS, Continuation
 from .encoding import encode_content, encode_header, encode_metadata, encode_text
+from .loops import Loop
 
 # How far a behaviour may run ahead of the store: a mebibyte, or a thousand small events.
 _WINDOW = 1024 * 1024
@@ -31,12 +31,18 @@ class TurnInfo(Protocol):
 
     limits: HandlerLimits
     message: Message
-    continuation: Continuation
+    note: Continuation  # as it is stored
+    continuation: Continuation  # with what came with a message from the inbox
     scope: Scope
     holder: str  # whose share of the threads it takes
     log: TaskLog  # as it stood when the turn began
     is_nested: bool  # another turn of this process waits for this one
     cancel_metadata: bytes  # The exception: it is set once, as JSON, before a caller's cancel takes effect.
+
+    def defer_start(self) -> None:
+        """The behaviour has to wait for a thread. Until `claim_start`, another runtime may get the turn."""
+
+    def claim_start(self) -> bool: ...
 
 
 class TurnPort(Protocol):
@@ -60,18 +66,27 @@ class TurnPort(Protocol):
     async def pause(self, until_stored: bool) -> None:
         """Let other tasks run, and perhaps the store catch up. Raises if the turn has ended."""
 
-    async def conversation(self, last: int) -> Conversation: ...
-
     async def stored_log(self) -> TaskLog: ...
 
 
-@final
 class Output:
     """Counts what one turn writes against its task's limits, and against how far it may run ahead."""
 
-    __slots__ = ("_ahead", "_artifact_ids", "_is_silent", "_room", "info", "limits", "port")
+    __slots__ = (
+        "_ahead",
+        "_artifact_ids",
+        "_is_silent",
+        "_room",
+        "info",
+        "limits",
+        "loop",
+        "port",
+        "trio_loop",
+    )
 
-    def __init__(self, info: TurnInfo, port: TurnPort, task_size: int) -> None:
+    def __init__(self, info: TurnInfo, port: TurnPort, loop: Loop, task_size: int) -> None:
+        """A behaviour that is not on trio gets another `port` and `loop` before it begins."""
+        self.loop = self.trio_loop = loop
         self.info = info
         self.port = port
         self.limits = info.limits
@@ -90,7 +105,14 @@ class Output:
         self._ahead += _EVENT_WEIGHT
         return self._ahead < _WINDOW and not self.port.has_ended
 
-    def write_chunk(self, chunk: ChunkEntry) -> bool:
+    def new_writer(self, name: str) -> bytes:
+        """An id for a writer of an artifact, as a JSON string."""
+        return encode(new_local_id())
+
+    def close_artifact(self, artifact_id: bytes, writer: bytes) -> None:
+        self.port.close_artifact(artifact_id)
+
+    def write_chunk(self, chunk: ChunkEntry, writer: bytes) -> bool:
         known, most = self._artifact_ids, self.limits.max_artifacts_per_task
         if chunk.append or chunk.artifact_id in known:
             return self._write(chunk, size_of(chunk))
@@ -123,7 +145,7 @@ class Output:
 class ArtifactWriter:
     """Made by `turn.artifact()`. Leaving its `async with` marks the artifact as whole."""
 
-    __slots__ = ("_closed", "_ends_in_text", "_header", "_id", "_output", "_parts")
+    __slots__ = ("_closed", "_ends_in_text", "_header", "_id", "_output", "_parts", "_writer")
 
     def __init__(
         self,
@@ -136,9 +158,8 @@ class ArtifactWriter:
     ) -> None:
         self._output = output
         limits = output.limits
-        self._id = (
-            encode_text(artifact_id, "An artifact's id", limits) if artifact_id else encode(new_local_id())
-        )
+        self._writer = output.new_writer(artifact_id or name)
+        self._id = encode_text(artifact_id, "An artifact's id", limits) if artifact_id else self._writer
         self._header = b""  # for the next chunk
         if name or description or extensions or metadata is not None:
             texts = {"name": name, "description": description}
@@ -156,7 +177,7 @@ class ArtifactWriter:
 
     def _close(self, *, is_whole: bool) -> None:
         if is_whole and self._parts and not self._closed:
-            self._output.port.close_artifact(self._id)
+            self._output.close_artifact(self._id, self._writer)
         self._closed = True
 
     def _reopen(self, stored: Sequence[Part] = ()) -> None:
@@ -185,15 +206,13 @@ class ArtifactWriter:
         limits = self._output.limits
         payload, count = encode_content(content, limits)
         if self._ends_in_text and type(content) is str and metadata is None and not (last or self._header):
-            return self._output.write_chunk(
-                ChunkEntry(self._id, payload)
-            )  # the next token, which adds no part
+            return self._output.write_chunk(ChunkEntry(self._id, payload), self._writer)  # adds no part
         of_event = b"" if metadata is None else encode_metadata(metadata, limits)
         chunk = ChunkEntry(self._id, payload, self._parts > 0, last, self._header, of_event)
         is_text = chunk.is_text
         parts = self._parts + (0 if is_text and self._ends_in_text else count)
         if parts > limits.max_parts_per_artifact:
             raise LimitExceeded.of("This artifact", "max_parts_per_artifact", limits.max_parts_per_artifact)
-        may_go_on = self._output.write_chunk(chunk)
+        may_go_on = self._output.write_chunk(chunk, self._writer)
         self._parts, self._ends_in_text, self._closed, self._header = parts, is_text, last, b""
         return may_go_on

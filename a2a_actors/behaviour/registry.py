@@ -49,14 +49,14 @@ class Registry:
             else behaviours
         )
 
-    def find(self, function: Behaviour) -> Registered:
+    def find(self, function: Behaviour, option: str = "then") -> Registered:
         for entry in self._behaviours.values():
             if entry.function == function:
                 return entry
         if not callable(function):
-            raise BehaviourError(f"then= takes the function itself, not a {type(function).__name__}.")
+            raise BehaviourError(f"{option}= takes the function itself, not a {type(function).__name__}.")
         name = _name_of(function)
-        raise BehaviourError(f"then={name} is not listed. Add it: Agent(..., behaviours=[{name}]).")
+        raise BehaviourError(f"{option}={name} is not listed. Add it: Agent(..., behaviours=[{name}]).")
 
     def check(self, note: bytes) -> None:
         """Raises BehaviourError if a turn could not go on from this note."""

@@ -1,8 +1,8 @@
 """One message, as its behaviour sees it."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext
-from typing import Any, Generic, final, overload
+from typing import Any, Generic, Unpack, final, overload
 
 import trio
 from typing_extensions import TypeVar
@@ -12,9 +12,14 @@ from ..protocol.content import Content
 from ..protocol.conversation import Conversation
 from ..protocol.conversion import TypeMismatch, convert_data
 from ..protocol.errors import BehaviourError, InputMismatch
-from ..protocol.log import encode_task
+from ..protocol.log import encode_message, encode_task
 from ..protocol.types import JsonObject, Message, Part, Task
+from .delegation import Delegation
+from .durable.run import DurableRun
+from .durable.steps import Step, StepOptions
 from .encoding import encode_status
+from .inbox import Inbox, as_entry
+from .loops import TurnRuntime
 from .memory import TurnMemory
 from .output import ArtifactWriter, Output, TurnInfo
 
@@ -27,10 +32,11 @@ T = TypeVar("T")
 class TurnInput(Generic[State, Memory, Resources]):
     """What `Turn` and `BlockingTurn` have in common."""
 
-    __slots__ = ("_info", "_output", "resources")
+    __slots__ = ("_info", "_output", "_run", "resources")
 
     _info: TurnInfo
     _output: Output
+    _run: DurableRun | None
     resources: Resources
 
     @property
@@ -100,19 +106,35 @@ class TurnInput(Generic[State, Memory, Resources]):
     @property
     def history(self) -> tuple[Message, ...]:
         """This task's messages, ending with the present one."""
-        return codec.decode(encode_task(self._info.log, with_artifacts=False), Task).history
+        log = self._run.history() if self._run else self._info.log
+        return codec.decode(encode_task(log, with_artifacts=False), Task).history
 
-    @staticmethod
-    def _check_count(last: int) -> None:
-        if last < 0:
-            raise BehaviourError(f"conversation(last={last}) needs a count of 0 or more.")
+    @property
+    def attempt(self) -> int:
+        """1, and one more for each crash or hand-over that this turn has outlived. A wait does not count."""
+        return self._run.attempt if self._run else 1
+
+    @property
+    def idempotency_key(self) -> str:
+        """Inside a step: a key for outside APIs, which is the same on every attempt at that step."""
+        return self._durable("idempotency_key").idempotency_key()
+
+    @property
+    def is_leaving(self) -> bool:
+        """For `finally`: whether the cancellation only takes the turn out of memory, and its task goes on."""
+        return self._run is not None and self._run.is_leaving
+
+    def _durable(self, call: str) -> DurableRun:
+        if self._run is None:
+            raise BehaviourError(f"turn.{call} needs a turn that can be replayed: Agent(..., durable=True).")
+        return self._run
 
 
 @final
 class Turn(TurnInput[State, Memory, Resources]):
     """Annotate it as `Turn[State]`, and the state that was left for this turn is loaded as that type."""
 
-    __slots__ = ("_memory", "state")
+    __slots__ = ("_inbox", "_memory", "_runtime", "state")
 
     def __init__(
         self,
@@ -120,7 +142,13 @@ class Turn(TurnInput[State, Memory, Resources]):
         state: State,
         memory: TurnMemory[Memory],
         resources: Resources,
+        runtime: TurnRuntime,
+        run: DurableRun | None,
+        inbox: Inbox | None,
     ) -> None:
+        self._runtime = runtime
+        self._run = run
+        self._inbox = inbox
         self._info = output.info
         self._output = output
         self._memory = memory
@@ -138,16 +166,20 @@ class Turn(TurnInput[State, Memory, Resources]):
     @property
     def memory(self) -> Memory:
         """The context's state. It is saved with the outcome, and not if the turn raises or is cancelled."""
-        return self._memory.get()
+        return (self._run.memory() if self._run else self._memory).get()
 
     @memory.setter
     def memory(self, value: Memory) -> None:
-        self._memory.set(value)
+        (self._run.memory() if self._run else self._memory).set(value)
 
     async def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
-        self._check_count(last)
-        return await self._output.port.conversation(last)
+        if last < 0:
+            raise BehaviourError(f"conversation(last={last}) needs a count of 0 or more.")
+        loop = self._output.loop
+        if self._run is None or self._run.output.attempt():
+            return await loop.on_trio(self._runtime.conversation, last)
+        return await self._run.conversation(last, loop, loop.branch())
 
     async def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
         """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""
@@ -179,3 +211,127 @@ class Turn(TurnInput[State, Memory, Resources]):
         async with closing, self.artifact(name) as out:
             async for chunk in iterator:
                 await out.write(chunk)
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        returns: type[T],
+        **options: Unpack[StepOptions],
+    ) -> T: ...
+    @overload
+    async def step(
+        self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any, **options: Unpack[StepOptions]
+    ) -> T: ...
+    @overload
+    async def step(
+        self, name: str, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        returns: Any,
+        **options: Unpack[StepOptions],
+    ) -> Any: ...
+    async def step(
+        self, name: str, function: Callable[..., Any], /, *args: Any, returns: Any = None, **options: Any
+    ) -> Any:
+        """Run `function(*args)`, async or plain, and return once its result is stored. A replay returns that.
+
+        The result's type is `returns`, or else the function's annotation. A failure is tried again `retries`
+        times, each within `timeout` seconds, and then raises `StepFailed`. With `once=True` a step that was
+        interrupted is not run again, and raises `StepOutcomeUnknown`.
+        """
+        run, loop = self._recorded("step"), self._output.loop
+        return await run.steps.run(Step.checked(name, function, args, returns, options), loop, loop.branch())
+
+    async def ask(self, question: Content, timeout: float | None = None) -> Message:
+        """Park the task as input-required, and return its caller's answer. Raises TimeoutError."""
+        run, loop = self._recorded("ask"), self._output.loop
+        status = encode_status(question, None, self._info.limits)
+        return self._arrived(await run.ask(status, "answer", timeout, loop, loop.branch()), "answer", timeout)
+
+    async def sleep(self, seconds: float) -> None:
+        """A stored timer. The turn may leave memory meanwhile, and a replay sleeps only what is left."""
+        loop = self._output.loop
+        await self._recorded("sleep").sleep(seconds, loop, loop.branch())
+
+    async def callback(self, name: str) -> "Callback":
+        """Something for an outside system to call, and for this turn to wait for."""
+        loop = self._output.loop
+        return Callback(self, name, *await self._recorded("callback").new_callback(name, loop, loop.branch()))
+
+    async def inbox(self, wait: bool = False) -> list[Message]:
+        """The messages sent to this task while it worked, and not yet taken. `wait` waits for one."""
+        if self._inbox is None:
+            raise BehaviourError(
+                "turn.inbox needs an agent that takes messages as it works: Agent(..., inbox=True)."
+            )
+        loop = self._output.loop
+        if self._run is None:
+            messages = await loop.on_trio(self._inbox.receive, wait)
+        else:
+            messages = await self._recorded("inbox").inbox(wait, loop, loop.branch())
+        return [self._arrived(message, "", None) for message in messages]
+
+    async def delegate(
+        self, agent: Any, content: Content | Message, relay: bool = False, *, name: str = "", **options: Any
+    ) -> Task:
+        """Send to a remote or embedded agent, and return its task once that is finished or parked.
+
+        With `relay`, its output is this task's as it comes, and its questions go to this task's caller.
+        `options` are those of `send`. `name` tells apart parallel delegations to agents of the same name.
+        """
+        handle, loop = getattr(agent, "handle", agent), self._output.loop  # of an asyncio or blocking proxy
+        if not hasattr(handle, "_prepare"):
+            raise BehaviourError(
+                "turn.delegate takes an agent from connect or open_runtime, not its URL or Agent."
+            )
+        run = self._run and self._recorded("delegate")
+        delegation = Delegation(self._runtime, self._output, run, loop.branch(), handle, name, relay)
+        return await loop.on_trio(delegation.run, content, options)
+
+    def _recorded(self, call: str) -> DurableRun:
+        run = self._durable(call)
+        run.steps.check_may_call(call)
+        return run
+
+    def _arrived(self, message: bytes | None, awaited: str, timeout: float | None) -> Message:
+        if message is None:
+            raise TimeoutError(f"There was no {awaited} within timeout={timeout}.")
+        return codec.decode(encode_message(self._info.log, as_entry(message)), Message)
+
+
+@final
+class Callback:
+    """Made by `turn.callback()`. It fits one wait, and may be called early or twice."""
+
+    def __init__(self, turn: Turn, name: str, key: str, url: str) -> None:
+        self._turn = turn
+        self._name = name
+        self._key = key
+        self._url = url
+
+    @property
+    def url(self) -> str:
+        """POST text or JSON here. It cannot be guessed, and needs no other credentials."""
+        if not self._url:
+            raise BehaviourError(
+                "This callback has no URL, because the agent is not served. "
+                "Answer it with runtime.resume(task_id, content, name=...)."
+            )
+        return self._url
+
+    async def wait(self, timeout: float | None = None) -> Message:
+        """What was sent. It is not the user's, and stays out of the history. Raises TimeoutError."""
+        turn, loop = self._turn, self._turn._output.loop
+        run = turn._recorded("callback(...).wait")
+        sent = await run.wait_for_callback(self._name, self._key, timeout, loop, loop.branch())
+        return turn._arrived(sent, "callback", timeout)

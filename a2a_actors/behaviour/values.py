@@ -142,7 +142,7 @@ def _difference(value: Any, loaded: Any) -> _Flaw | None:
         return None
     if isinstance(value, set | frozenset):
         return _member_difference(value, loaded, "an item")
-    if (names := _field_names(value.__class__)) is not None:
+    if (names := field_names(value.__class__)) is not None:
         for name in names:
             if flaw := _difference(getattr(value, name, None), getattr(loaded, name, None)):
                 return flaw.under(f".{name}")
@@ -161,7 +161,7 @@ def _member_difference(members: Any, loaded: Any, noun: str) -> _Flaw | None:
 
 
 @lru_cache(maxsize=1024)
-def _field_names(kind: Any) -> tuple[str, ...] | None:
+def field_names(kind: Any) -> tuple[str, ...] | None:
     if is_model_type(kind):
         return (*kind.model_fields, *kind.__private_attributes__, "model_extra")
     if dataclasses.is_dataclass(kind):
@@ -201,4 +201,4 @@ def _children(value: Any) -> Iterable[tuple[str, object]]:
         return ((_key_step(key), item) for key, item in value.items())
     if isinstance(value, list | tuple | set | frozenset):
         return ((f"[{at}]", item) for at, item in enumerate(value))
-    return ((f".{name}", getattr(value, name, None)) for name in _field_names(value.__class__) or ())
+    return ((f".{name}", getattr(value, name, None)) for name in field_names(value.__class__) or ())

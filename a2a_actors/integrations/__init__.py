@@ -2,6 +2,7 @@
 
 from ..behaviour.hosts.blocking import (
     BlockingArtifactWriter as BlockingArtifactWriter,
+    BlockingCallback as BlockingCallback,
     BlockingTurn as BlockingTurn,
 )
 from ..portal import ThreadCancelled as ThreadCancelled

@@ -20,6 +20,7 @@ _ERRORS = (
     "parked_timeout",
     "executor_drain_timeout",
     "interrupted",
+    "held",
     "shutdown",
     "store",
     "event_log_catchup",

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from .codec import encode
 from .log import (
+    WITHDRAWN,
     ChunkEntry,
     Entry,
     StatusEntry,
@@ -16,7 +17,7 @@ from .log import (
     encode_message,
     encode_parts,
 )
-from .types import SETTLED, Message, Part, Role, TaskState
+from .types import Message, Part, Role, TaskState
 
 # The status message of these is not something that the agent said to its caller.
 _SILENT = frozenset({TaskState.FAILED, TaskState.CANCELED})
@@ -102,8 +103,9 @@ def _answer(log: TaskLog, at: int, output: Sequence[Entry]) -> tuple[bytes, ...]
         if isinstance(entry, ChunkEntry):
             if not entry.append:
                 artifacts.pop(entry.artifact_id, None)
-            artifacts.setdefault(entry.artifact_id, []).append(entry)
-        elif entry.message and entry.state in SETTLED and entry.state not in _SILENT:
+            if entry.header != WITHDRAWN:
+                artifacts.setdefault(entry.artifact_id, []).append(entry)
+        elif entry.is_answer and entry.state not in _SILENT:
             said.append(as_part_objects(entry.message))
     parts = b",".join(filter(None, [*map(encode_parts, artifacts.values()), *said]))
     return (encode_agent_message(log, at, parts),) if parts else ()

@@ -160,6 +160,30 @@ class TurnEnded(BehaviourError):
     """Output came after its turn had ended."""
 
 
+class StepFailed(Exception):
+    """A step has failed on its last attempt. A replay raises this too, but without the cause."""
+
+    def __init__(self, step: str, error_type: str, message: str) -> None:
+        super().__init__(step, error_type, message)
+        self.step = step
+        self.error_type = error_type  # the name of the exception's class
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"The step {self.step!r} failed with {self.error_type}: {self.message}"
+
+
+class StepOutcomeUnknown(Exception):
+    """A step with `once=True` was interrupted. It may have had its effect, and is not run again."""
+
+    def __init__(self, step: str) -> None:
+        super().__init__(step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"The step {self.step!r} was interrupted, so it is not known whether it had its effect."
+
+
 def store_is_down(**metadata: str) -> Unavailable:
     return Unavailable("The agent's store is not answering. Try again shortly.", **metadata)
 

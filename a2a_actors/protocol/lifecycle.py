@@ -25,6 +25,8 @@ class Phase(IntEnum):
 class Trigger(IntEnum):
     MESSAGE = auto()
     RESUME = auto()
+    WAKE = auto()  # the runtime's own doing, as when a timeout has a behaviour to run
+    REQUEUE = auto()  # the task's next turn is due at once, here or on another runtime
     ASK = auto()
     NEED_AUTH = auto()
     WAIT = auto()
@@ -55,8 +57,9 @@ CANCELED = Stage(Phase.FINISHED, TaskState.CANCELED)
 STARTING = Stage(Phase.RUNNING, TaskState.SUBMITTED)
 
 _STOPS = ((Trigger.FAIL, FAILED), (Trigger.CANCEL, CANCELED))
-_ANSWERS = ((Trigger.MESSAGE, SUBMITTED), (Trigger.RESUME, SUBMITTED))
+_ANSWERS = ((Trigger.MESSAGE, SUBMITTED), (Trigger.WAKE, WOKEN))
 _OUTCOMES = (
+    (Trigger.REQUEUE, WOKEN),
     (Trigger.ASK, ASKING),
     (Trigger.NEED_AUTH, NEEDING_AUTH),
     (Trigger.WAIT, WAITING),
@@ -74,8 +77,8 @@ MOVES: Mapping[tuple[Stage, Trigger], Stage] = MappingProxyType(
             (STARTING, (*_OUTCOMES, *_STOPS)),
             (RUNNING, (*_OUTCOMES, *_STOPS)),
             (ASKING, (*_ANSWERS, *_STOPS)),
-            (NEEDING_AUTH, (*_ANSWERS, *_STOPS)),
-            (WAITING, ((Trigger.RESUME, WOKEN), *_STOPS)),
+            (NEEDING_AUTH, (*_ANSWERS, (Trigger.RESUME, SUBMITTED), *_STOPS)),
+            (WAITING, ((Trigger.RESUME, WOKEN), (Trigger.WAKE, WOKEN), *_STOPS)),
         )
         for trigger, target in moves
     }

@@ -28,9 +28,14 @@ class StatusEntry(Struct, frozen=True, gc=False, array_like=True, omit_defaults=
     at: int  # microseconds since the epoch
     message: bytes = b""  # what the agent says, in the form of a chunk's `content`
     received: bytes = b""  # the Message that starts a turn, less the task's ids; for the history only
-    is_reply: bool = False  # the behaviour asked for `message` to be sent bare
+    is_reply: bool = False  # `message` is a turn's answer: it is history, and may be sent bare
     header: bytes = b""  # further members of the agent's Message, each followed by a comma; any id first
     metadata: bytes = b""  # the event's, as a JSON object; its keys are also the task's from here on
+    is_quiet: bool = False  # it marks a change of phase, and leaves the task's status as it was
+
+    @property
+    def is_answer(self) -> bool:
+        return bool(self.message) and (self.state in SETTLED or self.is_reply)
 
 
 @final
@@ -53,6 +58,9 @@ Entry: TypeAlias = StatusEntry | ChunkEntry
 WORTH_FOLDING = 64
 
 _SMALL = 16 * 1024  # a larger member is quick to encode for its size, and a fold would hold it twice
+# The header of an empty chunk that takes its artifact back. A2A has no event that deletes one.
+WITHDRAWN = b'"metadata":{"a2a-actors/withdrawn":true},'
+
 _QUOTE = ord('"')
 _OWN_ID = b'"messageId"'
 _FLAGS = ((b"", b',"lastChunk":true'), (b',"append":true', b',"append":true,"lastChunk":true'))
@@ -124,11 +132,15 @@ class Fold:
         artifacts, unmerged = self._artifacts, self._unmerged
         for entry in entries:
             if type(entry) is StatusEntry:
-                self._add_status(entry)
+                if not entry.is_quiet:
+                    self._add_status(entry)
             elif entry.append and (chunks := artifacts.get(entry.artifact_id)):
                 if entry.artifact_id not in unmerged:
                     unmerged[entry.artifact_id] = len(chunks) - 1
                 chunks.append(entry)
+            elif entry.header == WITHDRAWN:
+                for table in (artifacts, unmerged, self._encoded):
+                    table.pop(entry.artifact_id, None)
             else:
                 artifacts[entry.artifact_id] = [entry]
                 unmerged[entry.artifact_id] = 0
@@ -166,7 +178,7 @@ def _is_history(status: StatusEntry) -> bool:
     """A progress note is not: the next status replaces it. A whole Message with an id of its own is."""
     if not status.message:
         return bool(status.received)
-    return status.state in SETTLED or status.header.startswith(_OWN_ID)
+    return status.is_answer or status.header.startswith(_OWN_ID)
 
 
 def _is_repeat(status: StatusEntry, earlier: StatusEntry) -> bool:
@@ -265,9 +277,11 @@ def _add_up(entries: Sequence[Entry]) -> tuple[StatusEntry, Mapping[bytes, Any],
         if type(entry) is ChunkEntry:
             if entry.append and entry.artifact_id in artifacts:
                 artifacts[entry.artifact_id].append(entry)
+            elif entry.header == WITHDRAWN:
+                artifacts.pop(entry.artifact_id, None)
             else:
                 artifacts[entry.artifact_id] = [entry]
-        else:
+        elif not entry.is_quiet:
             status = entry
             if entry.metadata:
                 metadata.append(entry.metadata)

@@ -153,6 +153,11 @@ class Message(Wire, frozen=True, kw_only=True):
         """The text parts, one to a line, without thoughts."""
         return "\n".join([part.text for part in self.parts if part.text is not None and not part.is_thought])
 
+    @property
+    def data(self) -> Any:
+        """The value of the first data part, or None."""
+        return next((part.data for part in self.parts if part.is_data), None)
+
 
 class Artifact(Wire, frozen=True, kw_only=True):
     artifact_id: str

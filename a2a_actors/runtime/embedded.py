@@ -59,16 +59,17 @@ class Runtime(AgentHandle):
         """The same runtime, as that caller sees it."""
         return Runtime(self.service, Scope(tenant, caller))
 
-    async def resume(self, task_id: str, content: Content, *, key: str = "") -> Task:
-        """Wake a waiting or parked task of any caller with a message, and return once that is accepted.
+    async def resume(self, task_id: str, content: Content, *, key: str = "", name: str | None = None) -> Task:
+        """Wake a task of any caller from `Wait` or `NeedAuth`, and return once that is accepted.
 
         If the turn that will wait for it is still running, this waits for that turn first. Repeating the call
-        with the same `key` changes nothing.
+        with the same `key` changes nothing. With `name`, it answers a durable turn's callback of that name.
+        The content is not the user's, and stays out of the history.
         """
         await trio.lowlevel.checkpoint()
         request = self._checked(outgoing(content, {"task_id": task_id}, return_immediately=True).request)
         with self._span("Resume"):
-            return _task(await self.service.resume(request, key))
+            return _task(await self.service.resume(request, key, name))
 
     def subscribe(
         self, task_id: str, *, last_event_id: str | None = None

@@ -184,6 +184,9 @@ class AgentHandle(ABC):
             with trio.move_on_after(_CANCEL_TIMEOUT, shield=True), suppress(A2AError):
                 await self.cancel(task_id)
 
+    async def _prepare(self) -> None:  # noqa: B027
+        """Make sure that `card` is known."""
+
     async def _within(
         self, max_wait: float | None, task_ref: TaskRef, settle: Callable[[], Awaitable[Task]]
     ) -> Task:

@@ -48,6 +48,7 @@ async def open_runtime(
     metrics: Metrics | None = None,
     tracing: Tracing = False,
     wall_clock: Callable[[], int] = time.time_ns,
+    run_turns: bool = True,
 ) -> AsyncIterator[Runtime]:
     """Run an agent for the length of the block.
 
@@ -56,6 +57,7 @@ async def open_runtime(
     cancelled and raises SystemExit. `retention` is how many seconds a SQL store keeps finished tasks.
     `allow_webhooks` names hosts and CIDR ranges, beside public ones, that the default sender may call.
     `tracing` is True, to make spans with OpenTelemetry's global provider, or a TracerProvider.
+    With `run_turns=False`, as in a script, messages are only stored, for the runtimes that serve the store.
     """
     if not isinstance(agent, Agent):
         raise ConfigError("open_runtime takes an Agent: Agent(behaviour, name=..., description=...).")
@@ -82,8 +84,11 @@ async def open_runtime(
                     )
                 elif isinstance(backend, MemoryStore):
                     backend.claim(agent.card.name)
+                if not (run_turns or backend.shared):
+                    raise ConfigError("run_turns=False needs a store that others serve, such as SQLite.")
                 HOSTING_RUNTIME.set(lambda: runtime)
-                resources = await stack.enter_async_context(agent.lifespan()) if agent.lifespan else None
+                lifespan = agent.lifespan if run_turns else None
+                resources = await stack.enter_async_context(lifespan()) if lifespan else None
                 for loop in _loops_to_watch(resources):
                     stack.enter_context(watching(loop.post, _ids_of_turn))
                 nursery = await stack.enter_async_context(trio.open_nursery())
@@ -92,7 +97,14 @@ async def open_runtime(
                     # Nothing awaits from here until there is a system to ask.
                     meter = stack.enter_context(watch(agent.card.name, lambda: system.statistics()))
                 system: System = System(
-                    Supervisor(nursery, limits, meter), agent, backend, sender, resources, wall_clock, tracer
+                    Supervisor(nursery, limits, meter),
+                    agent,
+                    backend,
+                    sender,
+                    resources,
+                    wall_clock,
+                    tracer,
+                    run_turns=run_turns,
                 )
                 # From here on only `leaving` stops the runtime, so no cancellation cuts its shutdown short.
                 lifetime.shield = True

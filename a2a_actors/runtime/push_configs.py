@@ -9,7 +9,7 @@ from msgspec import UNSET, structs
 from ..actors.in_flight import holder_of, no_room
 from ..actors.messages import Changed, DropWebhook, Forward
 from ..actors.system import System
-from ..actors.task.refusals import refused_by_store
+from ..actors.task.transitions import refused_by_store
 from ..protocol import requests
 from ..protocol.codec import encode
 from ..protocol.errors import InvalidParams, LimitExceeded, TaskNotFound

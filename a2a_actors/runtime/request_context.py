@@ -15,6 +15,7 @@ class RequestContext(Struct, frozen=True):
     tenant: str = ""  # that of a request which names none
     granted_tenants: tuple[str, ...] | None = None  # None for any
     is_stranger: bool = False  # anonymous, and sharing its scope with anonymous callers whom it does not know
+    base_url: str = ""  # where the caller reached the agent; empty if it is embedded
     trace: TraceContext = ()  # as the caller gave it, unchecked
     account: Account | None = None  # None for a call from this process, whose program sees to its own memory
 

@@ -30,12 +30,15 @@ from ..actors.messages import (
     TaskRequest,
     Want,
 )
+from ..actors.store.chores import retry_held
+from ..actors.store.client import NO_ENTRIES
 from ..actors.store.folds import LONG_LOG
 from ..actors.subscriber import OnEnd, Subscriber
 from ..actors.supervisor import logger
 from ..actors.system import ServerLoad, System
-from ..actors.task.refusals import TaskIsBusy
+from ..actors.task.transitions import NotAsking, TaskIsBusy
 from ..behaviour.continuation import Continuation
+from ..behaviour.inbox import Posted
 from ..protocol import requests, v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
 from ..protocol.codec import encode
@@ -47,18 +50,20 @@ from ..protocol.errors import (
     InvalidParams,
     PermissionDenied,
     TaskNotFound,
+    Unavailable,
     UnsupportedOperation,
 )
 from ..protocol.ids import Scope, new_id
 from ..protocol.lifecycle import Phase, Trigger
 from ..protocol.log import TaskLog, bare_reply, encode_task, log_size
 from ..protocol.requests import Operation, SendMessageRequest
+from ..protocol.types import Role
 from ..stores.contract import SendKey, StoredTask
 from . import listing, validation
+from .posts import Posts
 from .push_configs import PushConfigs
 from .request_context import RequestContext
 
-_NO_ENTRIES = 2**31 - 1  # an event number past the end of any log
 _NOT_GRANTED = "This caller is not granted that tenant. Name none, or have the agent's operator grant it."
 _IDEMPOTENCY = AgentExtension(
     uri=IDEMPOTENCY_EXTENSION, description="Sends with the same Idempotency-Key header and caller run once."
@@ -83,7 +88,8 @@ class Service:
             self.limits,
             takes_any_media=not system.agent._enforces_input_modes,
         )
-        self._push_configs = push = PushConfigs(system, self._check, partial(self._load, after=_NO_ENTRIES))
+        self._push_configs = push = PushConfigs(system, self._check, partial(self._load, after=NO_ENTRIES))
+        self.posts = Posts(system)
         self._handlers: Mapping[Operation, _Handler] = MappingProxyType(
             {
                 Operation.SEND: self._send,
@@ -109,7 +115,7 @@ class Service:
         if failing := self.supervisor.failing_children():
             return f"the runtime's {failing[0]} keeps crashing"
         with suppress(A2AError), self.supervisor.scope("store_timeout", self.limits.store_timeout):
-            await self.system.store.load(new_id(), _NO_ENTRIES)
+            await self.system.store.load(new_id(), NO_ENTRIES)
             return ""
         return "the store does not answer"
 
@@ -210,19 +216,23 @@ class Service:
             validation.unguessable("contextId", "" if message.task_id else message.context_id)
             validation.unguessable("Idempotency-Key", context.idempotency_key)
         push = configuration.task_push_notification_config
+        received = encode(structs.replace(message, task_id="", context_id=""))
+        is_resumed = trigger is Trigger.RESUME
         continuation = Continuation(
             metadata=request.metadata or None,
             extensions=context.extensions,
             accepted_output_modes=configuration.accepted_output_modes,
             history_length=configuration.history_length,
-            is_resumed=trigger is Trigger.RESUME,
+            is_resumed=is_resumed,
+            message=received.decode() if is_resumed else "",
+            base_url=context.base_url,
             trace=self.tracer.current() if self.tracer else (),
         )
         key = self._send_key(request, context) if context.idempotency_key else None
         delivery = Deliver(
             Promise(),
             scope,
-            encode(structs.replace(message, task_id="", context_id="")),
+            b"" if is_resumed else received,
             message.context_id,
             trigger,
             want,
@@ -234,25 +244,41 @@ class Service:
             context.holder,
             context.account.decoded_size if context.account else 0,
         )
+        task_id = message.task_id
+        has_inbox = self.system.agent.inbox and task_id != "" and not is_resumed
         try:
-            if message.task_id and self.system.agent.memory.is_declared:
-                await self._check_memory(message.task_id, scope)
-            return await self._ask(
-                message.task_id or new_id(), delivery, context.account, is_new=not message.task_id
-            )
-        except (KeyTaken, UnsupportedOperation):
+            if task_id and self.system.agent.memory.is_declared:
+                await self._check_memory(task_id, scope)
+            # A repeat of a message that went to the inbox must not answer a question that has come since.
+            if not (has_inbox and key and await self._is_in_inbox(task_id, scope, key)):
+                return await self._ask(task_id or new_id(), delivery, context.account, is_new=not task_id)
+        except (KeyTaken, UnsupportedOperation) as refusal:
             # A repeated answer is refused by its task before the store gets to see its key.
-            if key is None or (task_id := await self._first_use(key, scope)) is None:
+            if key is not None and (first_use := await self._first_use(key, scope)):
+                task_id = first_use
+            elif not (has_inbox and isinstance(refusal, NotAsking)):
                 raise
+            elif not await self.posts.to_inbox(task_id, Posted(received, delivery.note), key):
+                return await self.deliver(request, scope, context, want, will_wait=will_wait)  # to be refused
+            elif push is not None:
+                await self._push_configs.create(structs.replace(push, task_id=task_id), scope, context)
         if want is Want.STREAM:
             return await self._follow(task_id, scope, context, until_settled=True)
         if want is Want.SETTLED:
             return await self.settled(task_id, scope, context.account)
         return await self._log(task_id, scope, context.account)
 
+    async def _is_in_inbox(self, task_id: str, scope: Scope, key: SendKey) -> bool:
+        task = await self._load(task_id, scope, NO_ENTRIES)
+        return task.posted > 0 and await self.posts.is_in_inbox(task_id, key)
+
+    async def retry_held(self, task_id: str) -> TaskLog:
+        """Have a held task go on, whoever's it is."""
+        return await retry_held(self.system.directory, await self._load(task_id, None, NO_ENTRIES))
+
     async def _check_memory(self, task_id: str, scope: Scope) -> None:
         """Refuse a message for a resting task whose next turn could not read its memory."""
-        task = await self._load(task_id, scope, _NO_ENTRIES)
+        task = await self._load(task_id, scope, NO_ENTRIES)
         if task.phase is Phase.RESTING:
             context = await self.system.store.read(lambda store: store.context(scope, task.context_id))
             try:
@@ -270,12 +296,18 @@ class Service:
     async def at_rest(self, task_id: str, scope: Scope) -> StoredTask:
         """Wait until the task has no turn. The result has none of its entries."""
         await self._ask(task_id, Await(Promise(), scope, rest=True, ancestors=CALLING_TURNS.get()))
-        return await self._load(task_id, scope, _NO_ENTRIES)
+        return await self._load(task_id, scope, NO_ENTRIES)
 
-    async def resume(self, request: SendMessageRequest, key: str) -> TaskLog:
-        """Wake a resting task, whoever's it is."""
+    async def resume(self, request: SendMessageRequest, key: str, name: str | None = None) -> TaskLog:
+        """Wake a resting task, or answer its callback of that name, whoever's it is."""
         task_id = request.message.task_id
-        scope = (await self._load(task_id, None, _NO_ENTRIES)).scope
+        scope = (await self._load(task_id, None, NO_ENTRIES)).scope
+        request = structs.replace(request, message=structs.replace(request.message, role=Role.AGENT))
+        if name is not None:
+            self._check.send(request)
+            message = encode(structs.replace(request.message, task_id="", context_id=""))
+            await self.posts.to_named_callback(task_id, name, message, key)
+            return await self._log(task_id, scope, None)
         context = RequestContext(idempotency_key=key and f"resume {task_id} {key}")
         while True:
             try:
@@ -285,7 +317,7 @@ class Service:
             except TaskIsBusy:
                 # The outside job may be done before the turn that started it has returned `Wait`. But without
                 # a key, a turn that was itself resumed makes this look like a repeat.
-                note = (await self._load(task_id, None, _NO_ENTRIES)).note
+                note = (await self._load(task_id, None, NO_ENTRIES)).note
                 if not key and Continuation.decode(note).is_resumed:
                     raise
                 await self.at_rest(task_id, scope)
@@ -367,6 +399,10 @@ class Service:
         directory.tell(Route(reply, task_id, request, is_new, may_load))
         try:
             answer = await reply.wait()
+        except Unavailable as error:
+            if type(request) is not Deliver:  # the task exists, so the caller must not send its message again
+                error.metadata = {**error.metadata, "taskId": task_id}
+            raise
         finally:
             if reply.abandoned:
                 directory.tell(Forward(task_id, Forget(reply)))

@@ -82,6 +82,8 @@ async def serve(
         stack.callback(trio.lowlevel.notify_closing, listener)
         scheme = "http" if tls is None else "https"
         site.own_url = f"{scheme}://{host_and_port(host, listener.getsockname()[1])}"
+        for mount in site.mounts:
+            mount.service.system.served_url = (site.policy.public_url or site.own_url) + mount.prefix
         if grpc_port is not None:
             require_extra("grpc", "grpc_port")
             from .grpc.listener import serving_grpc

@@ -8,12 +8,14 @@ from typing import Protocol
 
 from msgspec import structs
 
+from ..behaviour.durable.run import CALLBACKS_PATH
 from ..protocol import rest, websocket
 from ..protocol.card import CARD_PATH
 from ..protocol.errors import A2AError, ConfigError, MethodNotAllowed, MethodNotFound
 from ..runtime.embedded import Runtime
 from ..runtime.request_context import RequestContext
 from .bindings import jsonrpc
+from .bindings.callbacks import CallbackRoute
 from .bindings.endpoint import Mount, encode_status, error_headers, version_of
 from .bindings.rest import RestEndpoint
 from .bindings.websocket import WebSocketEndpoint
@@ -147,6 +149,8 @@ class Site:
             return _Page(self, card)
         if path == websocket.PATH:
             return WebSocketEndpoint(mount, head, client, cache)
+        if path.startswith(f"{CALLBACKS_PATH}/") and mount.service.system.agent.durable:
+            return CallbackRoute(mount, head, path.removeprefix(f"{CALLBACKS_PATH}/"))
         if location := rest.locate(head.method, path):
             return RestEndpoint(mount, head, client, cache, location)
         raise MethodNotFound(f"Nothing is here. The agent's card is at {mount.prefix}{CARD_PATH}.")

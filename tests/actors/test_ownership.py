@@ -17,6 +17,7 @@ from a2a_actors import Agent, AsyncioRuntime, BlockingRuntime, MemoryStore, Task
 from a2a_actors.actors.actor import Actor, Promise
 from a2a_actors.actors.context import ContextMessage
 from a2a_actors.actors.directory import DirectoryMessage
+from a2a_actors.actors.in_flight import BytesInFlight
 from a2a_actors.actors.push.actor import PushMessage
 from a2a_actors.actors.push.delivery import Deliveries
 from a2a_actors.actors.push.dispatcher import DispatcherMessage
@@ -34,7 +35,18 @@ from tests.actors.push.test_push import Webhooks
 from tests.support import agent_of, eventually, running
 
 MUTABLE = (list, dict, set, bytearray, collections.deque)
-OWNERS = (Actor, TurnRunner, Supervisor, TimerHeap, Deliveries, Shares, MemoryStore, Agent, Portal)
+OWNERS = (
+    Actor,
+    TurnRunner,
+    Supervisor,
+    TimerHeap,
+    Deliveries,
+    Shares,
+    BytesInFlight,
+    MemoryStore,
+    Agent,
+    Portal,
+)
 HOOK = TaskPushNotificationConfig(url="https://hooks.test/")
 MESSAGES = {
     kind
@@ -72,7 +84,7 @@ def shared_collections(runtime):
     everything = gc.get_objects()
     owners = [o for o in everything if isinstance(o, Actor | Deliveries) and o._supervisor is supervisor]
     owners += [o for o in everything if isinstance(o, TurnRunner) and o.limits is supervisor.limits]
-    owners += [supervisor, runtime.service.system.store._store]
+    owners += [supervisor, supervisor.bytes_in_flight, runtime.service.system.store._store]
     holders, shared = {}, []
     for owner in owners:
         for key, collection in collections_of(owner).items():

@@ -91,7 +91,9 @@ async def test_a_resting_task_fails_at_its_timeout_even_if_evicted(autojump_cloc
     async with running(behaviour, store=MemoryStore(shared=shared), limits={"max_token_age": 10}) as runtime:
         late, prompt = [await runtime.send("pause", wait=False) for _ in range(2)]
         await trio.sleep(99)
-        await runtime.resume(prompt.id, "go on")
+        await (
+            runtime.send("go on", task_id=prompt.id) if pause is Ask else runtime.resume(prompt.id, "go on")
+        )
         assert not (await runtime.get(late.id)).state.is_finished
         await trio.sleep(2.1)
         assert "timed out" in (await runtime.get(late.id)).text

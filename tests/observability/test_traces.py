@@ -21,6 +21,7 @@ from a2a_actors import (
     TaskNotFound,
     TaskPushNotificationConfig,
     TaskState,
+    Wait,
     connect,
 )
 from a2a_actors.protocol.requests import Operation
@@ -191,9 +192,17 @@ async def test_a_span_lasts_as_long_as_its_stream_or_turn(spans, autojump_clock)
         assert [span.name for span in spans.all()] == ["SendStreamingMessage"]
         await runtime.cancel(task.id)
         await runtime.send("sleep 90000")
-        await runtime.resume((await runtime.send("ask")).id, "echo hi")
+        await runtime.send("echo hi", task_id=(await runtime.send("ask")).id)
     outcomes = [span.attributes["a2a.turn.outcome"] for span in spans.all() if span.name == "turn"]
     assert sorted(outcomes) == ["canceled", "completed", "failed", "input-required"]
+
+
+async def test_a_resumed_turn_is_a_child_of_the_resume(autojump_clock, spans):
+    async def behaviour(turn):
+        return "done" if turn.state else Wait(state=True)
+
+    async with running(behaviour, tracing=spans.provider) as runtime:
+        await runtime.resume((await runtime.send("go", wait=False)).id, "ready")
     assert ["Resume", "turn"] in map(spans.lineage, spans.all())
 
 

@@ -13,6 +13,8 @@ def test_every_pair_of_stage_and_trigger():
         elif trigger is Trigger.MESSAGE:
             allowed = phase is Phase.NEW or state.is_parked
         elif trigger is Trigger.RESUME:
+            allowed = phase is Phase.RESTING and state is not TaskState.INPUT_REQUIRED
+        elif trigger is Trigger.WAKE:
             allowed = phase is Phase.RESTING
         elif trigger in (Trigger.FAIL, Trigger.CANCEL):
             allowed = phase is not Phase.NEW

@@ -18,6 +18,7 @@ from a2a_actors.protocol.lifecycle import Phase
 from a2a_actors.protocol.requests import Operation, SendMessageRequest
 from tests.simulation.model import FINISHED, SETTLED
 from tests.simulation.scripted import choose_script
+from tests.simulation.setting import LONGEST_STALL
 from tests.simulation.transports import call_over_http, call_service
 
 
@@ -28,6 +29,7 @@ class Caller:
         self.world, self.replica = world, replica
         self.model, self.random, self.require = world.model, world.random, world.require
         self.setting = world.setting
+        self.has_opened = False  # a stream, whose errors are no refusal
 
     async def act(self):
         tasks = list(self.model.tasks.values())
@@ -64,7 +66,11 @@ class Caller:
         transport = call_over_http if self.random.random() < 0.25 else call_service
         limits = self.setting.limits
         exchange = limits.store_timeout if self.setting.outages else 2 * self.setting.latency
-        bound = 10 * exchange + (limits.subscribe_replay_catchup if after else 0)
+        bound = (
+            10 * exchange
+            + self.setting.stalls * LONGEST_STALL
+            + (limits.subscribe_replay_catchup if after else 0)
+        )
         with trio.move_on_after(float("inf") if waits else bound):
             return await transport(self.replica, operation, params, tenant, key, after)
         self.require(False, "a request is not answered in time", operation.method)
@@ -98,14 +104,21 @@ class Caller:
             await self.first_send(self.message(taskId=task.id), task.tenant)
         except UnsupportedOperation:
             # A runtime that was cut off may not know yet that another has taken its turn over.
-            is_right = not was_asking or len(task.events) > known or self.setting.outages
+            is_right = (
+                not was_asking or len(task.events) > known or self.setting.outages or self.setting.stalls
+            )
             self.require(is_right, "an answer to a question is refused", task.id)
 
     async def first_send(self, message, tenant):
         key = message["messageId"] if self.random.random() < 0.5 else ""
         if key:
             self.world.keyed.append((message, tenant))
-        await self.send(message, tenant, key)
+        try:
+            await self.send(message, tenant, key)
+        except A2AError as error:
+            if not (key or self.has_opened or "taskId" in error.metadata):
+                self.model.was_refused(message["messageId"])
+            raise
 
     async def repeat(self, sent):
         message, tenant = sent
@@ -124,6 +137,7 @@ class Caller:
         result = await self.call(operation, params, tenant, key=key, waits=way == "blocking")
         self.require(message["messageId"] in self.model.turns, "shown is not what is stored", message)
         if way == "stream":
+            self.has_opened = True
             await self.read(result, SETTLED)
         else:
             state = self.model.saw_task(result["task"])
@@ -132,14 +146,15 @@ class Caller:
             self.require(message["messageId"] in texts, "a send returns a task without its message")
 
     async def resume(self, task):
-        message = self.message(taskId=task.id)
+        message, known = self.message(taskId=task.id), len(task.events)
         request = codec.convert({"message": message}, SendMessageRequest)
         try:
             for _ in range(self.random.choice((1, 2))):
                 await self.replica.service.resume(request, message["messageId"])
                 self.require(message["messageId"] in self.model.turns, "shown is not what is stored", message)
         except UnsupportedOperation:
-            is_right = task.state in FINISHED and message["messageId"] not in self.model.turns
+            has_asked = "input_required" in task.events[known - 1 :]
+            is_right = (task.state in FINISHED or has_asked) and message["messageId"] not in self.model.turns
             self.require(is_right, "a resume is refused", task.id)
 
     async def cancel(self, task):

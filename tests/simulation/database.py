@@ -5,7 +5,7 @@ import trio
 from a2a_actors import MemoryStore
 from a2a_actors.stores.contract import Verdict
 
-WRITES = ("commit", "renew", "put_push", "delete_push", "lease_push")
+WRITES = ("commit", "post", "renew", "put_push", "delete_push", "lease_push")
 FAULTS = ("down", "no writes", "hang", "lost replies", "late writes", "flaky")
 
 
@@ -28,6 +28,8 @@ class Database:
                     self.hint(link, commit.task_id, commit.context_id)
         elif name == "put_push" and result is Verdict.STORED:
             model.hooks.put(args[0], args[1])
+            self.hint(link, args[0])
+        elif name == "post":
             self.hint(link, args[0])
         elif name == "delete_push":
             model.hooks.deleted(*args)

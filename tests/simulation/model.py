@@ -1,6 +1,6 @@
 """The reference model: what the store holds, who ran what, and what may follow from that.
 
-It shares no logic with the actors. Each write, run and task_ref is judged at the instant it happens.
+It shares no logic with the actors. Each write, run and answer is judged at the instant it happens.
 """
 
 from dataclasses import dataclass, field
@@ -53,6 +53,7 @@ class Model:
         self.world, self.require, self.limits = world, world.require, world.setting.limits
         self.scripts, self.runs, self.turns, self.tasks = {}, {}, {}, {}
         self.contexts, self.memories = {}, {}  # the turns of each in order, and those that it remembers
+        self.refused = set()  # messages whose caller was told for certain that they were not taken
         self.hooks = Hooks(world, self)
 
     # What is stored.
@@ -64,6 +65,9 @@ class Model:
             self.hooks.put(task.id, commit.push[0])
         for entry in commit.entries:
             self.append(task, entry, replica)
+        resumed = decode(commit.note or b"{}").get("message")  # which stays out of the log
+        if resumed and task.phase is Phase.RESTING and commit.phase is Phase.QUEUED:
+            self.accept(task, decode(resumed)["parts"][0]["text"], replica)
         turn = task.turns[-1]
         if commit.phase >= Phase.RESTING:
             self.judge_outcome(task, turn, replica, decode(commit.entries[-1].message or b'""'))
@@ -94,10 +98,15 @@ class Model:
 
     def accept(self, task, name, replica):
         self.require(name not in self.turns, "a message is accepted twice", name)
+        self.require(name not in self.refused, "a message that was refused runs", name)
         self.require(task.phase in (Phase.NEW, Phase.RESTING), "a busy task takes a message", name)
         turn = self.turns[name] = StoredTurn(name, task, trio.current_time(), replica)
         task.turns.append(turn)
         self.contexts.setdefault(task.context, []).append(turn)
+
+    def was_refused(self, name):
+        self.require(name not in self.turns, "a message that was refused runs", name)
+        self.refused.add(name)
 
     def judge_outcome(self, task, turn, replica, said):
         script, run, now = self.scripts[turn.name], self.runs.get(turn.name), trio.current_time() + _ROUNDING

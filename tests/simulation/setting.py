@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from a2a_actors import HandlerLimits
 
 BUSY_FOR = 3  # seconds in which callers and faults start
+LONGEST_STALL = 3
 
 _USUAL = HandlerLimits(
     turn_timeout=3,
@@ -49,12 +50,14 @@ class Setting:
     requests: int
     outages: int
     stops: int  # crashes and shutdowns
+    stalls: int  # of the loop, as when a behaviour blocks it
+    clock_jumps: int
     hooks_fail: bool
     is_noisy: bool
 
     @property
     def is_calm(self):
-        return not (self.outages or self.stops)
+        return not (self.outages or self.stops or self.stalls)
 
 
 def choose_setting(random):
@@ -73,6 +76,8 @@ def choose_setting(random):
         requests=random.randint(4, 24),
         outages=random.choice((0, 0, 1, 2, 4)),
         stops=random.choice((0, 0, 1, 2)) if is_shared else 0,
+        stalls=random.choice((0, 0, 0, 1, 3)),
+        clock_jumps=random.choice((0, 0, 2)),
         hooks_fail=random.random() < 0.5,
         is_noisy=is_noisy,
     )

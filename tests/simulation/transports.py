@@ -64,7 +64,8 @@ async def call_over_http(replica, operation, params, tenant, key, after):
 def _result(payload):
     reply = decode(payload)
     if error := reply.get("error"):
-        raise _ERRORS[error["data"][0]["reason"]](error["message"])
+        info = error["data"][0]
+        raise _ERRORS[info["reason"]](error["message"], **info.get("metadata", {}))
     return reply["result"]
 
 

@@ -30,7 +30,7 @@ from tests.simulation.callers import Caller
 from tests.simulation.database import FAULTS, Database, Link
 from tests.simulation.model import Model
 from tests.simulation.scripted import scripted_agent
-from tests.simulation.setting import BUSY_FOR, choose_setting
+from tests.simulation.setting import BUSY_FOR, LONGEST_STALL, choose_setting
 
 _AGENTS = {is_serial: scripted_agent(is_serial) for is_serial in (False, True)}
 _EPOCH = 1_800_000_000
@@ -210,6 +210,7 @@ class World(trio.abc.Instrument):
         setting, random = self.setting, self.random
         events = [self.request] * setting.requests + [self.outage] * setting.outages
         events += [self.stop] * setting.stops + [self.noise] * setting.is_noisy
+        events += [self.stall] * setting.stalls + [self.jump_clock] * setting.clock_jumps
         random.shuffle(events)
         async with trio.open_nursery() as faults:
             for event in events:
@@ -240,6 +241,17 @@ class World(trio.abc.Instrument):
             for link in links:
                 link.fault = fault
             await trio.sleep(seconds)
+
+    async def stall(self):
+        """Every runtime is late at once, since they share a loop."""
+        seconds = self.random.choice((0.3, 1, LONGEST_STALL))
+        self.note("the loop stalls for", seconds)
+        trio.lowlevel.current_clock().jump(seconds)
+
+    async def jump_clock(self):
+        replica = self.random.choice(self.replicas)
+        replica.skew += self.random.choice((-86400, -5, 5, 86400))
+        self.note(replica, "has its wall clock set", replica.skew)
 
     async def stop(self):
         if self.serving:

@@ -5,11 +5,13 @@ passed on as `StoreFailed`, so nobody is left waiting for a store that is down.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from typing import Any, TypeAlias, assert_never, cast, final
 
+import trio
 from msgspec import Struct
 
-from ...stores.contract import Store
+from ...stores.contract import Receipt, Store
 from ...stores.memory import MemoryStore
 from ..actor import Actor
 from ..messages import (
@@ -27,12 +29,15 @@ from ..messages import (
     Write,
 )
 from ..supervisor import Budget, Supervisor, logger
+from .isolation import isolate
 from .overtaking import LARGE_COMMIT, Overtaking, size_of_commit
 
 # One call to the store takes no more, so that it ends well within its timeout.
 _BATCH_TASKS = 256
 _BATCH_BYTES = 16 * 1024 * 1024
 _QUIET_BETWEEN_LOGS = 10
+# The share of `store_timeout` that a call still gets after the loop has been blocked past its deadline.
+_GRACE_SHARE = 0.2
 
 _Batched: TypeAlias = Write | Read | ReadIfSmall | LeasePush
 _Call: TypeAlias = Callable[[Any], Awaitable[Sequence[object]]]
@@ -112,7 +117,7 @@ class StoreActor(Actor[StoreMessage]):
         elif isinstance(message, Stop):
             self._stop()
             for queue in self._queues.values():
-                self._fail([each.sender for each in queue.waiting])
+                self._fail([each.sender for each in queue.waiting], was_sent=False)
         elif type(message) is not _StartBatches:
             assert_never(message)
 
@@ -130,7 +135,7 @@ class StoreActor(Actor[StoreMessage]):
 
     def _receive_late(self, message: StoreMessage) -> None:
         if isinstance(message, Write | Read | ReadIfSmall | LeasePush | Query):
-            self._fail([message.sender])
+            self._fail([message.sender], was_sent=False)
         elif type(message) is _Finished:
             self._fail(message.senders)
         else:
@@ -171,15 +176,15 @@ class StoreActor(Actor[StoreMessage]):
             self._report(finished.answers)
             self._fail(finished.senders)
             if queue is not None:  # those behind would only wait out a second timeout
-                self._fail([each.sender for each in queue.waiting])
+                self._fail([each.sender for each in queue.waiting], was_sent=False)
                 queue.waiting.clear()
         else:
             for sender, answer in zip(finished.senders, finished.answers, strict=True):
                 sender.tell(answer)
 
-    def _fail(self, senders: Sequence[Address]) -> None:
+    def _fail(self, senders: Sequence[Address], *, was_sent: bool = True) -> None:
         for sender in senders:
-            sender.tell(StoreFailed(self._supervisor.now()))
+            sender.tell(StoreFailed(self._supervisor.now(), was_sent))
 
     def _report(self, error: Exception) -> None:
         self._supervisor.count("errors", "store")
@@ -191,13 +196,26 @@ class StoreActor(Actor[StoreMessage]):
 
     async def _call(self, kind: type, senders: tuple[Address, ...], call: _Call, argument: object) -> None:
         timeout = self._supervisor.limits.store_timeout
-        with self._supervisor.scope("store_timeout", timeout):
+        with trio.CancelScope() as scope, closing(_Timeout(self._supervisor, scope, timeout)):
             self.tell(await _attempt(kind, senders, call, argument))
             return
         self.tell(_Finished(kind, senders, TimeoutError(f"No answer within store_timeout={timeout:g}.")))
 
-    def _commit(self, batch: Sequence[Write]) -> Awaitable[Sequence[object]]:
-        return self._store.commit(self._owner, [each.commit for each in batch])
+    async def _commit(self, batch: Sequence[Write]) -> Sequence[object]:
+        commits = [each.commit for each in batch]
+        try:
+            return await self._store.commit(self._owner, commits)
+        except Exception as error:
+            outcomes = await isolate(
+                self._store, self._owner, commits, self._supervisor.limits.lease_duration
+            )
+            if outcomes is None:
+                raise
+            self.tell(Failure(error))
+        now = self._supervisor.now()
+        return [
+            each if type(each) is Receipt else StoreFailed(now, is_culprit=each is True) for each in outcomes
+        ]
 
     async def _load(self, batch: Sequence[Read]) -> Sequence[object]:
         return [*map(Loaded, await self._store.load([(each.task_id, each.after) for each in batch]))]
@@ -211,6 +229,28 @@ class StoreActor(Actor[StoreMessage]):
 
     async def _query(self, query: Query) -> Sequence[object]:
         return (await query.run(self._store),)
+
+
+class _Timeout:
+    """Cancels a call that takes too long, but not for time in which the event loop itself was blocked."""
+
+    def __init__(self, supervisor: Supervisor, scope: trio.CancelScope, seconds: float) -> None:
+        self._now, self._scope, self._grace = supervisor.now, scope, seconds * _GRACE_SHARE
+        self._timer = supervisor.timer(self, None, "store_timeout")
+        self._set(seconds)
+
+    def _set(self, seconds: float) -> None:
+        self._timer.set(seconds)
+        self._due = self._timer.deadline
+
+    def tell(self, _: None) -> None:
+        if self._now() - self._due > self._grace / 2:  # the answer may be waiting right behind this timer
+            self._set(self._grace)
+        else:
+            self._scope.cancel()
+
+    def close(self) -> None:
+        self._timer.close()
 
 
 async def _attempt(kind: type, senders: tuple[Address, ...], call: _Call, argument: object) -> _Finished:

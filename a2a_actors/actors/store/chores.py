@@ -10,30 +10,51 @@ from operator import methodcaller
 
 import trio
 
-from ...protocol.errors import Unavailable
-from ...stores.contract import Mark
+from ...behaviour.continuation import Continuation
+from ...protocol.errors import A2AError, Unavailable
+from ...protocol.lifecycle import Trigger
+from ...protocol.log import TaskLog
+from ...stores.contract import Mark, StoredTask
 from ..actor import Promise
-from ..messages import Address, Changed, Forward, Hints, ListTasks
+from ..messages import Address, Changed, Deliver, Forward, Hints, ListTasks, Route
 from ..supervisor import Child, Supervisor
-from .client import StoreClient
+from .client import NO_ENTRIES, StoreClient
 
 _SWEEP_INTERVAL = 1
 _SWEEP_LIMIT = 2000
 _RENEWALS_PER_CALL = 256  # each call holds locks that other replicas may be waiting for
 
 
-def chores(supervisor: Supervisor, store: StoreClient, directory: Address, owner: str) -> list[Child]:
+def chores(
+    supervisor: Supervisor,
+    store: StoreClient,
+    directory: Address,
+    owner: str,
+    *,
+    run_turns: bool,
+    is_durable: bool,
+) -> list[Child]:
     limits, work = supervisor.limits, _Chores(supervisor, store, directory, owner)
     every = partial(partial, _repeat, supervisor)
-    return [
+    children = [
         Child(
             "reattach poll",
             every("subscribe_reattach_interval", limits.subscribe_reattach_interval, work.poll),
         ),
+        Child("change listener", work.listen),
         Child("lease renewal", every("lease_duration", limits.lease_renewal_interval, work.renew)),
         Child("due sweep", every("due sweep", _SWEEP_INTERVAL, work.sweep)),
-        Child("change listener", work.listen),
     ]
+    if is_durable:
+        children.append(Child("held retry", work.retry_held))
+    return children if run_turns else children[:2]  # one that runs none only watches
+
+
+async def retry_held(directory: Address, task: StoredTask) -> TaskLog:
+    reply: Promise[TaskLog] = Promise()
+    note = Continuation(cause="retry").encode()
+    directory.tell(Route(reply, task.task_id, Deliver(reply, task.scope, b"", "", Trigger.WAKE, note=note)))
+    return await reply.wait()
 
 
 async def _repeat(
@@ -78,6 +99,26 @@ class _Chores:
         if not self._supervisor.stopping:
             for task_id in await self._store.read(lambda store: store.due(_SWEEP_LIMIT)):
                 self._directory.tell(Forward(task_id, Changed(is_due=True), wakes=True))
+
+    async def retry_held(self) -> None:
+        """Once, since this runtime may have the code that they need."""
+        while True:
+            with suppress(Unavailable):
+                for task_id in await self._store.read(lambda store: store.held()):
+                    await self._retry(task_id)
+                await trio.sleep_forever()
+            await trio.sleep(_SWEEP_INTERVAL)
+
+    async def _retry(self, task_id: str) -> None:
+        while task := await self._store.load(task_id, NO_ENTRIES):
+            try:
+                await retry_held(self._directory, task)
+            except Unavailable as error:
+                await trio.sleep(error.retry_after)
+                continue
+            except A2AError:  # another runtime was quicker
+                pass
+            return
 
     async def listen(self) -> None:
         while True:

@@ -13,6 +13,8 @@ from .actor import Failure, never_waits
 
 T = TypeVar("T")
 
+NO_ENTRIES = 2**31 - 1  # an event number past the end of any log
+
 
 class StoreClient:
     """Each method raises Unavailable if the store fails or is too slow."""

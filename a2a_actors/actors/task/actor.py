@@ -6,7 +6,7 @@ It decides nothing about the task. It feeds messages to the machine, and carries
 import logging
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, assert_never
 
 from msgspec import Struct
 
@@ -45,6 +45,7 @@ from ..messages import (
     Shutdown,
     Stop,
     Stopped,
+    Stopping,
     Subscribe,
     TaskRequest,
     Write,
@@ -60,6 +61,7 @@ from .effects import (
     Deadline,
     Dismiss,
     ExplainCancel,
+    Posted,
     Publish,
     Refuse,
     ReleaseTurn,
@@ -69,8 +71,9 @@ from .effects import (
 )
 from .fanout import Broadcast, Fanout
 from .log import BufferedLog
-from .machine import Abort, Input, TaskMachine, TaskRules, Turn
+from .machine import Abort, Input, TaskMachine, Turn
 from .runner import TurnEnvironment, TurnRunner
+from .transitions import TaskRules
 
 # An idle actor keeps a log that is longer than this, since reading it again would cost more than holding it.
 _LONG_LOG = 200
@@ -85,6 +88,7 @@ TaskMessage: TypeAlias = (
     | DispatcherStopped
     | Describe
     | Reach
+    | Stopping
     | Stop
 )
 
@@ -189,6 +193,8 @@ class TaskActor(Actor[TaskMessage]):
                 self._count_log(machine.log.size() + size)  # until the commit is published
         if machine.waiting != self._put_aside:
             self._report_put_aside(machine.waiting)
+        if self._runner is not None and self._reach is None:  # the usual case: a turn is running
+            return
         if self._reach is not None and self._has_reached(self._reach.milestone):
             self._reach.reply.tell(None)
             self._reach = None
@@ -232,8 +238,22 @@ class TaskActor(Actor[TaskMessage]):
                 self._deadline = None
         elif action is Action.EXIT:
             self._exit()
-        elif self._runner is not None:
-            (self._runner.cancel if action is Action.CANCEL_BEHAVIOUR else self._runner.exit)()
+        elif self._runner is None:
+            return
+        elif action is Action.CANCEL_BEHAVIOUR:
+            self._runner.cancel()
+        elif action is Action.INTERRUPT_BEHAVIOUR:
+            self._runner.cancel(for_good=False)
+        elif action is Action.COLLECT_OUTCOME:
+            self._runner.exit()
+        elif action is Action.HAND_OVER:
+            self._runner.hand_over()
+        else:
+            assert_never(action)
+
+    def _nudge_runner(self, news: Posted | Stopping) -> None:
+        if self._runner is not None:
+            self._runner.nudge(news.count if type(news) is Posted else 0)
 
     def _explain_cancel(self, explanation: ExplainCancel) -> None:
         if self._runner is not None:
@@ -293,8 +313,9 @@ class TaskActor(Actor[TaskMessage]):
         waited = self._supervisor.now() - self._opened_at
         scope = self._state.log.scope
         holder = self._holder or holder_of(scope.tenant, scope.caller)
-        self._runner = TurnRunner(self._peers.environment, self, scope, start, waited, holder)
-        self._peers.pool.tell(self._runner)
+        runner = TurnRunner(self._peers.environment, self, scope, start, waited, holder)
+        self._runner = None if start.is_cleanup else runner
+        self._peers.pool.tell(runner)
 
     def _release_turn(self, release: ReleaseTurn) -> None:
         self._directory.tell(CloseTurn(self._task_id))
@@ -464,6 +485,7 @@ _HANDLERS: Mapping[type, _Handler] = MappingProxyType(
         Describe: TaskActor._describe,
         Reach: TaskActor._on_reach,
         Stop: TaskActor._on_stop,
+        Stopping: TaskActor._nudge_runner,
     }
 )
 _EFFECTS: Mapping[type, _Handler] = MappingProxyType(
@@ -479,6 +501,7 @@ _EFFECTS: Mapping[type, _Handler] = MappingProxyType(
         QueueTurn: TaskActor._tell_directory,
         BlockedTurn: TaskActor._tell_directory,
         StartTurn: TaskActor._start_turn,
+        Posted: TaskActor._nudge_runner,
         ReleaseTurn: TaskActor._release_turn,
         Count: TaskActor._count,
         Deadline: TaskActor._set_deadline,

@@ -57,6 +57,16 @@ class StartTurn(Struct, frozen=True, gc=False):
     note: bytes
     ancestors: tuple[TurnId, ...]
     is_new_context: bool  # so it has no memory to read
+    posted: int
+    may_have_run: bool  # so a durable turn has records to read
+    is_cleanup: bool = False  # the task is cancelled, and its turn is replayed only to cancel its children
+
+
+@final
+class Posted(Struct, frozen=True, gc=False):
+    """Tell the running turn how many posts its task has had."""
+
+    count: int
 
 
 @final
@@ -98,7 +108,9 @@ class RetryLater(Struct, frozen=True, gc=False):
 class Action(Enum):
     CLEAR_DEADLINE = auto()
     CANCEL_BEHAVIOUR = auto()  # and take no more of its output
+    INTERRUPT_BEHAVIOUR = auto()  # likewise, but the agents that it has delegated to go on
     COLLECT_OUTCOME = auto()  # have the runner send Exited now, whatever child tasks are still doing
+    HAND_OVER = auto()  # have the runner stop, and say whether another runtime may run the turn
     EXIT = auto()
 
 
@@ -112,6 +124,7 @@ Effect: TypeAlias = (
     | QueueTurn
     | BlockedTurn
     | StartTurn
+    | Posted
     | ReleaseTurn
     | ExplainCancel
     | Count

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
-from ...protocol.log import WORTH_FOLDING, ChunkEntry, Entry, Fold, StatusEntry, TaskLog, size_of
+from ...protocol.log import WORTH_FOLDING, ChunkEntry, Entry, Fold, StatusEntry, TaskLog, size_of, state_of
 from ...protocol.types import TaskState
 from ...stores.contract import Commit, Mark, Record, Start, StoredTask
 
@@ -19,6 +19,7 @@ class BufferedLog:
     __slots__ = (
         "_fold",
         "_offered",
+        "_records_offered",
         "_sent",
         "_size",
         "_sized",
@@ -28,6 +29,8 @@ class BufferedLog:
         "note",
         "pending",
         "phase",
+        "posted",
+        "posts_seen",
         "push_revision",
         "records",
         "scope",
@@ -47,6 +50,7 @@ class BufferedLog:
         self.updated = 0
         self.note = b""
         self.push_revision = 0
+        self.posted = self.posts_seen = 0
         # Decided, and not yet stored.
         self.pending: list[Entry] = []
         self.records: tuple[Record, ...] = ()
@@ -54,6 +58,7 @@ class BufferedLog:
 
         self._sent: Commit | None = None
         self._offered = 0  # pending entries that a commit has taken, and that may land even if it has failed
+        self._records_offered = 0
         self._size = self._sized = 0  # the bytes of the first so many entries
         self._fold: Fold | None = None
 
@@ -65,6 +70,9 @@ class BufferedLog:
         fold = self._fold = self._fold or Fold(self.task_id, self.context_id)
         fold.extend(entries[fold.count :])
         return fold.snapshot()
+
+    def unfolded(self) -> TaskLog:
+        return TaskLog(self.task_id, self.context_id, tuple(self.entries))
 
     def size(self) -> int:
         if self._sized < len(self.entries):
@@ -78,7 +86,12 @@ class BufferedLog:
 
     def is_behind(self, mark: Mark) -> bool:
         known = len(self.entries) + len(self.pending)
-        return mark.last_event > known or mark.push_revision > self.push_revision
+        return mark.last_event > known or mark.push_revision > self.push_revision or mark.posted > self.posted
+
+    @property
+    def last_state(self) -> TaskState:
+        """With what is not stored yet."""
+        return state_of(self.pending) or self.state
 
     def close_artifact(self, artifact_id: bytes) -> None:
         """Mark the last chunk as such if no commit has taken it, or else add an empty one that is."""
@@ -96,20 +109,25 @@ class BufferedLog:
     def take_commit(self, lease: float, start: Start) -> Commit:
         state, updated = self.state, self.updated
         for entry in reversed(self.pending):
-            if type(entry) is StatusEntry:
+            if type(entry) is StatusEntry and not entry.is_quiet:
                 state, updated = entry.state, entry.at
                 break
-        draft = self.change or self.draft(self.phase, lease)
-        self._offered = len(self.pending)
+        draft, entries, self._offered = self.change, tuple(self.pending), len(self.pending)
+        self._records_offered = len(self.records)
+        if draft is None:  # only output, as for every token, so it is built in one step
+            task, phase = (self.task_id, self.scope, self.context_id, len(self.entries)), self.phase
+            self._sent = Commit(*task, phase, entries, phase, state, updated, lease, records=self.records)
+            return self._sent
         self._sent = structs.replace(
             draft,
             after=None if draft.after is None else len(self.entries),
             was=self.phase,
-            entries=tuple(self.pending),
+            entries=entries,
             state=state,
             updated=updated,
             start=start if draft.phase is Phase.QUEUED else Start.NO,
-            records=self.records + draft.records,
+            # The store drops before it adds, so what is about to be dropped is not sent.
+            records=(*(r for r in self.records if not r.key.startswith(draft.drop_records)), *draft.records),
         )
         return self._sent
 
@@ -124,7 +142,7 @@ class BufferedLog:
         assert commit is not None
         self.entries += commit.entries
         del self.pending[: len(commit.entries)]
-        self.records = self.records[len(commit.records) :]
+        self.records = self.records[self._records_offered :]
         self.phase = Phase.RUNNING if started else commit.phase
         self.state, self.updated = commit.state, commit.updated
         self._offered = 0
@@ -133,6 +151,8 @@ class BufferedLog:
             self.push_revision += commit.push is not None
             if commit.note is not None:
                 self.note = commit.note
+            if commit.posted is not None:
+                self.posts_seen = commit.posted
         return commit
 
     def roll_back(self) -> None:
@@ -159,4 +179,8 @@ class BufferedLog:
         self.entries += stored.entries
         self.scope, self.context_id, self.note = stored.scope, stored.context_id, stored.note
         self.phase, self.state, self.updated = stored.phase, stored.state, stored.updated
-        self.push_revision = stored.push_revision
+        self.push_revision, self.posted, self.posts_seen = (
+            stored.push_revision,
+            stored.posted,
+            stored.posts_seen,
+        )

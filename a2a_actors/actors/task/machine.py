@@ -16,17 +16,12 @@ from typing import Any, TypeAlias, final
 
 from msgspec import Struct, structs
 
-from ...behaviour.continuation import Ending, continue_with, failure
-from ...limits import HandlerLimits
+from ...behaviour.continuation import Continuation, Ending, failure
 from ...protocol.errors import (
     A2AError,
-    BehaviourError,
-    InvalidParams,
-    LimitExceeded,
     TaskNotCancelable,
     TaskNotFound,
     Unavailable,
-    UnsupportedOperation,
     store_is_down,
     turn_has_ended,
 )
@@ -39,11 +34,13 @@ from ..messages import (
     Await,
     BlockedTurn,
     Cancel,
+    CannotHandOver,
     Changed,
     CloseArtifact,
     Deliver,
     Exited,
     Granted,
+    KeepAlive,
     Loaded,
     NotAdmitted,
     OpenTurn,
@@ -58,6 +55,7 @@ from ..messages import (
     TaskRequest,
     TurnId,
 )
+from . import transitions
 from .effects import (
     Action,
     Answer,
@@ -67,6 +65,7 @@ from .effects import (
     Effect,
     ExplainCancel,
     Load,
+    Posted,
     Publish,
     Refuse,
     ReleaseTurn,
@@ -75,10 +74,14 @@ from .effects import (
     Watch,
 )
 from .log import BufferedLog
-from .refusals import not_asking, refused_by_store
+from .transitions import TaskRules
 
+_SHUT_DOWN = failure("The agent shut down before this turn had finished.")
 _STORE_BACKOFF = 0.25
 _FRONT_OF_THE_QUEUE = 0
+# How often a commit may fail while the store takes others, before its output is given up.
+_MOST_REJECTIONS = 3
+_RETRY_WAKING = Deadline("retry", 1)
 
 
 class Turn(IntEnum):
@@ -110,20 +113,10 @@ class Abort(Struct, frozen=True):
     error: A2AError
 
 
-class TaskRules(Struct, frozen=True):
-    """What is the same for all the tasks of a runtime."""
-
-    limits: HandlerLimits
-    owner: str  # the runtime's name in the store
-    is_shared: bool
-    serial_contexts: bool
-    check_note: Callable[[bytes], None]  # raises BehaviourError if the agent could not go on from it
-
-
 Input: TypeAlias = (
     (Deliver | Cancel | Subscribe | Await)
     | (Admitted | NotAdmitted | Granted | Retry)
-    | (ChunkEntry | StatusEntry | CloseArtifact | Save | Returned | Exited)
+    | (ChunkEntry | StatusEntry | CloseArtifact | Save | KeepAlive | CannotHandOver | Returned | Exited)
     | (Receipt | Loaded | StoreFailed | BackoffOver | Mark | Changed)
     | (Deadline | Shutdown | Abort)
 )
@@ -131,7 +124,8 @@ Input: TypeAlias = (
 _Decision: TypeAlias = Deliver | Cancel | Subscribe | Await | Deadline | Shutdown
 
 # Python 3.11 is slow to look a member up in its enum, and every token comes by these.
-_RUNNING, _DRAINING, _IDLE = Turn.RUNNING, Turn.DRAINING, Io.IDLE
+_NONE, _ADMITTING, _RUNNING, _DRAINING = Turn.NONE, Turn.ADMITTING, Turn.RUNNING, Turn.DRAINING
+_IDLE, _WRITING, _STORED, _NO_START = Io.IDLE, Io.WRITING, Verdict.STORED, Start.NO
 
 
 class _OpenTurn(Struct, gc=False):
@@ -141,6 +135,8 @@ class _OpenTurn(Struct, gc=False):
     request: Deliver | None = None  # until its message is stored
     ancestors: tuple[TurnId, ...] = ()
     is_new_context: bool = False
+    may_have_run: bool = True
+    must_restart: bool = False  # the store holds it as running on a runtime that has died
     ticket: int = 0
     has_lock: bool = False
     is_alive: bool = False  # the behaviour, or a child of it, has begun and not exited
@@ -153,6 +149,7 @@ class TaskMachine:
         "_covered",
         "_deadline",
         "_effects",
+        "_ending",
         "_failing_since",
         "_has_just_read",
         "_is_due",
@@ -160,6 +157,8 @@ class TaskMachine:
         "_lost_turn",
         "_now",
         "_open",
+        "_owes_cleanup",
+        "_rejections",
         "_rules",
         "_saves",
         "_saves_sent",
@@ -171,7 +170,7 @@ class TaskMachine:
     def __init__(self, rules: TaskRules, log: BufferedLog, *, is_new: bool, lost_turn: bool = False) -> None:
         self._rules = rules
         self.log = log
-        self.turn = Turn.NONE
+        self.turn = _NONE
         self.io = Io.IDLE
         self._open = _NO_TURN
         self._deadline: Deadline | None = None
@@ -180,6 +179,9 @@ class TaskMachine:
         self._is_due = False  # and that may be something to act on, such as an event for a webhook
         self._has_just_read = False
         self._failing_since: float | None = None
+        self._rejections = 0
+        self._ending: Ending | None = None  # the last that was decided
+        self._owes_cleanup = False
         self._aside: list[_Decision] = []
         self._covered = 0  # how many of those came before the read that is under way
         self._saves: tuple[ReplyAddress, ...] = ()
@@ -193,11 +195,11 @@ class TaskMachine:
 
     @property
     def is_saved(self) -> bool:
-        return not (self.log.has_unstored or self._aside)
+        return not (self.log.has_unstored or self._aside or _RUNNING <= self.turn <= _DRAINING)
 
     @property
     def is_quiet(self) -> bool:
-        return self.turn is Turn.NONE and self.io is _IDLE and not self._aside
+        return self.turn is _NONE and self.io is _IDLE and not self._aside
 
     @property
     def has_lock(self) -> bool:
@@ -225,11 +227,11 @@ class TaskMachine:
         After a conflict or a failure the task is read before it is written, and after a read it is written
         before it is read again, so neither can starve the other.
         """
-        if self.io is not _IDLE or self.turn is Turn.ADMITTING:
+        if self.io is not _IDLE or self.turn is _ADMITTING:
             return None
         if self.log.has_unstored and (not self._is_stale or self._has_just_read or self._open.request):
-            self.io, self._has_just_read, self._saves_sent = Io.WRITING, False, len(self._saves)
-            start = Start.NO
+            self.io, self._has_just_read, self._saves_sent = _WRITING, False, len(self._saves)
+            start = _NO_START
             if self._open.has_lock and self.turn < _RUNNING:
                 start = Start.IN_ORDER if self._rules.serial_contexts else Start.AT_ONCE
             return self.log.take_commit(self._rules.limits.lease_duration, start)
@@ -241,12 +243,12 @@ class TaskMachine:
     # Requests, deadlines and shutdown wait until the store's view is known.
 
     def _consider(self, message: _Decision, *, is_fresh: bool = False) -> None:
-        log, has_turn = self.log, self.turn is not Turn.NONE
+        log, has_turn = self.log, self.turn is not _NONE
         if not is_fresh:
             if self._rules.is_shared and not has_turn:
                 self._is_stale |= Phase.NEW < log.phase < Phase.FINISHED
             is_fresh = not self._is_stale and (has_turn or self.io is _IDLE)
-        if is_fresh and log.change is None and self.turn is not Turn.ADMITTING:
+        if is_fresh and log.change is None and self.turn is not _ADMITTING:
             self._decide(message)
         elif isinstance(message, TaskRequest) and len(self._aside) >= self._rules.limits.max_connections:
             self._refuse(message, Unavailable(f"Too many requests are waiting on task {log.task_id}."))
@@ -288,12 +290,13 @@ class TaskMachine:
 
     def _deliver(self, request: Deliver) -> None:
         log = self.log
-        if refusal := self._refusal(request):
+        if refusal := transitions.refusal(log, request, self._rules):
             self._refuse(request, refusal)
             return
         is_new_context = log.phase is Phase.NEW and not request.context_id
-        self._open = _OpenTurn(self._next_turn_id(), request, request.ancestors, is_new_context)
-        self.turn = Turn.ADMITTING
+        may_have_run = bool(log.note and Continuation.decode(log.note).waits_for)
+        self._open = _OpenTurn(self._next_turn_id(), request, request.ancestors, is_new_context, may_have_run)
+        self.turn = _ADMITTING
         self._effects.append(
             OpenTurn(
                 self._open.id,
@@ -305,25 +308,6 @@ class TaskMachine:
             )
         )
 
-    def _refusal(self, request: Deliver) -> Exception | None:
-        log, most = self.log, self._rules.limits.max_task_size
-        if request.context_id not in ("", log.context_id):
-            return InvalidParams(
-                f"message.contextId is not that of task {log.task_id}. Leave it out to have it inferred."
-            )
-        if next_stage(log.phase, log.state, request.trigger) is None:
-            return not_asking(log)
-        if log.size() + len(request.message) > most:
-            return LimitExceeded.of("With this message, the task", "max_task_size", most)
-        try:
-            if log.note:
-                self._rules.check_note(log.note)
-        except BehaviourError as error:
-            refusal = UnsupportedOperation(f"{error} Task {log.task_id} stays as it is.")
-            refusal.__cause__ = error  # for the log
-            return refusal
-        return None
-
     def _cancel(self, request: Cancel) -> None:
         log = self.log
         if log.state is TaskState.CANCELED:
@@ -332,9 +316,10 @@ class TaskMachine:
             error = TaskNotCancelable(f"Task {log.task_id} is already {log.state}.", taskId=log.task_id)
             self._refuse(request, error)
         else:
-            runs_elsewhere = self.turn is Turn.NONE and log.phase < Phase.RESTING
+            runs_elsewhere = self.turn is _NONE and log.phase < Phase.RESTING
             if request.metadata:
                 self._effects.append(ExplainCancel(request.metadata))
+            self._owes_cleanup = self._rules.is_durable and not self._open.is_alive
             self._conclude(Ending(Trigger.CANCEL), revokes=runs_elsewhere)
             self._aside.append(request)  # answered from what the store makes of it
 
@@ -345,7 +330,10 @@ class TaskMachine:
         if deadline is not self._deadline:  # it was replaced while it was put aside
             return
         limit = f"{deadline.limit}={deadline.seconds:g}"
-        if self.turn is Turn.NONE:
+        if deadline is _RETRY_WAKING:
+            self._set_deadline(None)
+            self._is_stale = self._is_due = True
+        elif self.turn is _NONE:
             self._time_out()
         elif self.turn is Turn.QUEUED:
             self._fail(f"The task waited for its context past the limit {limit}.", deadline.limit)
@@ -364,38 +352,37 @@ class TaskMachine:
         elif self.turn is Turn.QUEUED and self._rules.is_shared:
             self._release()
             self.log.change = self.log.draft(Phase.QUEUED, 0)  # due at once, for the next runtime to run
+        elif self.turn is _RUNNING and self._rules.is_shared:
+            self._effects.append(Action.HAND_OVER)
         elif self.turn is Turn.QUEUED or self.turn is _RUNNING:
-            self._fail("The agent shut down before this turn had finished.", "shutdown")
+            self._fail(_SHUT_DOWN, "shutdown")
 
     # From the directory and the context.
 
     def _on_admitted(self, admitted: Admitted) -> None:
-        if self.turn is not Turn.ADMITTING:
+        if self.turn is not _ADMITTING:
             return
         log, request = self.log, self._open.request
-        self._open.has_lock = admitted.has_lock
+        self._open.has_lock = admitted.has_lock and self._rules.runs_turns
         self._set_deadline(None)
         if request is None:
             self.turn = Turn.QUEUED
+            if self._open.must_restart:
+                transitions.restart(log, self._rules, self._now)
             self._advance()
             self._reconsider()
             return
-        stage = next_stage(log.phase, log.state, request.trigger)
-        assert stage is not None
         self.turn = Turn.ACCEPTING
-        log.pending.append(StatusEntry(stage.state, self._now, b"", request.message))
-        log.change = structs.replace(
-            log.draft(stage.phase, self._rules.limits.lease_duration),
-            note=continue_with(log.note, request.note),
-            send_key=request.send_key,
-            push=request.push,
-        )
+        transitions.accept(log, request, self._rules, self._now)
 
     def _on_not_admitted(self, refusal: NotAdmitted) -> None:
-        if self.turn is Turn.ADMITTING:
-            if self._open.request is not None:
-                self._refuse(self._open.request, refusal.error)
-            self.turn, self._open = Turn.NONE, _NO_TURN
+        if self.turn is _ADMITTING:
+            if (request := self._open.request) is not None:
+                self._refuse(request, refusal.error)
+                if request.trigger is Trigger.WAKE:
+                    self._set_deadline(None)
+                    self._set_deadline(_RETRY_WAKING)
+            self.turn, self._open = _NONE, _NO_TURN
             self._reconsider()
 
     def _on_granted(self, _: Granted) -> None:
@@ -423,9 +410,17 @@ class TaskMachine:
             self.log.records += save.records
             self._saves += (save.reply,)
             if not self.log.has_unstored:
-                self._answer_saves(len(self._saves))
+                self._answer_stored_saves()
         else:
             self._effects.append(Refuse(save.reply, turn_has_ended(self.log.task_id)))
+
+    def _on_keep_alive(self, _: KeepAlive) -> None:
+        if self.turn is _RUNNING:
+            self._set_limit("turn_timeout")
+
+    def _on_cannot_hand_over(self, _: CannotHandOver) -> None:
+        if self.turn is _RUNNING or self.turn is _DRAINING:
+            self._fail(_SHUT_DOWN, "shutdown")
 
     def _on_returned(self, _: Returned) -> None:
         if self.turn is _RUNNING:
@@ -444,10 +439,13 @@ class TaskMachine:
     # From the store.
 
     def _on_receipt(self, receipt: Receipt) -> None:
-        if self.io is not Io.WRITING:
+        if self.io is not _WRITING:
             return
-        self.io, self._failing_since = _IDLE, None
-        if receipt.verdict > Verdict.STARTED or self.log.has_revoked:
+        self.io, self._failing_since, self._rejections = _IDLE, None, 0
+        if self.turn is _RUNNING and receipt.verdict is _STORED:  # the usual case, kept short
+            self._effects.append(Publish(len(self.log.confirm(started=False).entries), True))
+            self._answer_stored_saves()
+        elif receipt.verdict > Verdict.STARTED or self.log.has_revoked:
             self._on_unconfirmed(receipt.verdict)
         else:
             commit = self.log.confirm(started=receipt.verdict is Verdict.STARTED)
@@ -456,16 +454,21 @@ class TaskMachine:
                 self._effects.append(Watch(self._open.request))
                 self.turn, self._open.request = Turn.QUEUED, None
             self._effects.append(Publish(len(commit.entries), bool(commit.entries)))
-            self._answer_saves(self._saves_sent if self.log.has_unstored else len(self._saves))
+            self._answer_stored_saves()
             self._go_on_after(commit, receipt.ticket)
         self._reconsider()
 
     def _go_on_after(self, commit: Commit, ticket: int) -> None:
         if self.log.phase >= Phase.RESTING:
-            self._effects.append(Count("outcomes", STATE_NAMES[commit.state]))
+            if commit.entries:
+                self._effects.append(Count("outcomes", STATE_NAMES[commit.state]))
             self._come_to_rest(commit.due_in)
+        elif self.turn is Turn.ENDING and self.log.change is None:
+            self._requeue()
         elif self.turn is not Turn.QUEUED:
             return
+        elif not self._rules.runs_turns:
+            self._release()
         elif self.log.phase is Phase.RUNNING:
             self._begin()
         elif not self._open.ticket:
@@ -487,7 +490,7 @@ class TaskMachine:
         if request is not None and verdict is Verdict.CONFLICT:
             self._aside.append(request)
         elif request is not None:
-            self._refuse(request, refused_by_store(verdict, self._rules.limits))
+            self._refuse(request, transitions.refused_by_store(verdict, self._rules.limits))
 
     def _on_loaded(self, loaded: Loaded) -> None:
         if self.io is not Io.READING:
@@ -498,55 +501,81 @@ class TaskMachine:
             return
         self.io, self._has_just_read = _IDLE, True
         fresh = len(stored.entries) if log.entries else 0
+        if stored.posted > log.posted and self._open.is_alive:
+            self._effects.append(Posted(stored.posted))
         log.absorb(stored)
         # Merely reading a task is no reason to ask for its push lease.
-        self._effects.append(Publish(fresh, self._is_due or self.turn is not Turn.NONE))
+        self._effects.append(Publish(fresh, self._is_due or self.turn is not _NONE))
         self._catch_up_with(stored)
         self._is_due &= self._is_stale
         if not log.has_unstored:
             self._failing_since = None
-            self._answer_saves(len(self._saves))
+            self._answer_stored_saves()
         self._reconsider()
 
     def _catch_up_with(self, stored: StoredTask) -> None:
         is_ours = stored.owner == self._rules.owner
         is_overdue = stored.due_in is not None and stored.due_in <= 0
-        if self.turn is not Turn.NONE and not is_ours:
+        if self.turn is not _NONE and not is_ours:
             self.log.roll_back()
-            self._end_turn()
+            self._end_turn(for_good=stored.phase is Phase.FINISHED)
             if stored.phase is not Phase.FINISHED:
                 self._release()
         if stored.phase >= Phase.RESTING:
             self._come_to_rest(stored.due_in)
-            if is_overdue:
-                self._time_out()  # now, since an idle actor may be evicted before its deadline expires
-        elif self.turn is Turn.NONE:
+        elif self.turn is _NONE:
             self._set_deadline(None)
             if is_ours or is_overdue:
                 self._recover(is_ours)
         elif self.turn is Turn.QUEUED:
             self._advance()
+        elif self.turn is Turn.ENDING:
+            self._review_ending()
+
+    def _review_ending(self) -> None:
+        """The task is still ours, and has been read while its ending was on its way to the store."""
+        log, ending = self.log, self._ending
+        if log.change is None and log.phase is Phase.QUEUED and ending and ending.trigger is Trigger.REQUEUE:
+            self._requeue()
+        elif log.change is None:  # output that had been given up has landed after all
+            self._conclude(ending or _SHUT_DOWN)
+        elif ending and ending.unless_posted and ending.unless_posted[0] != log.posted:
+            log.pending.pop()
+            self._conclude(ending.unless_posted[1])
+
+    def _requeue(self) -> None:
+        self._release()
+        self._recover(is_ours=True)
 
     def _recover(self, is_ours: bool) -> None:
         """Deal with a turn that no runtime is running."""
+        if not self._rules.runs_turns:
+            return
         # This runtime lets go of no turn that has begun, short of a crash. So one that the store holds as
         # ours was started by a commit that seemed to fail, and has yet to run.
-        if self.log.phase is Phase.RUNNING and (not is_ours or self._lost_turn):
+        has_died = self.log.phase is Phase.RUNNING and (not is_ours or self._lost_turn)
+        if has_died and not self._rules.is_durable:
             self._fail("The agent's runtime stopped in the middle of this turn.", "interrupted")
         else:
-            self.turn, self._open = Turn.ADMITTING, _OpenTurn(self._next_turn_id())
+            self.turn, self._open = _ADMITTING, _OpenTurn(self._next_turn_id(), must_restart=has_died)
             self._effects.append(OpenTurn(self._open.id, self.log.scope, is_recovered=True, is_owned=is_ours))
 
     def _on_store_failed(self, failed: StoreFailed) -> None:
-        if self.io is not Io.READING and self.io is not Io.WRITING:
+        if self.io is not Io.READING and self.io is not _WRITING:
             return
         log, rules = self.log, self._rules
-        self._is_due |= self.io is Io.WRITING  # the write may have landed even so
+        self._is_due |= self.io is _WRITING  # the write may have landed even so
         self.io, self._is_stale, self._has_just_read = Io.BACKING_OFF, True, False
         self._effects.append(RetryLater(BackoffOver(), _STORE_BACKOFF))
-        self._refuse_aside(store_is_down())
         if request := self._drop_unaccepted():
-            self._refuse(request, store_is_down())
+            is_unsure = failed.was_sent
+            self._refuse(
+                request, transitions.may_have_been_accepted(log.task_id) if is_unsure else store_is_down()
+            )
+        elif failed.is_culprit and self.turn >= _RUNNING:
+            self._on_rejected()
+            return
+        self._refuse_aside(store_is_down())
         if self._failing_since is None:
             self._failing_since = failed.at
         if failed.at - self._failing_since >= rules.limits.store_timeout:
@@ -554,8 +583,18 @@ class TaskMachine:
             self._effects.append(Dismiss(error))
             # What this actor leaves undone falls due in a shared store. In another, nobody else would do it.
             has_duties = log.phase is not Phase.NEW or self._is_due
-            if self.turn is Turn.NONE and (rules.is_shared or not has_duties):
+            if self.turn is _NONE and (rules.is_shared or not has_duties):
                 self._on_abort(Abort(error))
+
+    def _on_rejected(self) -> None:
+        self._rejections += 1
+        if self._rejections >= _MOST_REJECTIONS:
+            ending, self._rejections = self._ending if self.log.change else None, 0
+            self.log.roll_back()
+            if ending is not None and ending.trigger is Trigger.CANCEL:
+                self._conclude(ending)
+            else:
+                self._fail("The agent's store could not take this turn's output. It may be full.", "store")
 
     def _on_backoff_over(self, _: BackoffOver | None) -> None:
         if self.io is Io.BACKING_OFF:
@@ -585,7 +624,7 @@ class TaskMachine:
         request = self._open.request
         if request is not None:
             self._release()
-        if self.turn is Turn.NONE:
+        if self.turn is _NONE:
             self.log.roll_back()
         return request
 
@@ -610,46 +649,60 @@ class TaskMachine:
             self._advance()
 
     def _begin(self) -> None:
-        log, turn = self.log, self._open
+        turn = self._open
         self.turn, turn.is_alive = _RUNNING, True
         self._set_limit("turn_timeout")
-        self._effects.append(
-            StartTurn(turn.id, log.snapshot(), log.size(), log.note, turn.ancestors, turn.is_new_context)
-        )
+        self._effects.append(self._start(turn))
 
-    def _answer_saves(self, count: int) -> None:
+    def _start(self, turn: _OpenTurn, *, is_cleanup: bool = False) -> StartTurn:
+        log, rules = self.log, self._rules
+        # These turns find their way in the log by event numbers, which a snapshot does not keep.
+        shown = log.unfolded() if rules.is_durable or rules.has_inbox else log.snapshot()
+        particulars = turn.ancestors, turn.is_new_context, log.posted, turn.may_have_run, is_cleanup
+        return StartTurn(turn.id, shown, log.size(), log.note, *particulars)
+
+    def _answer_stored_saves(self) -> None:
         if self._saves:
+            count = self._saves_sent if self.log.has_unstored else len(self._saves)
             self._effects += [Answer(reply, None) for reply in self._saves[:count]]
             self._saves, self._saves_sent = self._saves[count:], 0
 
-    def _fail(self, reason: str, kind: str) -> None:
+    def _fail(self, reason: str | Ending, kind: str) -> None:
         self._effects.append(Count("errors", kind))
-        self._conclude(failure(reason))
+        self._conclude(failure(reason) if isinstance(reason, str) else reason)
 
     def _time_out(self) -> None:
-        if self.log.phase is Phase.RESTING:
+        if self.log.phase is not Phase.RESTING or not self._rules.runs_turns:
+            return
+        left = Continuation.decode(self.log.note)
+        if left.waits_for or left.on_timeout is not None:
+            self._deliver(transitions.wake_up(self.log, "timeout"))
+        else:
             self._fail("The task timed out while it waited to go on.", "parked_timeout")
+
+    def _see_to_posts(self, timeout: float | None) -> None:
+        """Wake a turn that waits for one. Otherwise tell the store that they are seen, or they stay due."""
+        log = self.log
+        posts_read = Continuation.decode(log.note).posts_read
+        if posts_read is not None and log.posted > posts_read:
+            self._deliver(transitions.wake_up(log, "post"))
+        else:
+            log.change = structs.replace(log.draft(Phase.RESTING, timeout), posted=log.posted)
 
     def _conclude(self, ending: Ending, *, revokes: bool = False) -> None:
         """Decide the task's next resting or final state."""
-        log = self.log
-        stage = next_stage(log.phase, log.state, ending.trigger)
-        assert stage is not None
-        log.pending.append(structs.replace(ending.status, state=stage.state, at=self._now))
-        draft = log.draft(stage.phase, ending.timeout)
-        log.change = structs.replace(
-            draft, after=None if revokes else 0, note=ending.note, memory=ending.memory
-        )
+        transitions.conclude(self.log, ending, self._now, revokes=revokes)
+        self._ending = ending
         self._set_deadline(None)
-        self._end_turn()
+        self._end_turn(for_good=ending is not _SHUT_DOWN)
 
-    def _end_turn(self) -> None:
-        if self.turn is Turn.NONE or self.turn is Turn.ENDING:
+    def _end_turn(self, *, for_good: bool) -> None:
+        if self.turn is _NONE or self.turn is Turn.ENDING:
             return
         self.turn = Turn.ENDING
         self._set_deadline(None)
         if self._open.is_alive:
-            self._effects.append(Action.CANCEL_BEHAVIOUR)
+            self._effects.append(Action.CANCEL_BEHAVIOUR if for_good else Action.INTERRUPT_BEHAVIOUR)
         if self._saves:
             self._effects += [Refuse(reply, turn_has_ended(self.log.task_id)) for reply in self._saves]
             self._saves, self._saves_sent = (), 0
@@ -658,17 +711,25 @@ class TaskMachine:
         if self._open.is_alive and self.log.phase is Phase.FINISHED:
             if self._deadline is None:
                 self._set_limit("executor_drain_timeout")  # for its clean-up, which holds the context
-        else:
-            self._release()
-            self._set_deadline(None if timeout is None else Deadline("timeout", timeout))
+            return
+        self._release()
+        self._set_deadline(None if timeout is None else Deadline("timeout", timeout))
+        if self.log.phase is Phase.FINISHED:
+            if self._owes_cleanup and self.log.state is TaskState.CANCELED and self._rules.runs_turns:
+                self._effects.append(self._start(_OpenTurn(self._next_turn_id()), is_cleanup=True))
+            self._owes_cleanup = False
+        elif timeout is not None and timeout <= 0:
+            self._time_out()  # now, since an idle actor may be evicted before its deadline expires
+        elif self.log.posted > self.log.posts_seen and self._rules.runs_turns:
+            self._see_to_posts(timeout)
 
     def _release(self) -> None:
-        if self.turn is Turn.NONE:
+        if self.turn is _NONE:
             return
-        self._end_turn()
+        self._end_turn(for_good=False)
         outcome = STATE_NAMES[self.log.state] if self.log.phase >= Phase.RESTING else "abandoned"
         self._effects.append(ReleaseTurn("" if self._open.request else outcome))
-        self.turn, self._open = Turn.NONE, _NO_TURN
+        self.turn, self._open = _NONE, _NO_TURN
         self._set_deadline(None)
 
     def _set_limit(self, limit: str) -> None:
@@ -701,6 +762,8 @@ _HANDLERS: Mapping[type, _Handler] = MappingProxyType(
         StatusEntry: TaskMachine._on_status,
         CloseArtifact: TaskMachine._on_close_artifact,
         Save: TaskMachine._on_save,
+        KeepAlive: TaskMachine._on_keep_alive,
+        CannotHandOver: TaskMachine._on_cannot_hand_over,
         Returned: TaskMachine._on_returned,
         Exited: TaskMachine._on_exited,
         Receipt: TaskMachine._on_receipt,

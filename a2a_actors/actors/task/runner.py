@@ -5,30 +5,30 @@ as it would a cancel scope: once `cancel` is called no output passes, whatever t
 """
 
 import secrets
-from typing import TYPE_CHECKING, Any, final
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar, final
 
 import trio
 from msgspec import Struct, structs
 
 from ...behaviour.agent import Agent
-from ...behaviour.continuation import EMPTY_STATUS, Continuation, Ending, failure
+from ...behaviour.continuation import FAILURE, HELD, QUIET_STATUS, Continuation, Ending, failure
 from ...behaviour.hosts.host import wrong_loop_advice
-from ...behaviour.memory import TurnMemory
-from ...behaviour.outcomes import encode_outcome
-from ...behaviour.output import Output
-from ...behaviour.turn import Turn
-from ...protocol import codec
+from ...behaviour.launch import Launch
+from ...behaviour.loops import Records, TrioLoop
+from ...portal import Threads
 from ...protocol.conversation import Conversation
 from ...protocol.errors import BehaviourError, InputMismatch, LimitExceeded, TurnEnded, turn_has_ended
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Trigger
-from ...protocol.log import Entry, StatusEntry, TaskLog, encode_message
+from ...protocol.log import Entry, TaskLog
 from ...protocol.types import Message
 from ...stores.contract import Record
 from ..actor import Actor, Promise
 from ..logs import CALLING_TURNS, log_ids
-from ..messages import CloseArtifact, Exited, Returned, Save
-from ..store.client import StoreClient
+from ..messages import NOBODY, CannotHandOver, CloseArtifact, Exited, KeepAlive, Returned, Save
+from ..store.client import NO_ENTRIES, StoreClient
 from ..store.conversation import read_conversation
 from ..supervisor import Supervisor, logger
 from .effects import StartTurn
@@ -36,8 +36,12 @@ from .effects import StartTurn
 if TYPE_CHECKING:
     from ...observability.otel import Tracer, TurnSpan
 
+T = TypeVar("T")
+
 # How long a behaviour that awaits nothing else may keep its output from being sent.
 _TIME_SLICE = 0.002
+_LONGEST_CLEANUP = 30
+_LONGEST_TRACEBACK = 64 * 1024
 
 
 class TurnEnvironment(Struct, frozen=True):
@@ -46,13 +50,17 @@ class TurnEnvironment(Struct, frozen=True):
     resources: object
     store: StoreClient
     tracer: "Tracer | None"
+    wall_clock: Callable[[], int]
+    threads: Threads  # for the plain functions that are steps
+    served_url: Callable[[], str]
 
 
 @final
 class TurnRunner:
-    """The `TurnInfo` and the `TurnPort` of its turn."""
+    """The `TurnInfo`, the `TurnPort` and the `TurnRuntime` of its turn."""
 
     message: Message
+    note: Continuation
     continuation: Continuation
 
     def __init__(
@@ -69,7 +77,13 @@ class TurnRunner:
         self.holder = holder
         self.log = start.log
         self.is_nested = bool(start.ancestors)
-        self.has_ended = False
+        self.has_ended = self._is_interrupted = False
+        self.is_cleanup = start.is_cleanup
+        self.posted = start.posted
+        self.on_news: Callable[[], None] | None = None
+        self.wall_clock = environment.wall_clock
+        self.served_url = environment.served_url
+        self.spawn = environment.supervisor.spawn
         self.cancel_metadata = b""
         self.check_cancelled = trio.lowlevel.checkpoint_if_cancelled
         self._environment = environment
@@ -80,29 +94,51 @@ class TurnRunner:
         self._slice_began = 0.0
         self._nursery: trio.Nursery | None = None
         self._has_lent_nursery = self._has_exited = False
-        self._turn: Turn | None = None
+        self._start_permit = [True]  # `pop` is atomic, and the behaviour's thread may race a hand-over for it
+        self._launch: Launch | None = None
         self._span: TurnSpan | None = None
         self._ending: Ending | None = None
 
     # For the task actor.
 
-    def cancel(self) -> None:
-        self.has_ended = True
+    def cancel(self, *, for_good: bool = True) -> None:
+        if not self.has_ended:
+            self.has_ended, self._is_interrupted = True, not for_good
         if self._nursery is not None:
             self._nursery.cancel_scope.cancel()
+        if self.on_news is not None:
+            self.on_news()
+
+    def nudge(self, posted: int) -> None:
+        self.posted = max(self.posted, posted)
+        if self.on_news is not None:
+            self.on_news()
+
+    def hand_over(self) -> None:
+        if self._environment.agent.durable or self.claim_start():
+            self.leave(self._launch.handed_over() if self._launch else Ending(Trigger.REQUEUE, QUIET_STATUS))
+        else:
+            self._task.tell(CannotHandOver())
 
     def exit(self) -> None:
         """Report the outcome, as far as the behaviour has got, and cancel whatever is left of it."""
         if not self._has_exited:
-            self._has_exited = True
-            self._task.tell(Exited(self._outcome()))
-            self._turn = None
-            self.cancel()
+            self._exit(self._outcome(), for_good=True)
+
+    def _exit(self, ending: Ending, *, for_good: bool) -> None:
+        self._has_exited, self._launch = True, None
+        if not self.is_cleanup:
+            self._task.tell(Exited(ending))
+            if reason := dict(ending.records).get(HELD) if ending.records else None:
+                ids = log_ids(self.log.task_id, self.log.context_id)
+                logger.error("Task %s is held. %s", ids["task_id"], reason.decode(), extra=ids)
+                self._environment.supervisor.count("errors", "held")
+        self.cancel(for_good=for_good or self.is_cleanup)
 
     def release(self, outcome: str) -> None:
         """The task has let go of the turn. A behaviour that shields itself is left to the supervisor."""
         self._has_exited = True
-        self.cancel()
+        self.cancel(for_good=False)
         if self._span is not None:
             self._environment.supervisor.contain(self._span.end, outcome)
 
@@ -113,6 +149,8 @@ class TurnRunner:
         if self.has_ended:
             return False
         self._nursery = nursery
+        if self.is_cleanup:
+            nursery.cancel_scope.relative_deadline = _LONGEST_CLEANUP
         try:
             await self._run_behaviour()
         except BaseException as error:  # even SystemExit stops only its own turn
@@ -121,42 +159,33 @@ class TurnRunner:
         if not (nursery.cancel_scope.cancel_called or (self._has_lent_nursery and nursery.child_tasks)):
             self._nursery = None
             self.exit()  # before the nursery's checkpoint, so that output and outcome share a commit
-            return not self._has_lent_nursery
-        if not self.has_ended:
+            return not (self._has_lent_nursery or self.is_cleanup)
+        if not (self.has_ended or self.is_cleanup):
             self._task.tell(Returned())
         return False
 
     async def _run_behaviour(self) -> None:
         environment, start = self._environment, self._start
-        agent, turn_id, scope = environment.agent, start.turn, self.scope
         environment.supervisor.turn_began()
-        CALLING_TURNS.set((*start.ancestors, turn_id))
-        received = next(e for e in reversed(start.log.entries) if type(e) is StatusEntry and e.received)
-        self.message = codec.decode(encode_message(start.log, received), Message)
-        self.continuation = Continuation.decode(start.note)
-        if environment.tracer is not None:
+        CALLING_TURNS.set((*start.ancestors, start.turn))
+        self.note = self.continuation = Continuation.decode(start.note)
+        if environment.tracer is not None and not self.is_cleanup:
             self._span = environment.tracer.begin_turn(
-                self.continuation.trace, turn_id.task_id, turn_id.context_id, self._waited
+                self.note.trace, start.turn.task_id, start.turn.context_id, self._waited
             )
-        output = Output(self, self, start.size)
-        output.write_status(EMPTY_STATUS)
-        behaviour, state = agent.registry.load(self.continuation)
-        memory = b""
-        if not start.is_new_context:
-            context = await environment.store.read_patiently(
-                lambda store: store.context(scope, turn_id.context_id)
-            )
-            memory = context.memory
-        self._turn = turn = Turn(output, state, TurnMemory(agent.memory, memory), environment.resources)
-        self._ending = encode_outcome(await behaviour.run(turn), turn, behaviour, agent.registry)
+        loop = TrioLoop(self._in_thread, self.limits.executor_drain_timeout)
+        loop.main = trio.lowlevel.current_task()
+        self._launch = launch = Launch(environment.agent, self)
+        self._ending = await launch.run(
+            loop, start.size, environment.resources, may_have_run=start.may_have_run
+        )
 
     def _outcome(self) -> Ending:
         if self._ending is None:
             return failure("The agent cancelled its own turn.")
-        if self._turn is not None and not self.has_ended:
+        if self._launch is not None and not self.has_ended:
             try:
-                if (memory := self._turn._memory.changed(self.limits)) is not None:
-                    return structs.replace(self._ending, memory=memory)
+                return self._launch.conclude(self._ending)
             except Exception as error:
                 self.fail(error)
         return self._ending
@@ -165,7 +194,8 @@ class TurnRunner:
         cause, environment = _first_cause(error), self._environment
         if cause is None or (self.has_ended and isinstance(cause, TurnEnded)):
             return
-        self._turn = None  # its memory is not saved
+        if self._launch is not None:
+            self._launch.abandon()
         if isinstance(cause, InputMismatch):  # the caller's mistake, and so no error of the agent's
             self._ending = structs.replace(failure(str(cause)), trigger=Trigger.REJECT)
             return
@@ -179,7 +209,9 @@ class TurnRunner:
         environment.supervisor.count("errors", "behaviour")
         # Any other exception's text may hold a secret.
         reason = str(cause) if isinstance(cause, BehaviourError | LimitExceeded) else "The agent failed."
-        self._ending = failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
+        ending = failure(f"{reason.encode(errors='replace').decode()} Reference: {reference}")
+        trace = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+        self._ending = structs.replace(ending, records=((FAILURE, trace.encode(errors="replace")),))
 
     # For the behaviour.
 
@@ -191,8 +223,8 @@ class TurnRunner:
         return self._nursery
 
     def write(self, entry: Entry) -> bool:
-        if self.has_ended:
-            return False
+        if self.has_ended or self.is_cleanup:
+            return not self.has_ended
         now = self._now()
         if not self._task.mailbox_depth:  # the task has had its turn since the last write
             self._slice_began = now
@@ -200,20 +232,74 @@ class TurnRunner:
         return now - self._slice_began < _TIME_SLICE
 
     def close_artifact(self, artifact_id: bytes) -> None:
-        if not self.has_ended:
+        if not (self.has_ended or self.is_cleanup):
             self._task.tell(CloseArtifact(artifact_id))
 
-    async def save(self, records: tuple[Record, ...] = ()) -> None:
+    def defer_start(self) -> None:
+        self._start_permit.append(True)
+
+    def claim_start(self) -> bool:
+        try:
+            return self._start_permit.pop()
+        except IndexError:
+            return False
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._is_interrupted or (self._environment.supervisor.is_cancelled and not self.has_ended)
+
+    @property
+    def must_hand_over(self) -> bool:
+        return self._environment.supervisor.stopping and self._environment.store.is_shared
+
+    def keep_alive(self) -> None:
+        if not (self.has_ended or self.is_cleanup):
+            self._task.tell(KeepAlive())
+
+    def leave(self, ending: Ending) -> None:
+        if not (self._has_exited or self.has_ended):
+            self._exit(ending, for_good=False)
+
+    def fail_at_once(self, error: Exception) -> None:
+        self.fail(error)
+        self.exit()
+
+    def _in_thread(self, function: Callable[..., T], /, *args: Any, grace: float) -> Awaitable[T]:
+        return self._environment.threads.run(function, *args, grace=grace, holder=self.holder)
+
+    def add_records(self, records: Records) -> None:
+        if not (self.has_ended or self.is_cleanup):
+            self._task.tell(Save(NOBODY, tuple([Record(*record) for record in records])))
+
+    async def read_records(self, prefix: str) -> Records:
+        found = await self._environment.store.read_patiently(
+            lambda store: store.records(self.log.task_id, prefix)
+        )
+        return [(record.key, record.value) for record in found]
+
+    async def read_memory(self) -> bytes:
+        if self._start.is_new_context:
+            return b""
+        store, scope, context_id = self._environment.store, self.scope, self.log.context_id
+        return (await store.read_patiently(lambda store: store.context(scope, context_id))).memory
+
+    async def count_posts(self) -> int:
+        wanted = [(self.log.task_id, NO_ENTRIES)]
+        (stored,) = await self._environment.store.read_patiently(lambda store: store.load(wanted))
+        self.posted = max(self.posted, stored.posted if stored else 0)
+        return self.posted
+
+    async def save(self, records: Records = ()) -> None:
         """Returns once these private records, and all earlier output, are stored."""
         if self.has_ended:
             await trio.lowlevel.checkpoint()
             raise turn_has_ended(self.log.task_id)
         stored: Promise[None] = Promise()
-        self._task.tell(Save(stored, records))
+        self._task.tell(Save(stored, tuple([Record(*record) for record in records])))
         await stored.wait()
 
     async def pause(self, until_stored: bool) -> None:
-        await (self.save() if until_stored else trio.lowlevel.checkpoint())
+        await (self.save() if until_stored and not self.is_cleanup else trio.lowlevel.checkpoint())
         self._slice_began = self._now()
         if self.has_ended:
             raise turn_has_ended(self.log.task_id)

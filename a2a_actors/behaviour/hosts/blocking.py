@@ -1,19 +1,38 @@
 """The turn of a plain `def` behaviour. Any call here may raise `ThreadCancelled`, once."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext
 from types import TracebackType
-from typing import Any, Self, final
+from typing import Any, Self, TypeVar, Unpack, final, overload
 
 from ...portal import Future, check_cancelled, wait_blocking
 from ...protocol.content import Content
 from ...protocol.conversation import Conversation
 from ...protocol.errors import BehaviourError
-from ...protocol.types import JsonObject
+from ...protocol.types import JsonObject, Message, Task
+from ..durable.steps import StepOptions
 from ..encoding import encode_status
+from ..loops import run_to_end
 from ..output import ArtifactWriter
-from ..turn import Memory, Resources, State, Turn, TurnInput
+from ..turn import Callback, Memory, Resources, State, Turn, TurnInput
 from .proxy import Children, PortProxy
+
+T = TypeVar("T")
+
+
+@final
+class BlockingCallback:
+    """`Callback` without `await`."""
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+
+    @property
+    def url(self) -> str:
+        return self._callback.url
+
+    def wait(self, timeout: float | None = None) -> Message:
+        return run_to_end(self._callback.wait(timeout))
 
 
 @final
@@ -49,6 +68,7 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
         self._turn = turn
         self._info = turn._info
         self._output = turn._output
+        self._run = turn._run
         self._proxy = proxy
         self.resources = turn.resources
 
@@ -80,13 +100,60 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
         return self._proxy.has_ended
 
     def sleep(self, seconds: float) -> None:
-        """`time.sleep` that a cancel interrupts. `sleep(0)` only looks for one."""
-        wait_blocking(Future[Any](), seconds)
+        """`time.sleep` that a cancel interrupts; `sleep(0)` only looks for one. Stored, if durable."""
+        if self._run is None or self._run.output.attempt() or not seconds:
+            wait_blocking(Future[Any](), seconds)
+        else:
+            run_to_end(self._turn.sleep(seconds))
+
+    @overload
+    def step(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> T: ...
+    @overload
+    def step(
+        self,
+        name: str,
+        function: Callable[..., T],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> T: ...
+    def step(
+        self, name: str, function: Callable[..., Any], /, *args: Any, returns: Any = None, **options: Any
+    ) -> Any:
+        """As `Turn.step`. A plain function with no `timeout` runs in this thread."""
+        check_cancelled()
+        return run_to_end(self._turn.step(name, function, *args, returns=returns, **options))
+
+    def ask(self, question: Content, timeout: float | None = None) -> Message:
+        """Park the task as input-required, and return its caller's answer. Raises TimeoutError."""
+        return run_to_end(self._turn.ask(question, timeout))
+
+    def callback(self, name: str) -> "BlockingCallback":
+        """Something for an outside system to call, and for this turn to wait for."""
+        return BlockingCallback(run_to_end(self._turn.callback(name)))
+
+    def inbox(self, wait: bool = False) -> list[Message]:
+        """The messages that were sent to this task while it worked, and are not yet taken."""
+        return run_to_end(self._turn.inbox(wait))
+
+    def delegate(
+        self, agent: Any, content: Content | Message, relay: bool = False, *, name: str = "", **options: Any
+    ) -> Task:
+        """As `Turn.delegate`."""
+        return run_to_end(self._turn.delegate(agent, content, relay, name=name, **options))
 
     def conversation(self, *, last: int = 50) -> Conversation:
         """The last messages of this context before the present one, with the agent's answers."""
-        self._check_count(last)
-        return self._proxy.run_blocking(self._proxy.port.conversation, last)
+        return run_to_end(self._turn.conversation(last=last))
 
     def status(self, content: Content | None = None, *, metadata: JsonObject | None = None) -> None:
         """Report that the task is working, with a note on its progress, and `metadata` as on an outcome."""

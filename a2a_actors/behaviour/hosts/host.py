@@ -12,11 +12,12 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
 )
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ...portal import Portal, Threads, TrioPortal, enter_in_thread, trio_portal
 from ...protocol.errors import BehaviourError, ConfigError
+from ..loops import AsyncioLoop, ThreadLoop
 from ..turn import Turn
 from .blocking import BlockingTurn
 from .proxy import PortProxy
@@ -118,7 +119,14 @@ async def run_on_asyncio(behaviour: Callable[[Any], Awaitable[object]], turn: Tu
     assert host.asyncio is not None
     run = partial(host.asyncio.run, grace=output.limits.executor_drain_timeout)
     output.port = PortProxy(output, host.trio, run)
-    return await run(behaviour, turn)
+    output.loop = loop = AsyncioLoop(output.loop.in_thread, output.limits.executor_drain_timeout, host.trio)
+
+    @wraps(behaviour, updated=())  # for its name, in the log
+    async def begin() -> object:
+        loop.main = loop.current()
+        return await behaviour(turn)
+
+    return await run(begin)
 
 
 async def run_in_thread(behaviour: Callable[[Any], object], turn: Turn) -> object:
@@ -129,8 +137,16 @@ async def run_in_thread(behaviour: Callable[[Any], object], turn: Turn) -> objec
         return await host.nested_threads.run(_call_plain, function, *args, grace=grace, holder=holder)
 
     output.port = proxy = PortProxy(output, host.trio, run_child)
+    async_loop = AsyncioLoop(output.loop.in_thread, grace, host.trio) if host.asyncio else output.loop
+    output.loop = loop = ThreadLoop(async_loop, host.asyncio or host.trio, host.trio)
+
+    def begin() -> object:
+        loop.main = loop.current()
+        return _call_plain(behaviour, BlockingTurn(turn, proxy)) if output.info.claim_start() else None
+
+    output.info.defer_start()
     threads = host.nested_threads if output.info.is_nested else host.threads
-    return await threads.run(_call_plain, behaviour, BlockingTurn(turn, proxy), grace=grace, holder=holder)
+    return await threads.run(begin, grace=grace, holder=holder)
 
 
 def _call_plain(function: Callable[..., object], *args: object) -> object:

@@ -12,7 +12,6 @@ from typing import TypeAlias, cast, final
 import trio
 
 from ...portal import TrioPortal
-from ...protocol.conversation import Conversation
 from ...protocol.errors import turn_has_ended
 from ...protocol.log import Entry, TaskLog
 from ..output import Output
@@ -50,7 +49,10 @@ class PortProxy:
         return True
 
     def close_artifact(self, artifact_id: bytes) -> None:
-        self._portal.post(self.port.close_artifact, artifact_id)
+        if threading.get_ident() == self._trio_thread:
+            self.port.close_artifact(artifact_id)
+        else:
+            self._portal.post(self.port.close_artifact, artifact_id)
 
     async def check_cancelled(self) -> None:
         """asyncio has no such check. A cancellation is seen at the next pause."""
@@ -60,9 +62,6 @@ class PortProxy:
 
     def pause_blocking(self) -> None:
         self.run_blocking(self.port.pause, self._output.take_window())
-
-    async def conversation(self, last: int) -> Conversation:
-        return await self._portal.run(self.port.conversation, last)
 
     async def stored_log(self) -> TaskLog:
         return await self._portal.run(self.port.stored_log)

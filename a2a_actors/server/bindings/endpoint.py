@@ -75,6 +75,7 @@ class Endpoint:
         )
         return structs.replace(
             self._parameters,
+            base_url=self._base_url + self.mount.prefix,
             caller=identity.caller,
             tenant=tenant,
             granted_tenants=access.granted_tenants(identity),

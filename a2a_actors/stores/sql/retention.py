@@ -20,12 +20,12 @@ from .transaction import TaskRow, Transaction
 _ROWS_PER_SWEEP = 100
 _EVENTS_PER_SWEEP = 20_000
 
-_OLD_TASKS = [
+_OLD_TASKS = tuple(
     f"""(SELECT key, context, last_event, updated FROM a2a_tasks WHERE phase >= 3 AND state = {number}
         AND push_due_at IS NULL AND updated < clock() - ? ORDER BY updated LIMIT ?) t"""
     for number, state in enumerate(STATES)
     if state.is_finished
-]
+)
 _OLD_CONTEXTS = "(SELECT key FROM a2a_contexts WHERE swept_at < clock() - ? ORDER BY swept_at LIMIT ?) c"
 _MARK_CONTEXTS = """INSERT INTO a2a_contexts (key, lost_tasks, swept_at) VALUES {rows}
     ON CONFLICT (key) DO UPDATE SET lost_tasks = 1, swept_at = excluded.swept_at"""

@@ -9,7 +9,8 @@ from a2a_actors import HandlerLimits, TaskState, Unavailable
 from a2a_actors.actors import messages as m
 from a2a_actors.actors.task import effects as e
 from a2a_actors.actors.task.log import BufferedLog
-from a2a_actors.actors.task.machine import Abort, BackoffOver, Input, Io, TaskMachine, TaskRules, Turn
+from a2a_actors.actors.task.machine import Abort, BackoffOver, Input, Io, TaskMachine, Turn
+from a2a_actors.actors.task.transitions import TaskRules
 from a2a_actors.behaviour.continuation import EMPTY_STATUS, Ending
 from a2a_actors.protocol.ids import Scope
 from a2a_actors.protocol.lifecycle import Phase, Trigger
@@ -72,6 +73,8 @@ MESSAGES = {
     "StatusEntry": lambda _: EMPTY_STATUS,
     "CloseArtifact": lambda _: m.CloseArtifact(b'"a"'),
     "Save": lambda _: m.Save(Reply(), (Record("key", b"value"),)),
+    "KeepAlive": lambda _: m.KeepAlive(),
+    "CannotHandOver": lambda _: m.CannotHandOver(),
     "Returned": lambda _: m.Returned(),
     "Exited": lambda _: m.Exited(Ending(Trigger.COMPLETE)),
     "Receipt": lambda _: Receipt(Verdict.STORED, 7),
@@ -180,8 +183,11 @@ TABLE = {
         "Returned": "DRAINING Deadline",
         "Exited": "ENDING CLEAR_DEADLINE Commit",
         "Mark Changed": "RUNNING Load",
-        "Deadline Shutdown": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR Commit",
-        "Abort": "NONE CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn Dismiss EXIT",
+        "Deadline": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR Commit",
+        "KeepAlive": "RUNNING Deadline",
+        "Shutdown": "RUNNING HAND_OVER",
+        "CannotHandOver": "ENDING Count CLEAR_DEADLINE INTERRUPT_BEHAVIOUR Commit",
+        "Abort": "NONE CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn Dismiss EXIT",
     },
     "writing": {
         "Deliver": "RUNNING Refuse",
@@ -192,8 +198,11 @@ TABLE = {
         "Exited": "ENDING CLEAR_DEADLINE buffered",
         "Receipt": "RUNNING Publish",
         "StoreFailed": "RUNNING RetryLater",
-        "Deadline Shutdown": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR buffered",
-        "Abort": "NONE CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn Dismiss EXIT",
+        "Deadline": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR buffered",
+        "KeepAlive": "RUNNING Deadline",
+        "Shutdown": "RUNNING HAND_OVER",
+        "CannotHandOver": "ENDING Count CLEAR_DEADLINE INTERRUPT_BEHAVIOUR buffered",
+        "Abort": "NONE CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn Dismiss EXIT",
     },
     "backing off": {
         "Deliver Cancel Subscribe Await": "RUNNING Load aside",
@@ -201,8 +210,11 @@ TABLE = {
         "Returned": "DRAINING Deadline",
         "Exited": "ENDING CLEAR_DEADLINE buffered",
         "BackoffOver": "RUNNING Load",
-        "Deadline Shutdown": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR buffered",
-        "Abort": "NONE CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn Dismiss EXIT",
+        "Deadline": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR buffered",
+        "KeepAlive": "RUNNING Deadline",
+        "Shutdown": "RUNNING HAND_OVER",
+        "CannotHandOver": "ENDING Count CLEAR_DEADLINE INTERRUPT_BEHAVIOUR buffered",
+        "Abort": "NONE CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn Dismiss EXIT",
     },
     "reading back": {
         "Deliver": "RUNNING Refuse",
@@ -211,10 +223,13 @@ TABLE = {
         "ChunkEntry StatusEntry CloseArtifact": "RUNNING buffered",
         "Returned": "DRAINING Deadline",
         "Exited": "ENDING CLEAR_DEADLINE buffered",
-        "Loaded": "NONE Publish CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn",
+        "Loaded": "NONE Publish CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn",
         "StoreFailed": "RUNNING RetryLater",
-        "Deadline Shutdown": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR buffered",
-        "Abort": "NONE CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn Dismiss EXIT",
+        "Deadline": "ENDING Count CLEAR_DEADLINE CANCEL_BEHAVIOUR buffered",
+        "KeepAlive": "RUNNING Deadline",
+        "Shutdown": "RUNNING HAND_OVER",
+        "CannotHandOver": "ENDING Count CLEAR_DEADLINE INTERRUPT_BEHAVIOUR buffered",
+        "Abort": "NONE CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn Dismiss EXIT",
     },
     "draining": {
         "Deliver": "DRAINING Refuse",
@@ -225,7 +240,8 @@ TABLE = {
         "Mark Changed": "DRAINING Load",
         "Deadline": "DRAINING Count COLLECT_OUTCOME",
         "Shutdown": "DRAINING COLLECT_OUTCOME",
-        "Abort": "NONE CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn Dismiss EXIT",
+        "CannotHandOver": "ENDING Count CLEAR_DEADLINE INTERRUPT_BEHAVIOUR Commit",
+        "Abort": "NONE CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn Dismiss EXIT",
     },
     "concluding": {
         "Deliver Cancel Subscribe Await Shutdown": "ENDING aside",
@@ -299,7 +315,7 @@ def test_a_record_is_answered_only_once_it_is_stored_and_is_resent_after_a_failu
 def test_a_turn_that_another_runtime_has_taken_over_stops_and_writes_no_more():
     driver = STATES["writing"]().feed(Receipt(Verdict.CONFLICT))
     driver.feed(driver.loaded(Phase.RUNNING, TaskState.WORKING, "them"))
-    assert driver.summary() == "NONE Publish CLEAR_DEADLINE CANCEL_BEHAVIOUR ReleaseTurn"
+    assert driver.summary() == "NONE Publish CLEAR_DEADLINE INTERRUPT_BEHAVIOUR ReleaseTurn"
 
 
 def test_another_scopes_request_is_not_found():

@@ -319,14 +319,7 @@ async def test_resume_may_come_before_the_wait_and_is_safe_to_repeat(autojump_cl
             await runtime.resume(task.id, "ready")
         done = await runtime.wait(task.id)
         assert await runtime.resume(task.id, "ready", key="job 7") == done
-        assert (done.text, len(done.history)) == ("7: ready", 2)
-
-
-async def test_resume_wakes_a_parked_task_too(autojump_clock):
-    async with running() as runtime:
-        task = await runtime.send("ask")
-        await runtime.resume(task.id, "echo from the host")
-        assert (await runtime.wait(task.id)).text == "from the host"
+        assert (done.text, len(done.history)) == ("7: ready", 1)
 
 
 @pytest.mark.parametrize("shared", [False, True])

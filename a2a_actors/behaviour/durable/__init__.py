@@ -1,0 +1,1 @@
+"""Turns that are run again after an interruption, with whatever they recorded handed back."""

@@ -1,0 +1,131 @@
+"""Sets a turn up from what its task has stored: its message, state, memory, inbox and records."""
+
+from typing import Any, Protocol, final
+
+from msgspec import structs
+
+from ..protocol import codec
+from ..protocol.ids import new_id
+from ..protocol.lifecycle import Trigger
+from ..protocol.log import StatusEntry, TaskLog, encode_message
+from ..protocol.types import Message, Role
+from .agent import Agent
+from .continuation import EMPTY_STATUS, QUIET_STATUS, Continuation, Ending, held
+from .durable.journal import Journal
+from .durable.output import ReplayedOutput
+from .durable.records import RUN
+from .durable.run import DurableRun
+from .inbox import Inbox, as_entry
+from .loops import Loop, TurnRuntime
+from .memory import TurnMemory
+from .outcomes import encode_outcome
+from .output import Output, TurnInfo, TurnPort
+from .turn import Turn
+
+_NOT_DURABLE = "This turn is durable, and the agent no longer is. Set Agent(durable=True) again."
+
+
+class Runner(TurnInfo, TurnPort, TurnRuntime, Protocol):
+    has_ended: bool
+
+    async def read_memory(self) -> bytes: ...
+
+
+@final
+class Launch:
+    """One run of one turn."""
+
+    __slots__ = ("_agent", "_inbox", "_run", "_runner", "_turn")
+
+    def __init__(self, agent: Agent, runner: Runner) -> None:
+        self._agent = agent
+        self._runner = runner
+        self._turn: Turn | None = None
+        self._run: DurableRun | None = None
+        self._inbox: Inbox | None = None
+
+    async def run(self, loop: Loop, task_size: int, resources: object, *, may_have_run: bool) -> Ending:
+        agent, runner = self._agent, self._runner
+        whole, note = runner.log, runner.note
+        journal = Journal(await runner.read_records(RUN) if may_have_run else ()) if agent.durable else None
+        if journal is None:
+            output = Output(runner, runner, loop, task_size)
+        else:
+            output = ReplayedOutput(
+                runner, runner, loop, task_size, whole.entries[max(note.opening - 1, 0) :]
+            )
+            if runner.is_cleanup and not journal.has_children:
+                return Ending(Trigger.CANCEL)
+            runner.log = structs.replace(whole, entries=whole.entries[: note.opening or None])
+        if agent.inbox:
+            self._inbox = Inbox(runner, runner, note.taken)
+        if note.cause == "inbox" and not await self._open_from_inbox(whole):
+            return Ending(
+                Trigger.COMPLETE, note=b""
+            )  # the post that kept the last turn from ending was another
+        runner.message = _message(runner.log, runner.continuation)
+        behaviour, state = agent.registry.load(note)
+        memory: TurnMemory[Any] = TurnMemory(agent.memory, await runner.read_memory())
+        if journal is not None:
+            assert isinstance(output, ReplayedOutput)
+            self._run = DurableRun(runner, journal, output, memory, self._inbox, whole)
+            if ending := self._run.begin(serial_contexts=agent.serial_contexts):
+                return ending
+        elif may_have_run and await runner.read_records(RUN):
+            return held(note, _NOT_DURABLE)
+        output.write_status(EMPTY_STATUS)
+        self._turn = turn = Turn(output, state, memory, resources, runner, self._run, self._inbox)
+        if not runner.claim_start():
+            return self.handed_over()
+        ending = encode_outcome(await behaviour.run(turn), turn, behaviour, agent.registry)
+        if self._inbox is not None:
+            await self._inbox.refresh(runner.posted)
+        return ending
+
+    async def _open_from_inbox(self, whole: TaskLog) -> bool:
+        runner = self._runner
+        inbox = self._inbox or Inbox(runner, runner, runner.note.taken)
+        await inbox.refresh(runner.posted)
+        if (posted := inbox.take_opening()) is None:
+            return False
+        entry = as_entry(posted.message)
+        if not any(type(e) is StatusEntry and e.received for e in whole.entries[runner.note.opening :]):
+            runner.write(entry)
+        runner.log = structs.replace(runner.log, entries=(*runner.log.entries, entry))
+        runner.continuation = runner.note.followed_by(Continuation.decode(posted.note), runner.note.opening)
+        return True
+
+    def conclude(self, ending: Ending) -> Ending:
+        """Once the behaviour and its children are over. Raises if the memory cannot be stored."""
+        if self._turn is None:
+            return ending
+        if (memory := self._turn._memory.changed(self._runner.limits)) is not None:
+            ending = structs.replace(ending, memory=memory)
+        if self._run is not None:
+            ending = self._run.conclude(ending)
+        return self._inbox.conclude(ending, self._runner.continuation.base_url) if self._inbox else ending
+
+    def abandon(self) -> None:
+        """The behaviour has raised, so its memory is not saved."""
+        self._turn = None
+        if self._run is not None:
+            self._run.take_back_unfinished()
+
+    def handed_over(self) -> Ending:
+        return self._run.waits.handed_over() if self._run else Ending(Trigger.REQUEUE, QUIET_STATUS)
+
+
+def _message(log: TaskLog, continuation: Continuation) -> Message:
+    if continuation.cause == "timeout":
+        return Message(
+            message_id=new_id(),
+            task_id=log.task_id,
+            context_id=log.context_id,
+            role=Role.UNSPECIFIED,
+            parts=(),
+        )
+    if continuation.message:
+        opening = as_entry(continuation.message.encode())
+    else:
+        opening = next(e for e in reversed(log.entries) if type(e) is StatusEntry and e.received)
+    return codec.decode(encode_message(log, opening), Message)

@@ -1,0 +1,218 @@
+"""The three places where a behaviour can run, behind one interface, and what it can ask of the runtime.
+
+Steps and waits are written once, as coroutines over a `Loop`. In a thread every method of the loop blocks
+instead of yielding, so `run_to_end` can drive the same coroutines.
+"""
+
+import inspect
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar, final
+
+import trio
+
+from ..portal import Future, Portal, check_cancelled, wait_blocking
+from ..protocol.conversation import Conversation
+from .continuation import Ending
+
+T = TypeVar("T")
+
+Records = Sequence[tuple[str, bytes]]
+
+
+class TurnRuntime(Protocol):
+    """What a turn that waits, or keeps records, needs of its runner. All of it is to be called on trio."""
+
+    posted: int  # how many posts its task is known to have had
+    has_ended: bool
+    is_cleanup: bool  # it is replayed only to cancel the agents that it delegated to
+    on_news: Callable[[], None] | None  # called when there are posts, and when the turn or its runtime stops
+
+    @property
+    def is_interrupted(self) -> bool:
+        """It has ended, and its task may go on without it."""
+
+    @property
+    def must_hand_over(self) -> bool: ...
+
+    def wall_clock(self) -> int: ...
+
+    def served_url(self) -> str:
+        """Where a server in this process serves the agent, if one does."""
+
+    def spawn(self, function: Callable[[], Awaitable[None]]) -> None: ...
+
+    def add_records(self, records: Records) -> None:
+        """They are stored with whatever is written next, or soon."""
+
+    async def save(self, records: Records = ()) -> None:
+        """Returns once these records, and all that was written before them, are stored."""
+
+    async def read_records(self, prefix: str) -> Records: ...
+
+    async def count_posts(self) -> int:
+        """Asks the store, which may know of more than `posted`."""
+
+    async def conversation(self, last: int) -> Conversation: ...
+
+    def keep_alive(self) -> None:
+        """Start `turn_timeout` again."""
+
+    def leave(self, ending: Ending) -> None:
+        """End the turn so, at once, and cancel the behaviour."""
+
+    def fail_at_once(self, error: Exception) -> None: ...
+
+    def cancel(self) -> None: ...
+
+
+class Branch(NamedTuple):
+    """The task or thread that makes a call."""
+
+    id: object
+    is_main: bool  # it is the behaviour itself, and not a child
+
+
+class InThread(Protocol):
+    def __call__(self, function: Callable[..., T], /, *args: Any, grace: float) -> Awaitable[T]:
+        """Runs a plain function in a thread, from trio."""
+
+
+def is_async(function: Callable[..., object]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """For a coroutine that awaits nothing but a `ThreadLoop`."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("A blocking call has yielded.")
+
+
+class Loop(ABC):
+    def __init__(self, in_thread: InThread, grace: float) -> None:
+        self.main: object = None
+        self.in_thread = in_thread
+        self._grace = grace
+
+    def branch(self) -> Branch:
+        return Branch(current := self.current(), current == self.main)
+
+    @abstractmethod
+    def current(self) -> object: ...
+
+    @abstractmethod
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        """Have trio call a plain function, after all that was posted or written before."""
+
+    @abstractmethod
+    def on_trio(self, function: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]: ...
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> Awaitable[None]: ...
+
+    @abstractmethod
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], timeout: float | None
+    ) -> Awaitable[Any]:
+        """Run the user's function, async or plain. Raises TimeoutError."""
+
+    async def _call(self, function: Callable[..., Any], args: Sequence[Any], *, may_time_out: bool) -> Any:
+        if is_async(function):
+            return await function(*args)
+        # A thread cannot be stopped, so one that is too slow is left behind and not waited for.
+        result = await self.on_trio(
+            partial(self.in_thread, grace=0 if may_time_out else self._grace), function, *args
+        )
+        return await result if inspect.isawaitable(result) else result  # as from a lambda
+
+
+@final
+class TrioLoop(Loop):
+    def current(self) -> object:
+        return trio.lowlevel.current_task()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        function(*args)
+
+    def on_trio(self, function: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
+        return function(*args)
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return trio.sleep(seconds)
+
+    async def call(self, function: Callable[..., Any], args: Sequence[Any], timeout: float | None) -> Any:
+        if timeout is None:
+            return await self._call(function, args, may_time_out=False)
+        with trio.move_on_after(timeout):
+            return await self._call(function, args, may_time_out=True)
+        raise TimeoutError(f"It took longer than timeout={timeout:g}.")
+
+
+@final
+class AsyncioLoop(Loop):
+    def __init__(self, in_thread: InThread, grace: float, trio_portal: Portal) -> None:
+        super().__init__(in_thread, grace)
+        import asyncio  # here, so that a program on trio alone never pays for it
+
+        self._asyncio = asyncio
+        self._trio = trio_portal
+
+    def current(self) -> object:
+        return self._asyncio.current_task()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        self._trio.post(function, *args)
+
+    def on_trio(self, function: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
+        return self._trio.run(function, *args)
+
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        return self._asyncio.sleep(seconds)
+
+    async def call(self, function: Callable[..., Any], args: Sequence[Any], timeout: float | None) -> Any:
+        if timeout is None:
+            return await self._call(function, args, may_time_out=False)
+        try:
+            async with self._asyncio.timeout(timeout) as deadline:
+                return await self._call(function, args, may_time_out=True)
+        except TimeoutError:
+            if deadline.expired():
+                raise TimeoutError(f"It took longer than timeout={timeout:g}.") from None
+            raise
+
+
+@final
+class ThreadLoop(Loop):
+    """`async_loop` is where the agent's `async def` functions run, and `async_portal` the way there."""
+
+    def __init__(self, async_loop: Loop, async_portal: Portal, trio_portal: Portal) -> None:
+        super().__init__(async_loop.in_thread, async_loop._grace)
+        self._async_loop = async_loop
+        self._async_portal = async_portal
+        self._trio = trio_portal
+
+    def current(self) -> object:
+        return threading.get_ident()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        self._trio.post(function, *args)
+
+    async def on_trio(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+        return self._trio.run_blocking(function, *args)
+
+    async def sleep(self, seconds: float) -> None:
+        wait_blocking(Future[Any](), seconds) if seconds else check_cancelled()
+
+    async def call(self, function: Callable[..., Any], args: Sequence[Any], timeout: float | None) -> Any:
+        if timeout is not None or is_async(function):
+            return self._async_portal.run_blocking(self._async_loop.call, function, args, timeout)
+        result = function(*args)
+        return self._async_portal.run_blocking(lambda: result) if inspect.isawaitable(result) else result

@@ -1,0 +1,98 @@
+"""Messages to a task that is working."""
+
+import pytest
+import trio
+
+from a2a_actors import LimitExceeded, TaskState, UnsupportedOperation
+from tests.behaviour.durable.helpers import durable, fleet_of, until_working
+from tests.support import agent_of
+
+either = pytest.mark.parametrize("is_durable", [False, True])
+
+
+def texts(messages):
+    return " ".join(message.text for message in messages)
+
+
+@either
+async def test_messages_are_taken_in_order_through_any_runtime(autojump_clock, is_durable):
+    async def behaviour(turn):
+        await trio.sleep(3)
+        return (
+            f"{texts(await turn.inbox())}, {texts(await turn.inbox())}, {texts(await turn.inbox(wait=True))}"
+        )
+
+    async with fleet_of(agent_of(behaviour, inbox=True, durable=is_durable)) as fleet:
+        first, task_id = fleet.runtime, await until_working(fleet.runtime)
+        second = await fleet.start(fleet.agent)
+        await second.send("a", task_id=task_id, wait=False)
+        for _ in range(2):
+            await first.send("b", task_id=task_id, wait=False, idempotency_key="b")
+        await trio.sleep(20)
+        task = await second.send("c", task_id=task_id)
+    assert (task.text, texts(task.history)) == ("a b, , c", "go a b c")
+
+
+@either
+async def test_a_message_that_was_not_taken_is_the_next_turn(autojump_clock, is_durable):
+    async def behaviour(turn):
+        await trio.sleep(1)
+        return turn.text.upper()
+
+    async with fleet_of(agent_of(behaviour, inbox=True, durable=is_durable)) as fleet:
+        task_id = await until_working(fleet.runtime)
+        await fleet.runtime.send("a", task_id=task_id, wait=False)
+        task = await fleet.runtime.send("b", task_id=task_id)
+    assert (task.state, [artifact.text for artifact in task.artifacts]) == (
+        TaskState.COMPLETED,
+        ["GO", "A", "B"],
+    )
+
+
+@either
+@pytest.mark.parametrize("offset", range(-4, 5))
+async def test_a_message_that_races_the_end_is_run_or_refused(autojump_clock, is_durable, offset):
+    seen = []
+
+    async def behaviour(turn):
+        seen.append(turn.text)
+        await trio.sleep_until(1)
+
+    async with fleet_of(agent_of(behaviour, inbox=True, durable=is_durable)) as fleet:
+        task_id = await until_working(fleet.runtime)
+        other = await fleet.start(fleet.agent)
+        await trio.sleep_until(1 + (offset - 3.5) / 1000)
+        try:
+            await other.send("late", task_id=task_id)
+        except UnsupportedOperation:
+            assert seen == ["go"]
+        else:
+            assert seen == ["go", "late"]
+
+
+async def test_it_never_answers_a_later_question_and_replays_as_it_was_taken(autojump_clock):
+    async def behaviour(turn):
+        before = texts(await turn.inbox())
+        await turn.step("work", trio.sleep, 1)
+        answer = await turn.ask("Publish?")
+        after = texts(await turn.inbox())
+        await turn.step("more", trio.sleep, 1)
+        return f"{before}, {answer.text}, {after}"
+
+    async with fleet_of(durable(behaviour, inbox=True)) as fleet:
+        task_id = await until_working(fleet.runtime)
+        assert (await fleet.runtime.send("yes", task_id=task_id)).text == "Publish?"
+        await until_working(fleet.runtime, "no", task_id=task_id)
+        task = await (await fleet.crash()).wait(task_id)
+    assert (task.text, texts(task.history)) == (", no, yes", "go Publish? no yes")
+
+
+async def test_the_inbox_is_bounded(autojump_clock):
+    async def behaviour(turn):
+        await trio.sleep(10)
+
+    async with fleet_of(agent_of(behaviour, inbox=True), max_inbox_messages=1) as fleet:
+        task_id = await until_working(fleet.runtime)
+        await fleet.runtime.send("a", task_id=task_id, wait=False)
+        with pytest.raises(LimitExceeded, match="max_inbox_messages"):
+            await fleet.runtime.send("b", task_id=task_id, wait=False)
