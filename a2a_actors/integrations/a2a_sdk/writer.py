@@ -12,11 +12,13 @@ from msgspec import structs
 from ...behaviour.outcomes import Ask, Done, Fail, NeedAuth, Outcome, Pause, Reject, Reply
 from ...behaviour.output import ArtifactWriter
 from ...behaviour.turn import Turn
+from ...client.stream.habits import merged
 from ...protocol import codec
 from ...protocol.errors import BehaviourError
+from ...protocol.ids import new_id
 from ...protocol.lifecycle import Trigger
 from ...protocol.log import encode_task
-from ...protocol.types import Artifact, JsonObject, Message, Part, Task, TaskState, TaskStatus
+from ...protocol.types import Artifact, JsonObject, Message, Part, Role, Task, TaskState, TaskStatus
 from .installed import sdk
 
 _HAS_PARKED = True  # the state that a turn leaves for the next
@@ -70,6 +72,7 @@ class EventWriter:
         self._unsent: JsonObject = {}  # the metadata of a settling event, which waits for the outcome
         self._stored = {artifact.artifact_id: artifact for artifact in before.artifacts} if before else {}
         self._writers: dict[str, ArtifactWriter] = {}
+        self._notes: list[Message] = []  # of working statuses, while the task has no artifact
 
     @property
     def is_finished(self) -> bool:
@@ -77,6 +80,11 @@ class EventWriter:
 
     def outcome(self) -> Outcome:
         kind, message = self.settled or self.fallback
+        if kind is Done and (message is None or not self.settled) and self._notes and not self._writers:
+            # The executor has answered in its working statuses, which callers take for progress notes.
+            message = _with_parts(merged(self._notes))
+            if len(self._notes) > 1:
+                message = structs.replace(message, message_id=new_id())
         if issubclass(kind, Pause):
             return kind(message, metadata=self._unsent or None, state=_HAS_PARKED)
         return kind(message, metadata=self._unsent or None)
@@ -129,6 +137,8 @@ class EventWriter:
             self.settle(None)
         # Under the SDK this message would be the last that the task shows, and may well be the answer.
         self.fallback = Settled(Done, message)
+        if message and message.role is Role.AGENT and not (self._writers or self._stored):
+            self._notes.append(message)
         unsent, self._unsent = self._unsent, {}
         await self._turn.status(message, metadata=unsent or None)
 

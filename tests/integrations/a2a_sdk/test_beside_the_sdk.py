@@ -85,11 +85,13 @@ async def test_a_bare_message_names_no_task(remote):
 
 
 async def test_an_answer_in_working_statuses_is_kept(remote, server):
+    history = ["ha", "ha", "!", *["haha!"] * server.is_ours]
     task = await send(remote, "statuses complete")
-    assert (task.state, said(task)) == (TaskState.COMPLETED, ["ha", "ha", "!"])
+    assert (task.state, said(task)) == (TaskState.COMPLETED, history)
+    assert (await remote.get(task.id)).text == "haha!"
     if server.is_ours or not server.is_old:  # 0.3 never answers this one
         task = await send(remote, "statuses")
-        assert (task.status.text, said(task)) == ("!", ["ha", "ha", "!"])
+        assert (task.status.text, said(task)) == (history[-1], history)
         assert len(task.history) == len({message.message_id for message in task.history})
         assert task.state is (TaskState.COMPLETED if server.is_ours else TaskState.WORKING)
 
