@@ -132,6 +132,24 @@ async def test_an_answer_that_only_get_task_shows(virtual_network):
         assert await text_of(remote.stream("x")) == (await remote.get("t")).text == ANSWER
 
 
+async def test_a_snapshot_after_the_last_status_saves_asking_for_one(virtual_network):
+    image = {"artifactId": "i", "parts": [{"url": "https://files.invalid/a"}]}
+    whole = task("completed") | {"history": [said(ANSWER)], "artifacts": [image]}
+    script = (
+        events(status("working"), *({"message": said(text)} for text in TOKENS), DONE, {"task": whole}),
+        reply(b"", 400),
+    )
+    async with calling_mock(*script) as (remote, calls):
+        done = await remote.send("x")
+    assert (done.text, len(done.files), len(calls)) == (ANSWER, 1, 1)
+
+
+async def test_an_answer_names_the_context_of_its_task(virtual_network):
+    async with calling_mock(result(task("input-required")), events(*WHOLE)) as (remote, calls):
+        await remote.send("Noon", task_id="t")
+    assert calls[1].params["message"]["contextId"] == "c"
+
+
 async def test_an_agent_that_works_before_it_replies_has_max_wait(virtual_network):
     async def respond(request):
         await trio.sleep(200)

@@ -50,6 +50,7 @@ class Deduplicator:
         self.answered: TaskStatus | None = None
         # The last event, held back until a snapshot has confirmed the output before it.
         self.unconfirmed: Result | None = None
+        self.closing_snapshot: Task | None = None  # one that the stream itself has brought after that event
         # Bare messages of another server, while more of them may come.
         self.run: MessageRun | None = None
         self._is_foreign = self._agent_streams = False
@@ -108,7 +109,9 @@ class Deduplicator:
             elif event.message is not None:
                 self._take_message(result, event.message)
             elif self.unconfirmed is not None:
-                continue  # Only content still counts after the last status.
+                # Only content still counts after the last status.
+                if (task := event.task) and task.id == self.task_ref.task_id and task.state.is_finished:
+                    self.closing_snapshot = self._with_its_words(task)
             elif (update := event.status_update) is not None:
                 if not self._take_status(event_id, event, update):
                     return False
@@ -149,6 +152,11 @@ class Deduplicator:
 
     def _answered(self, task: Task) -> Task:
         return with_answer_in_place(task, self._notes) if self._is_foreign else task
+
+    def _with_its_words(self, task: Task) -> Task:
+        """Agno's last snapshot has the answer's files as artifacts, and its text in the history."""
+        with_text = tuple(artifact for artifact in task.artifacts if artifact.text)
+        return structs.replace(task, status=self._answered(structs.replace(task, artifacts=with_text)).status)
 
     def _take_chunk(self, result: Result, chunk: TaskArtifactUpdateEvent) -> None:
         builder, artifact = self._builder_for(chunk.task_id, chunk.context_id), chunk.artifact

@@ -128,6 +128,10 @@ class RemoteStream(EventStream):
             dedupe.before = _NO_TASK if yields_events else None
         elif yields_events or not runs_once:
             dedupe.before = await self._get(request.message.task_id, history_length=0)
+            if not request.message.context_id:
+                # a2a-sdk 0.3 would make up a new context, in which the agent finds nothing of the task.
+                message = structs.replace(request.message, context_id=dedupe.before.context_id)
+                request = structs.replace(request, message=message)
             # An agent that honours keys names the task only after it has taken the message.
             if dedupe.before.state.is_parked and not runs_once:
                 dedupe.answered = dedupe.before.status
@@ -344,8 +348,8 @@ class RemoteStream(EventStream):
         return Operation.SUBSCRIBE, SubscribeToTaskRequest(id=self.task_id), headers
 
     async def _confirm(self) -> None:
-        snapshot = None
-        if self._dedupe.may_have_gaps or self._dedupe.lacks_answer:
+        snapshot = self._dedupe.closing_snapshot
+        if snapshot is None and (self._dedupe.may_have_gaps or self._dedupe.lacks_answer):
             # The check is skipped if the task is too large for one reply, or the agent does not keep it.
             with suppress(LimitExceeded, TaskNotFound, MethodNotFound, UnsupportedOperation):
                 snapshot = await self._get(self.task_id)
