@@ -5,8 +5,7 @@ A module in `frameworks/` has these, and leaves out the directions that the fram
 - `PACKAGES`, whose versions are shown, and `GAPS`, by direction and case.
 - `CLIENTS`: each way to call an agent, as `await talk(url, *messages, file=False)`, which gives the replies.
 - `server()`, a context manager that gives the URL of their server, and `executor()`.
-- `answer(task, text)`, if their agents need more than text to answer a question.
-- `HEADERS` for their server, and `ENDPOINTS`: by case, a path beside its card that the card does not name.
+- What else their agent needs of our client, as `OurClient` reads it, and `SETTINGS`, which says so in a cell.
 """
 
 import asyncio
@@ -15,7 +14,6 @@ import json
 import os
 import sys
 import traceback
-from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -73,17 +71,15 @@ class TheirClient:
 
 
 class OurClient:
-    def __init__(self, framework, remote, endpoints):
-        self._remote, self._endpoints = remote, endpoints
+    def __init__(self, framework, config, remote):
+        self._config, self._remote = config, remote
         self._answer = getattr(framework, "answer", lambda task, text: text)
-        # Strands adds this to an answer that it does not stream, which is the agent's own doing.
+        self._file = getattr(
+            framework, "FILE_PART", Part(raw=FILE, filename="pears.pdf", media_type=MEDIA_TYPE)
+        )
+        self._cancel_endpoint = getattr(framework, "cancel_endpoint", lambda url: None)(config.url)
+        # Strands ends each answer with a newline of its own.
         self._ending = getattr(framework, "ENDING", "")
-
-    def _remote_for(self, case):
-        if case not in self._endpoints:
-            return nullcontext(self._remote)
-        endpoint = self._remote.config.url.partition("/.well-known")[0] + self._endpoints[case]
-        return connect_asyncio(self._remote.config, endpoint=endpoint, streaming=False)
 
     def _expect_answer(self, task, text):
         expect((task.state, task.text), (TaskState.COMPLETED, text + self._ending))
@@ -104,15 +100,13 @@ class OurClient:
         self._expect_answer(answered, "You chose blue.")
 
     async def failure(self):
-        async with self._remote_for("failure") as remote:
-            try:
-                expect((await remote.send("#fail")).state, TaskState.FAILED)
-            except InternalError as error:  # a2a-sdk 0.3 answers so if the executor raises
-                assert REASON in error.remote_message
+        try:
+            expect((await self._remote.send("#fail")).state, TaskState.FAILED)
+        except InternalError as error:  # a2a-sdk 0.3 answers so if the executor raises
+            assert REASON in error.remote_message
 
     async def file_in(self):
-        file = Part(raw=FILE, filename="pears.pdf", media_type=MEDIA_TYPE)
-        self._expect_answer(await self._remote.send(["#read", file]), "I got it.")
+        self._expect_answer(await self._remote.send(["#read", self._file]), "I got it.")
 
     async def file_out(self):
         task = await self._remote.send("#draw")
@@ -125,14 +119,17 @@ class OurClient:
     async def cancel(self):
         script.is_hanging.clear()
         script.was_stopped.clear()
-        async with self._remote.stream("#hang") as events, self._remote_for("cancel") as remote:
+        async with (
+            self._remote.stream("#hang") as events,
+            connect_asyncio(self._config, endpoint=self._cancel_endpoint) as remote,
+        ):
             task = (await anext(events)).task
             assert await asyncio.to_thread(script.is_hanging.wait, 5), "the model did not start"
             expect((await remote.cancel(task.id)).state, TaskState.CANCELED)
             assert await asyncio.to_thread(script.was_stopped.wait, 3), "the model ran on"
 
 
-async def verdict_of(cases, case, gap, endpoint):
+async def verdict_of(cases, case, gap):
     if gap and not gap.file:
         return "none", gap.reason
     try:
@@ -140,38 +137,34 @@ async def verdict_of(cases, case, gap, endpoint):
             await getattr(cases, case)()
     except Exception as error:
         traceback.print_exc()
-        return (
-            ("theirs", f"{gap.reason} ({gap.place()})")
-            if gap
-            else ("FAIL", f"{error!r} {getattr(error, 'remote_message', '')}"[:400])
-        )
-    if gap:
-        return "FAIL", f"It passes now, so remove this gap: {gap.reason}"
-    return "pass", f"with streaming=False and the endpoint {endpoint}" if endpoint else ""
+        if gap:
+            return "theirs", f"{gap.reason} ({gap.place()})"
+        return "FAIL", f"{error!r} {getattr(error, 'remote_message', '')}"[:400]
+    return ("FAIL", f"It passes now, so remove this gap: {gap.reason}") if gap else ("pass", "")
 
 
 async def run(framework):
     cells = []
 
-    async def run_cases(direction, cases, endpoints):
+    async def run_cases(direction, cases):
         for case in CASES:
             print(f"--- {direction} {case}", file=sys.stderr, flush=True)
-            gap = framework.GAPS.get((direction, case))
-            cells.append((direction, case, *await verdict_of(cases, case, gap, endpoints.get(case))))
+            verdict, note = await verdict_of(cases, case, framework.GAPS.get((direction, case)))
+            setting = getattr(framework, "SETTINGS", {}).get((direction, case), "")
+            cells.append((direction, case, verdict, note or setting))
 
-    async def call(direction, server, endpoints):
-        async with (
-            server as url,
-            connect_asyncio(AgentConfig("peer", url, headers=getattr(framework, "HEADERS", {}))) as remote,
-        ):
-            await run_cases(direction, OurClient(framework, remote, endpoints), endpoints)
+    async def call(direction, server):
+        async with server as url:
+            config = AgentConfig("peer", url, headers=getattr(framework, "HEADERS", {}))
+            async with connect_asyncio(config) as remote:
+                await run_cases(direction, OurClient(framework, config, remote))
 
     async with our_server(script.agent) as url:
-        await run_cases("client", TheirClient(framework, url), {})
-    await call("server", framework.server(), getattr(framework, "ENDPOINTS", {}))
+        await run_cases("client", TheirClient(framework, url))
+    await call("server", framework.server())
     if hasattr(framework, "executor"):
         agent = agent_from_executor(framework.executor(), name="Theirs", description="Follows the script")
-        await call("executor", our_server(agent), {})
+        await call("executor", our_server(agent))
     return cells
 
 

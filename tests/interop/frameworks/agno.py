@@ -12,9 +12,10 @@ from agno.models.base import Model
 from agno.models.response import ModelResponse
 from agno.os import AgentOS
 
+from a2a_actors import Part
 from tests.interop.gaps import NO_CANCEL, Gap
 from tests.interop.hosting import asgi_server
-from tests.interop.script import FILE_URL, MEDIA_TYPE, Reply, command_in, tokens, whole
+from tests.interop.script import FILE_URL, MEDIA_TYPE, Reply, command_in, tokens
 
 PACKAGES = ("agno", "a2a-sdk")
 CLIENT = "agno/client/a2a/client.py"
@@ -26,9 +27,18 @@ GAPS = {
     ("client", "file_out"): Gap("It reads no file part", CLIENT, 'uri=artifact_data.get("uri")'),
     ("client", "cancel"): NO_CANCEL,
     ("server", "question"): Gap("Its server never asks"),
+    ("server", "failure"): Gap(
+        "The one address on its card says that a failed run has completed",
+        "agno/os/interfaces/a2a/utils.py",
+        "status=TaskStatus(state=TaskState.completed)",
+    ),
 }
-# Its card names only the address of streams, and a stream says that a failed run has completed.
-ENDPOINTS = {"failure": "/v1/message:send", "cancel": "/v1/tasks:cancel"}
+SETTINGS = {
+    ("client", "plain"): 'Every case has a2a_protocol="json-rpc"',
+    ("server", "file_in"): "By URL, since it does not decode a file's bytes",
+    ("server", "cancel"): "With an endpoint that ends in /v1/tasks:cancel",
+}
+FILE_PART = Part(url=FILE_URL, media_type=MEDIA_TYPE)
 
 
 async def talk(url, *messages, file=False, stream):
@@ -52,12 +62,7 @@ CLIENTS = (partial(talk, stream=False), partial(talk, stream=True))
 @dataclass
 class Scripted(Model):
     id: str = "scripted"
-    invoke = invoke_stream = _parse_provider_response = _parse_provider_response_delta = None
-
-    async def ainvoke(self, messages, **_):
-        return ModelResponse(
-            content=await whole(each.content async for each in self.ainvoke_stream(messages))
-        )
+    invoke = invoke_stream = ainvoke = _parse_provider_response = _parse_provider_response_delta = None
 
     async def ainvoke_stream(self, messages, **_):
         said = [message for message in messages if message.role == "user"]
@@ -78,3 +83,7 @@ async def server():
         lambda url: AgentOS(agents=[agent], a2a_interface=True, telemetry=False).get_app()
     ) as url:
         yield f"{url}/a2a/agents/scripted/.well-known/agent-card.json"
+
+
+def cancel_endpoint(card_url):
+    return card_url.replace(".well-known/agent-card.json", "v1/tasks:cancel")
