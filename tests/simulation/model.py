@@ -170,7 +170,11 @@ class Model:
         received = sum(message["role"] == "ROLE_USER" for message in shown["history"])
         snapshots = self.tasks[shown["id"]].snapshots if shown["id"] in self.tasks else []
         possible = snapshots if at is None else snapshots[at - 1 : at]
-        self.require((state, text, received) in possible, "shown is not what is stored", at, shown)
+        # A stall can make a child write before its parent has done, and a task is shown artifact by artifact.
+        is_stored = any(
+            (state, received) == (each[0], each[2]) and _by_artifact(each[1]) == text for each in possible
+        )
+        self.require(is_stored, "shown is not what is stored", at, shown)
         return state
 
     def saw_event(self, number, event):
@@ -194,6 +198,14 @@ class Model:
             if task.phase < Phase.RESTING
             or (task.phase is Phase.RESTING and self.scripts[task.turns[-1].name].timeout)
         ]
+
+
+def _by_artifact(text):
+    """Each chunk is a word, TURN.NUMBER or TURN.child."""
+    artifacts = {}
+    for chunk in text.split():
+        artifacts.setdefault((chunk.partition(".")[0], chunk.endswith("child")), []).append(f"{chunk} ")
+    return "".join(chunk for chunks in artifacts.values() for chunk in chunks)
 
 
 def _state(status):
