@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 import msgspec
+from msgspec import structs
 
 from ...actors.in_flight import SMALL
 from ...actors.subscriber import Batch, Subscriber
@@ -26,7 +27,12 @@ from ...protocol.errors import (
     ParseError,
     TaskNotFound,
 )
-from ...protocol.requests import ListTaskPushNotificationConfigsRequest, Operation
+from ...protocol.requests import (
+    ListTaskPushNotificationConfigsRequest,
+    ListTasksRequest,
+    Operation,
+    SendMessageRequest,
+)
 from ...protocol.types import FINISHED, SETTLED, TaskState
 from ...runtime.request_context import RequestContext
 from ..messages import EVENT_STREAM, HEARTBEAT, JSON, EventResponse, Headers, Response
@@ -164,6 +170,8 @@ class JsonRpcEndpoint(Endpoint):
         params = codec.decode(envelope.params, object)
         quirks = self._quirks = quirks_in_0_3(self.head.headers, operation, envelope.id, params)
         request = codec.convert(v03.params_up(operation, params), operation.request_type)
+        if quirks is not None and quirks.names_no_task and operation is not Operation.GET:
+            request = await self._as_answer(request, call)
         if operation is Operation.GET_PUSH and not request.id:
             result: bytes | Subscriber = await self._first_push_config(request.task_id, call)
         else:
@@ -174,6 +182,19 @@ class JsonRpcEndpoint(Endpoint):
         elif isinstance(result, bytes) and operation is not Operation.EXTENDED_CARD:
             result = codec.encode(v03.result_down(operation, _parse(result)))
         return result, _SEND_EVENTS_0_3 if operation is Operation.STREAM else _SUBSCRIPTION_EVENTS_0_3
+
+    async def _as_answer(self, request: SendMessageRequest, call: RequestContext) -> SendMessageRequest:
+        """The message goes to its context's latest task, if that has asked a question."""
+        message = request.message
+        if message.task_id or not message.context_id or call.is_stranger:  # Strangers may not list tasks.
+            return request
+        listing = ListTasksRequest(context_id=message.context_id, page_size=1, history_length=0)
+        page = await self.perform(Operation.LIST, listing, call)
+        assert isinstance(page, bytes)
+        for task in _parse(page).get("tasks", ()):
+            if task["status"]["state"] == TaskState.INPUT_REQUIRED:
+                return structs.replace(request, message=structs.replace(message, task_id=task["id"]))
+        return request
 
     async def _first_push_config(self, task_id: str, call: RequestContext) -> bytes:
         """In 0.3 a task mostly has one config, so its id may be left out."""

@@ -29,6 +29,8 @@ _UUID_LENGTH = 36
 class Quirks:
     """One instance serves one request. This base changes nothing."""
 
+    names_no_task = False  # so its answer to a question has only the context
+
     def applies_to(self, first_event: bytes) -> bool:
         return True
 
@@ -156,6 +158,8 @@ class LiteLlm(Quirks):
 
 class Agno(Quirks):
     """It takes a Task for the end of a stream, and reads a task's answer from its history alone."""
+
+    names_no_task = True
 
     def events(self, event: JsonObject) -> list[JsonObject]:
         if task := event.get("task"):

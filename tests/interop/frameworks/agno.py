@@ -20,7 +20,6 @@ from tests.interop.script import FILE_URL, MEDIA_TYPE, Reply, command_in, tokens
 PACKAGES = ("agno", "a2a-sdk")
 CLIENT = "agno/client/a2a/client.py"
 GAPS = {
-    ("client", "question"): Gap("Its messages name no task", CLIENT, "message_obj: Dict[str, Any] = {"),
     ("client", "failure"): Gap(
         "A failure's reason is given as the answer", "agno/client/a2a/utils.py", "return RunOutput("
     ),

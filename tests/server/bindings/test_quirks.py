@@ -169,6 +169,25 @@ async def test_agno_gets_no_early_task_and_the_answer_in_the_history(url, text, 
     assert texts(*[each for each in task["history"] if each["role"] == "agent"]) == [answer]
 
 
+async def test_a_message_of_agno_answers_the_question_that_its_context_has_just_asked(url):
+    async def say(text, context_id):
+        message = old(text, contextId=context_id)
+        del message["kind"]
+        return await send(url, {"message": message}, OLD, ID)
+
+    asked, elsewhere = await say("ask", "one"), await say("go", "two")
+    answered, later = await say("blue", "one"), await say("go", "one")
+    assert (answered["id"], answered["status"]["state"]) == (asked["id"], "completed")
+    assert len({asked["id"], elsewhere["id"], later["id"]}) == 3
+
+
+async def test_agno_is_served_in_public_where_it_may_not_list_tasks():
+    message = old("go", contextId=ID)
+    del message["kind"]
+    async with served(agent_of(script), serve_options={"public": True}) as (_, url):
+        assert texts(*(await send(url, {"message": message}, OLD, ID))["history"]) == [WHOLE]
+
+
 async def test_fasta2a_gets_the_members_of_both_versions(url):
     params = {"message": {"messageId": ID, "role": "user", "parts": [{"text": "file"}]}}
     result = await send(url, params, OLD)
