@@ -141,6 +141,16 @@ async def test_many_small_things_are_refused_before_they_are_built(connect, monk
         await all_is_given_back(runtime)
 
 
+async def test_the_calls_on_websockets_count_as_bytes_in_flight():
+    async with served(limits={"max_bytes_in_flight": MB}) as (runtime, url):
+        parked = await runtime.send("ask")
+        async with dial(url) as peer:
+            calls = b"".join(frame(rpc("SubscribeToTask", {"id": parked.id}, n)) for n in range(200))
+            await peer.send(request(method="GET", path="/ws", headers=HANDSHAKE) + calls)
+            await eventually(lambda: runtime.statistics().counters.get("errors.max_bytes_in_flight") == 100)
+        await all_is_given_back(runtime)
+
+
 async def test_dribbled_uploads_leave_room_for_another_caller():
     limits = {"max_total_upload_size": 2 * MB}
     async with served(limits=limits, serve_options=WITH_TOKENS) as (runtime, url), AsyncExitStack() as stack:

@@ -33,6 +33,8 @@ NOT_TEXT = (1003, "Send each request as a text frame.")
 
 _STREAM_END = b'{"jsonrpc":"2.0","id":%b,"streamEnd":true}'
 _MOST_IDLE_WORKERS = 32
+# Nothing else bounds the calls of all connections together, so past a few they count as bytes in flight.
+_FREE_CALLS, _CALLS_AT_A_TIME, _CALL_SIZE = 4, 32, 4096
 
 _Job: TypeAlias = tuple[Envelope, bytes, Account | None]  # with an account if the request is large
 
@@ -117,16 +119,14 @@ class _Multiplexer:
         self._in_flight: dict[bytes, trio.CancelScope | Subscriber] = {}
         self._idle: list[tuple[trio.CancelScope, Promise[_Job | None]]] = []
         self._is_closed = False
+        self._budget = endpoint.mount.service.supervisor.bytes_in_flight
+        self._counted_calls = 0
         self.paused: deque[Subscriber] = deque()
         self.holder = endpoint.call.holder if endpoint.call else ""
 
     async def receive(self, message: bytes) -> None:
         """Only a large message makes it wait."""
-        account = (
-            Account(self._endpoint.mount.service.supervisor.bytes_in_flight, self.holder)
-            if len(message) > SMALL
-            else None
-        )
+        account = Account(self._budget, self.holder) if len(message) > SMALL else None
         try:
             if account is not None:
                 await self._endpoint.receive_large(message, account)
@@ -155,6 +155,10 @@ class _Multiplexer:
                 raise InvalidRequest(f"The id {taken} belongs to a call that is still in flight.")
             if len(self._in_flight) >= (most := self._endpoint.mount.max_websocket_calls):
                 raise Unavailable(f"This connection is at its limit max_websocket_calls={most}.")
+            if len(self._in_flight) >= _FREE_CALLS + self._counted_calls:
+                if not self._budget.incoming.take_nowait(self.holder, _CALLS_AT_A_TIME * _CALL_SIZE):
+                    raise self._budget.refusal()
+                self._counted_calls += _CALLS_AT_A_TIME
         except LimitExceeded:
             raise
         except A2AError as error:
@@ -186,6 +190,10 @@ class _Multiplexer:
     def finish(self, call_id: bytes, last_message: bytes) -> None:
         del self._in_flight[call_id]
         self._load.requests_in_flight -= 1
+        if self._counted_calls and len(self._in_flight) <= max(self._counted_calls - 2 * _CALLS_AT_A_TIME, 0):
+            spare = _CALLS_AT_A_TIME if self._in_flight else self._counted_calls
+            self._counted_calls -= spare
+            self._budget.incoming.add(self.holder, -spare * _CALL_SIZE)
         self.socket.send([last_message])
 
     def _stop(self, call_id: bytes) -> None:
