@@ -8,6 +8,7 @@ Anything small is left out, since the limits on connections and turns bound it.
 """
 
 from collections.abc import Callable
+from math import inf
 from typing import final
 
 import trio
@@ -22,8 +23,9 @@ SMALL = 16 * KiB
 COPIES = 2
 # About what Python takes for one decoded JSON value, beside its text.
 _VALUE_SIZE = 64
-# The loop is left to small requests for about as long as it takes to copy large ones.
+# Between large steps the loop is left to small requests, for the longer of these.
 _PAUSE_PER_BYTE = 1e-9
+_PAUSE_PER_SECOND, _LONGEST_PAUSE = 0.5, 0.25  # of the step before
 _BYTES_BETWEEN_PAUSES = 4 * MiB
 _MOST_PACED_HOLDERS = 1024
 
@@ -40,6 +42,7 @@ class BytesInFlight:
         half = max(limits.max_bytes_in_flight // 2, 1)
         self.incoming, self.outgoing = Shares(half), Shares(half)
         self._pausing = Shares(1)
+        self._quiet_until = -inf
         self._since_pause: dict[str, int] = {}  # by holder
 
     def refusal(self) -> Unavailable:
@@ -59,9 +62,15 @@ class BytesInFlight:
             return
         await self._pausing.take(holder, 1)
         try:
-            await trio.sleep(done * _PAUSE_PER_BYTE)
+            await trio.sleep_until(max(trio.current_time() + done * _PAUSE_PER_BYTE, self._quiet_until))
         finally:
-            self._pausing.add(holder, -1)
+            # This runs in the loop's next round, and so learns how long the work took.
+            trio.lowlevel.current_trio_token().run_sync_soon(self._end_step, holder, trio.current_time())
+
+    def _end_step(self, holder: str, began: float) -> None:
+        now = trio.current_time()
+        self._quiet_until = now + min((now - began) * _PAUSE_PER_SECOND, _LONGEST_PAUSE)
+        self._pausing.add(holder, -1)
 
 
 @final
