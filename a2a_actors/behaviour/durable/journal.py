@@ -85,6 +85,7 @@ class Journal:
         self._sleeps = 0
         for key, value in stored:
             self._load(key, value)
+        self.is_replay = bool(self._unclaimed)
 
     def _load(self, key: str, value: bytes) -> None:
         self.size += len(key) + len(value)

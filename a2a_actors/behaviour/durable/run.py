@@ -87,9 +87,8 @@ class DurableRun:
             return structs.replace(ending, note=None)  # for a retry
         finished = self._journal.finished.values()
         kept = ((f"{records.TIMELINE}{self.output.info.note.opening}", records.summary(finished)),)
-        return structs.replace(
-            ending, records=kept if finished else (), drop_records=(records.RUN, records.CALLBACK)
-        )
+        dropped = (records.RUN, records.CALLBACK) if self._runtime.posted else (records.RUN,)
+        return structs.replace(ending, records=kept if finished else (), drop_records=dropped)
 
     def take_back_unfinished(self) -> None:
         """The behaviour has raised. If that was early in a replay, what finished steps wrote must stay."""

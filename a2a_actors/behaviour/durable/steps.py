@@ -152,10 +152,12 @@ class Steps:
         journal, waits = self._journal, self._waits
         if (earlier := journal.started.get(key)) is not None and earlier.is_once:
             raise StepOutcomeUnknown(step.name)
-        if earlier is None and not step.is_read and await self._replaces_another(step.name, loop, branch):
+        may_replace = journal.is_replay and earlier is None and not step.is_read
+        if may_replace and await self._replaces_another(step.name, loop, branch):
             problem = f"The step {step.name!r} was recorded with other arguments than it has now."
             await self.hold(f"{problem} If it is meant to run again, give it a new name.", loop, branch)
-        await self._check_may_start(loop, branch)
+        if self._runtime.must_hand_over or self._runtime.is_cleanup or self._is_mismatched:
+            await self._block("hand-over", "", loop, branch)
         started = Started(step.name, branch.is_main, waits.epoch, waits.now(), step.once)
         with self.counted(loop, follows_an_agent=step.follows_an_agent):
             if step.once:
@@ -167,10 +169,6 @@ class Steps:
         if done.error is not None:
             raise StepFailed(done.name, *done.error) from cause
         return done
-
-    async def _check_may_start(self, loop: Loop, branch: Branch) -> None:
-        if self._runtime.must_hand_over or self._runtime.is_cleanup or self._is_mismatched:
-            await self._block("hand-over", "", loop, branch)
 
     @contextmanager
     def counted(self, loop: Loop, *, follows_an_agent: bool = False) -> Iterator[None]:

@@ -7,7 +7,7 @@ Quoting a large value in SQL is slow, so it is first sent in binary to a tempora
 held. `fetch` is binary too.
 
 Behind a pooler, the next transaction on a session may be another program's. There, every setting is local to
-its transaction, and there are no temporary tables.
+its transaction, and there are no temporary tables or prepared statements.
 """
 
 import errno
@@ -37,6 +37,7 @@ _LONGEST_PAYLOAD = 7900  # of a notification; PostgreSQL's limit is 8,000 bytes
 _IDLE_IN_WRITE = 2  # seconds
 _SLOWEST_UPLOAD = 20_000_000  # bytes a second; a large write may stay idle for that much longer
 _LARGE_VALUE = 1024 * 1024
+_MOST_PREPARED = 200
 
 # An advisory lock is named by two numbers. Every writer takes _ALL_NAMES in shared mode. A writer with too
 # many names for the server's lock table takes it in exclusive mode instead of them.
@@ -93,6 +94,7 @@ def _settings(timeout: float, syncs: bool, has_lz4: bool) -> dict[str, object]:
         "idle_in_transaction_session_timeout": milliseconds(_IDLE_IN_WRITE),
         "tcp_user_timeout": milliseconds(timeout),
         "tcp_keepalives_idle": 30,
+        "plan_cache_mode": "force_generic_plan",
         **dict.fromkeys(_PLANS_OFF, "off"),
         **({} if syncs else {"synchronous_commit": "on"}),
         # The default method, pglz, takes seconds for a large chunk.
@@ -122,6 +124,7 @@ class PostgresConnection:
         self.session: psycopg.Connection[Row] | None = None
         self.is_pooled = False  # known once it has connected
         self._local_settings: list[tuple[str, Row]] = []
+        self._prepared: dict[str, str] = {}  # for each statement of a write, the one that executes it
         self._is_writing = False
         self._parameters = parameters
         self._timeout = timeout
@@ -141,6 +144,7 @@ class PostgresConnection:
         settings = _settings(self._timeout, syncs, has_lz4)
         sql = ";".join(f"{command} {name} = {value}" for name, value in settings.items())
         self._local_settings = [(sql, ())] if self.is_pooled else []
+        self._prepared = {}
         if not self.is_pooled:
             session.execute(sql)
         return session
@@ -164,6 +168,17 @@ class PostgresConnection:
                     results.append(cursor.fetchall())
                 if not cursor.nextset():
                     return results
+
+    def _as_prepared(self, statements: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+        """Planning the statements of a small write costs the server more than running them."""
+        for sql, values in statements:
+            may_prepare = values and not (self.is_pooled or self._staged or sql.startswith(("SET", "NOTIFY")))
+            if may_prepare and sql not in self._prepared and len(self._prepared) < _MOST_PREPARED:
+                name, (first, *rest) = f"a2a_{len(self._prepared)}", sql.split("?")
+                numbered = "".join(f"${number}{text}" for number, text in enumerate(rest, 1))
+                self._prepared[sql] = f"EXECUTE {name}({','.join('?' * len(values))})"
+                yield f"PREPARE {name} AS {first}{numbered}", ()
+            yield self._prepared.get(sql, sql) if may_prepare else sql, values
 
     def _staged_or(self, quote: Callable[[Any], bytes], value: Any) -> bytes:
         for number, staged in enumerate(self._staged):
@@ -190,13 +205,14 @@ class PostgresConnection:
         self.reset()
         return exchange()
 
-    def start(self, statements: Sequence[tuple[str, Row]]) -> list[list[Row]]:
+    def start(self, statements: Sequence[tuple[str, Row]], *, prepare: bool = False) -> list[list[Row]]:
         """The first exchange of a call. It must be harmless to repeat."""
 
         def exchange() -> list[list[Row]]:
             self.ensure_connected()
             # The statements of one message share a transaction, which a later BEGIN takes over.
-            return self._exchange(statements if self._is_writing else [*self._local_settings, *statements])
+            whole = statements if self._is_writing else [*self._local_settings, *statements]
+            return self._exchange(self._as_prepared(whole) if prepare else whole)
 
         return self._reconnecting(exchange)
 
@@ -223,10 +239,11 @@ class PostgresConnection:
         return self._reconnecting(exchange)
 
     def _select(
-        self, before: list[tuple[str, Row]], queries: Sequence[Query], *after: str
+        self, before: list[tuple[str, Row]], queries: Sequence[Query], *after: str, prepare: bool = False
     ) -> list[list[Row]]:
         selects = [(query.sql, query.parameters) for query in queries]
-        *results, [[self.now]] = self.start([*before, *selects, *((sql, ()) for sql in (_NOW, *after))])
+        statements = [*before, *selects, *((sql, ()) for sql in (_NOW, *after))]
+        *results, [[self.now]] = self.start(statements, prepare=prepare)
         return results[len(results) - len(queries) :]
 
     def read(self, queries: Sequence[Query]) -> list[list[Row]]:
@@ -255,7 +272,7 @@ class PostgresConnection:
             before.append((names, [f"{{{','.join(map(str, numbers))}}}"]))
         else:
             before.append((f"SELECT pg_advisory_xact_lock({_ALL_NAMES})", ()))
-        results = self._select(before, queries)
+        results = self._select(before, queries, prepare=True)
         self._is_writing = True
         return results
 
@@ -266,7 +283,7 @@ class PostgresConnection:
             statements.append((_DROP_STAGE, ()))
         if time.monotonic() >= self.deadline:
             raise TimeoutError("The write took longer than store_timeout allows.")
-        self._exchange([*statements, ("COMMIT", ())])
+        self._exchange(self._as_prepared([*statements, ("COMMIT", ())]))
         self._staged, self._is_writing = [], False
 
     def write(self, write: Write) -> None:
