@@ -13,6 +13,7 @@ from msgspec import Struct
 from ..behaviour.continuation import Ending
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Trigger
+from ..protocol.log import Entry
 from ..stores.contract import Commit, PushEntry, PushLease, PushQuota, Record, SendKey, Store, StoredTask
 
 
@@ -77,6 +78,15 @@ class Want(Enum):
 
 
 @final
+class Inheritance(Struct, frozen=True):
+    """What a new task takes over from a failed one, whose last turn it runs again."""
+
+    entries: tuple[Entry, ...]  # those before that turn
+    records: tuple[Record, ...]
+    metadata: bytes  # of its first own event
+
+
+@final
 class Deliver(TaskRequest, frozen=True):
     message: bytes  # as `StatusEntry.received` holds it
     context_id: str  # the one that the message named, if any
@@ -89,6 +99,7 @@ class Deliver(TaskRequest, frozen=True):
     push: tuple[PushEntry, PushQuota] | None = None
     holder: str = ""  # whose shares the request takes; empty for a call from this process
     decoded_size: int = 0  # what a large message will take once its turn has decoded it
+    inheritance: Inheritance | None = None  # With one, the note is stored as it is.
 
 
 @final

@@ -117,7 +117,13 @@ class System:
         )
         if store.shared:
             for child in chores(
-                supervisor, self.store, self.directory, owner, run_turns=run_turns, is_durable=agent.durable
+                supervisor,
+                self.store,
+                self.directory,
+                self.folds.actor,
+                owner,
+                run_turns=run_turns,
+                is_durable=agent.durable,
             ):
                 supervisor.start_child(child)
 

@@ -28,12 +28,13 @@ class Posted(Struct, frozen=True, array_like=True):
 
 @final
 class Inbox:
-    def __init__(self, runtime: TurnRuntime, port: TurnPort, taken: int) -> None:
+    def __init__(self, runtime: TurnRuntime, port: TurnPort, taken: int, *, is_fresh: bool = False) -> None:
         self.taken = taken
         self._runtime = runtime
         self._port = port
         self._messages: list[Posted] = []
-        self._posts_read = 0
+        # A retry inherits messages that were never posted to it, so only a fresh task skips the first read.
+        self._posts_read = 0 if is_fresh else -1
 
     @property
     def has_more(self) -> bool:

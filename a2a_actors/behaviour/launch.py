@@ -58,7 +58,7 @@ class Launch:
                 return Ending(Trigger.CANCEL)
             runner.log = structs.replace(whole, entries=whole.entries[: note.opening or None])
         if agent.inbox:
-            self._inbox = Inbox(runner, runner, note.taken)
+            self._inbox = Inbox(runner, runner, note.taken, is_fresh=note.opening == 1 and not may_have_run)
         if note.cause == "inbox" and not await self._open_from_inbox(whole):
             return Ending(
                 Trigger.COMPLETE, note=b""

@@ -113,7 +113,8 @@ def encode_outcome(result: Any, turn: Turn, behaviour: Registered, registry: Reg
         return _COMPLETED
     status = encode_status(result.message, result.metadata, output.limits)
     if not isinstance(result, Pause):
-        return Ending(result.trigger, structs.replace(status, is_reply=isinstance(result, Reply)), b"")
+        kept = None if result.trigger is Trigger.FAIL else b""  # A retry needs the state.
+        return Ending(result.trigger, structs.replace(status, is_reply=isinstance(result, Reply)), kept)
     timeout = result.timeout
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise BehaviourError(f"timeout must be a number of seconds above 0, not {timeout!r}.")

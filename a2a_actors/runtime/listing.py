@@ -12,7 +12,7 @@ from ..protocol.ids import Scope
 from ..protocol.log import EPOCH, TaskLog, encode_task, size_of
 from ..protocol.requests import ListTasksRequest
 from ..protocol.types import TaskState
-from ..stores.contract import TaskPage, TaskQuery
+from ..stores.contract import StoredTask, TaskPage, TaskQuery
 
 # A2A section 3.1.4
 _DEFAULT_PAGE_SIZE = 50
@@ -41,7 +41,7 @@ def task_query(request: ListTasksRequest, scope: Scope) -> TaskQuery:
         context_id=request.context_id,
         state=None if request.status is TaskState.UNSPECIFIED else request.status,
         updated_since=None if since is None else (since - EPOCH) // timedelta(microseconds=1),
-        before=_read_token(request.page_token) if request.page_token else None,
+        before=read_token(request.page_token) if request.page_token else None,
         with_chunks=bool(request.include_artifacts),
         max_size=_LARGEST_PAGE,
     )
@@ -67,19 +67,22 @@ def encode_page(page: TaskPage, query: TaskQuery, history_length: int | None) ->
         if room < 0 and encoded:
             break
         encoded.append(shown)
-    token = b""
+    token = ""
     if page.is_cut or len(page.tasks) > len(encoded):
-        last = page.tasks[len(encoded) - 1]
-        token = base64.urlsafe_b64encode(msgspec.msgpack.encode((last.updated, last.task_id)))
+        token = token_after(page.tasks[len(encoded) - 1])
     return b'{"tasks":[%b],"nextPageToken":%b,"pageSize":%d,"totalSize":%d}' % (
         b",".join(encoded),
-        encode(token.decode()),
+        encode(token),
         size,
         page.total,
     )
 
 
-def _read_token(token: str) -> tuple[int, str]:
+def token_after(last: StoredTask) -> str:
+    return base64.urlsafe_b64encode(msgspec.msgpack.encode((last.updated, last.task_id))).decode()
+
+
+def read_token(token: str) -> tuple[int, str]:
     try:
         return msgspec.msgpack.decode(base64.urlsafe_b64decode(token), type=_Cursor)
     except (ValueError, msgspec.DecodeError):

@@ -276,6 +276,17 @@ class Service:
         """Have a held task go on, whoever's it is."""
         return await retry_held(self.system.directory, await self._load(task_id, None, NO_ENTRIES))
 
+    async def create_once(self, task_id: str, delivery: Deliver) -> TaskLog:
+        """Make a task of a delivery that needs no check, or find the one that its key has made."""
+        try:
+            log: TaskLog = await self._ask(task_id, delivery, is_new=True)
+        except KeyTaken:
+            first = delivery.send_key and await self._first_use(delivery.send_key, delivery.scope)
+            if not first:  # That task has been deleted since.
+                return await self.create_once(task_id, structs.replace(delivery, reply=Promise()))
+            log = await self._log(first, delivery.scope, None)
+        return log
+
     async def _check_memory(self, task_id: str, scope: Scope) -> None:
         """Refuse a message for a resting task whose next turn could not read its memory."""
         task = await self._load(task_id, scope, NO_ENTRIES)

@@ -14,11 +14,12 @@ from ...behaviour.continuation import Continuation
 from ...protocol.errors import A2AError, Unavailable
 from ...protocol.lifecycle import Trigger
 from ...protocol.log import TaskLog
-from ...stores.contract import Mark, StoredTask
+from ...stores.contract import ERASED, Mark, StoredTask
 from ..actor import Promise
 from ..messages import Address, Changed, Deliver, Forward, Hints, ListTasks, Route
 from ..supervisor import Child, Supervisor
 from .client import NO_ENTRIES, StoreClient
+from .folds import DropFolds
 
 _SWEEP_INTERVAL = 1
 _SWEEP_LIMIT = 2000
@@ -29,12 +30,13 @@ def chores(
     supervisor: Supervisor,
     store: StoreClient,
     directory: Address,
+    folds: Address,
     owner: str,
     *,
     run_turns: bool,
     is_durable: bool,
 ) -> list[Child]:
-    limits, work = supervisor.limits, _Chores(supervisor, store, directory, owner)
+    limits, work = supervisor.limits, _Chores(supervisor, store, directory, folds, owner)
     every = partial(partial, _repeat, supervisor)
     children = [
         Child(
@@ -69,10 +71,13 @@ async def _repeat(
 
 
 class _Chores:
-    def __init__(self, supervisor: Supervisor, store: StoreClient, directory: Address, owner: str) -> None:
+    def __init__(
+        self, supervisor: Supervisor, store: StoreClient, directory: Address, folds: Address, owner: str
+    ) -> None:
         self._supervisor = supervisor
         self._store = store
         self._directory = directory
+        self._folds = folds
         self._owner = owner
         self._marks: dict[str, Mark | None] = {}  # from the last poll
 
@@ -123,7 +128,10 @@ class _Chores:
     async def listen(self) -> None:
         while True:
             try:
-                self._directory.tell(Hints(frozenset(await self._store.wait_changed())))
+                hints = Hints(frozenset(await self._store.wait_changed()))
+                self._directory.tell(hints)
+                if ERASED in hints.ids:
+                    self._folds.tell(DropFolds())
             except Unavailable:
                 await trio.sleep(_SWEEP_INTERVAL)
 

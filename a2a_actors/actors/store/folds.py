@@ -45,7 +45,12 @@ class _Extend(Request, frozen=True):
     after: int
 
 
-FoldMessage: TypeAlias = _Extend | Stop
+@final
+class DropFolds(Struct, frozen=True):
+    """Tasks have been erased."""
+
+
+FoldMessage: TypeAlias = _Extend | DropFolds | Stop
 
 
 @final
@@ -65,6 +70,8 @@ class FoldActor(Actor[FoldMessage]):
     def _receive(self, message: FoldMessage) -> None:
         if isinstance(message, Stop):
             self._stop()
+        elif isinstance(message, DropFolds):
+            self._folds, self._latest, self._size = {}, {}, 0
         else:
             message.reply.tell(self._extend(message.stored, message.after))
 

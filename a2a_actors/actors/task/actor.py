@@ -284,7 +284,8 @@ class TaskActor(Actor[TaskMessage]):
         log = self._state.log
         if self._holder:
             self._count_log(log.size())
-        if log.push_revision and (publish.to_webhooks or self._dispatcher is not None):
+        has_news = log.push_revision and (publish.to_webhooks or self._dispatcher is not None)
+        if has_news and self._peers.rules.runs_turns:  # Otherwise they fall due for a runtime that does.
             self._push(len(log.entries) - publish.fresh)
 
     def _count_log(self, size: int) -> None:

@@ -294,7 +294,7 @@ class TaskMachine:
             self._refuse(request, refusal)
             return
         is_new_context = log.phase is Phase.NEW and not request.context_id
-        may_have_run = bool(log.note and Continuation.decode(log.note).waits_for)
+        may_have_run = bool(request.inheritance or (log.note and Continuation.decode(log.note).waits_for))
         self._open = _OpenTurn(self._next_turn_id(), request, request.ancestors, is_new_context, may_have_run)
         self.turn = _ADMITTING
         self._effects.append(
@@ -497,6 +497,7 @@ class TaskMachine:
             return
         log, stored = self.log, loaded.task
         if stored is None:
+            self._end_turn(for_good=True)  # The task was erased, so no other runtime will go on with it.
             self._on_abort(Abort(TaskNotFound.of(log.task_id)))
             return
         self.io, self._has_just_read = _IDLE, True

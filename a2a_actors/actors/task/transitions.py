@@ -107,16 +107,21 @@ def may_have_been_accepted(task_id: str) -> Unavailable:
 def accept(log: BufferedLog, request: Deliver, rules: TaskRules, now: int) -> None:
     stage = next_stage(log.phase, log.state, request.trigger)
     assert stage is not None
-    note = request.note
-    if log.note or rules.is_durable or rules.has_inbox:
+    note, inherited = request.note, request.inheritance
+    opener = StatusEntry(stage.state, now, b"", request.message, is_quiet=stage.state is log.state)
+    if inherited is not None:
+        log.pending += inherited.entries
+        opener = structs.replace(opener, metadata=inherited.metadata)
+    elif log.note or rules.is_durable or rules.has_inbox:
         left, opening = Continuation.decode(log.note), len(log.entries) + 1
         note = left.followed_by(Continuation.decode(note), opening).encode()
-    log.pending.append(StatusEntry(stage.state, now, b"", request.message, is_quiet=stage.state is log.state))
+    log.pending.append(opener)
     log.change = structs.replace(
         log.draft(stage.phase, rules.limits.lease_duration if rules.runs_turns else 0),
         note=note,
         send_key=request.send_key,
         push=request.push,
+        records=inherited.records if inherited else (),
         drop_records=(HELD,) if request.trigger is Trigger.WAKE else (),
     )
 
