@@ -84,18 +84,19 @@ from .webhooks.contract import PushRequest as PushRequest, PushSender as PushSen
 from .webhooks.sender import HttpPushSender as HttpPushSender
 
 if typing.TYPE_CHECKING:
+    from .admin import *
     from .client import *
     from .integrations import *
     from .server import *
 else:
 
     def __getattr__(name: str) -> object:
-        """The client, the server and the integrations are imported on first use, for a quick start."""
+        """The client, server, integrations and admin are imported on first use, for a quick start."""
         # Python also asks here for a submodule that is not imported yet, and tools ask for special names.
         may_be_public = name.isidentifier() and name[0] != "_"
         if name == "__all__" or (may_be_public and not importlib.util.find_spec(f".{name}", __name__)):
             public = _exports(globals())
-            for part in ("client", "server", "integrations"):
+            for part in ("client", "server", "integrations", "admin"):
                 public |= _exports(vars(importlib.import_module(f".{part}", __name__)))
                 if name in public:
                     return globals().setdefault(name, public[name])

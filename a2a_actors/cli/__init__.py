@@ -11,6 +11,7 @@ _MODULES = MappingProxyType(
         "serve": "serve.command",
         **dict.fromkeys(("send", "chat", "watch"), "client.send"),
         **dict.fromkeys(("card", "get", "list", "cancel"), "client.tasks"),
+        "admin": "admin.commands",
         "mcp": "mcp",
     }
 )

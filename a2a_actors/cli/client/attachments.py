@@ -5,11 +5,20 @@ import mimetypes
 import re
 from pathlib import Path
 
+import msgspec
+
 from ...protocol.errors import ConfigError
 from ...protocol.types import Part
 
 _LONGEST_NAME = 200  # bytes; file systems take 255
 _WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)\s*(\.|$)")
+
+
+def data_part(text: str) -> Part:
+    try:
+        return Part(data=msgspec.json.decode(text))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ConfigError(f"--data is not JSON: {error}") from None
 
 
 def file_part(path: Path) -> Part:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 import trio
 
 from ...client import Dialogue, TimedOut
@@ -16,7 +15,7 @@ from ...client.transports.limits import no_task_named
 from ...protocol.errors import A2AError, ConfigError, UnsupportedOperation
 from ...protocol.types import Event, Part
 from ...runtime.handle import EventStream
-from .attachments import file_part
+from .attachments import data_part, file_part
 from .command import Exit, Session, agent_command, report_error, until_interrupted
 from .render import Transcript
 
@@ -173,10 +172,7 @@ def _parts(words: tuple[str, ...], files: tuple[Path, ...], data: str | None) ->
             raise ConfigError("Standard input is not text in UTF-8. Attach a file with --file.") from None
     parts = [*([Part(text=text)] if text else []), *map(file_part, files)]
     if data is not None:
-        try:
-            parts.append(Part(data=msgspec.json.decode(data)))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise ConfigError(f"--data is not JSON: {error}") from None
+        parts.append(data_part(data))
     if not parts:
         raise ConfigError("There is nothing to send. Give TEXT, --file or --data.")
     return parts

@@ -115,10 +115,10 @@ def _card_rows(card: AgentCard) -> dict[str, list[str]]:
 
 
 def _summary(message: Message) -> str:
-    return one_line(" ".join(map(_describe_part, message.parts)))
+    return one_line(" ".join(map(describe_part, message.parts)))
 
 
-def _describe_part(part: Part) -> str:
+def describe_part(part: Part) -> str:
     if part.text is not None:
         return part.text
     return f"[{part.url or safe_name(part)}]" if part.is_file else codec.encode(part.data).decode()

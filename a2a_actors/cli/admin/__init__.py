@@ -1,0 +1,1 @@
+"""`a2a-actors admin`: the commands for whoever operates an agent."""

@@ -1,0 +1,1 @@
+from tests.stores.conftest import sql_url, sqlite_path, sqlite_url  # noqa: F401
