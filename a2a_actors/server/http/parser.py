@@ -1,7 +1,7 @@
 """Parses requests out of a connection's bytes, with h11. No I/O here.
 
-h11 reads every head and every chunked body. A body with a Content-Length is only counted off, because h11's
-events for it would add a third to the cost of parsing a small request.
+h11 reads every chunked body, and every head that `plain_head.py` does not. A body with a Content-Length is only
+counted off, because h11's events for it would add a third to the cost of parsing a small request.
 """
 
 from urllib.parse import urlsplit
@@ -12,6 +12,11 @@ from ...protocol.errors import InvalidRequest
 from ..load import check_body_size
 from ..messages import RequestHead, decoded_headers
 from .transport import Transport
+
+try:
+    from .plain_head import read_plain_head
+except ModuleNotFoundError:
+    read_plain_head = None  # type: ignore[assignment]
 
 MAX_HEAD_SIZE = 64 * 1024
 
@@ -56,6 +61,9 @@ class RequestParser:
             if self._body is None:
                 if not self._read_head():
                     return None
+                if self._h11 is None and len(self.buffer) == self._length:  # the usual case, without a copy
+                    whole, self.buffer, self.wants_continue = self.buffer, b"", False
+                    return whole
                 self._body = bytearray()
             body = self._body
             if not (self._read_counted(body) if self._h11 is None else self._read_chunks(self._h11, body)):
@@ -72,28 +80,25 @@ class RequestParser:
     def _read_head(self) -> bool:
         self.head = None
         if self._h11 is None:
-            self.buffer = self.buffer.lstrip(b"\r\n")  # RFC 9112, section 2.2
-            if not self.buffer:
+            buffer = self.buffer = self.buffer.lstrip(b"\r\n")  # RFC 9112, section 2.2
+            if not buffer:
                 return False
+            end = buffer.find(b"\r\n\r\n", 0, MAX_HEAD_SIZE) + 4
+            if read_plain_head is not None and end > 3 and (plain := read_plain_head(buffer[:end])):
+                self._set_head(*plain, False)
+                self.buffer = buffer[end:]
+                return True
             self._h11, self._fed = h11.Connection(h11.SERVER, MAX_HEAD_SIZE), 0
         connection = self._h11
         request = self._next_event(connection)
         if not isinstance(request, h11.Request):
             return False
         headers = decoded_headers(request.headers.raw_items())
-        length = headers.pop("content-length", None)
-        authority, path, query = _split_target(request.target.decode("latin-1"))
-        if authority:  # It overrides the header (RFC 9112, section 3.2.2).
-            headers["host"] = authority
-        method, is_old, over = request.method.decode(), request.http_version < b"1.1", self._transport
-        self.head = RequestHead(
-            method, path, query, headers, over.scheme, over.peer, is_old, over.certificate
-        )
-        is_chunked = "transfer-encoding" in headers
-        if is_chunked and length is not None:
+        is_chunked, has_length = "transfer-encoding" in headers, "content-length" in headers
+        is_old = request.http_version < b"1.1"
+        self._set_head(request.method.decode(), request.target.decode("latin-1"), headers, is_old)
+        if is_chunked and has_length:
             raise MalformedHttp("Send Content-Length or Transfer-Encoding, not both.")
-        self._length = int(length or 0)
-        check_body_size(self._length, self._max_size)
         rest = connection.trailing_data[0]
         if self._fed - len(rest) > MAX_HEAD_SIZE:  # h11 checks the size of unfinished heads only.
             raise MalformedHttp(f"The request's head is past the limit of {MAX_HEAD_SIZE} bytes.", 431)
@@ -101,6 +106,17 @@ class RequestParser:
         if not is_chunked:
             self.buffer, self._h11 = rest, None
         return True
+
+    def _set_head(self, method: str, target: str, headers: dict[str, str], is_old: bool) -> None:
+        self._length = int(headers.pop("content-length", 0))
+        authority, path, query = _split_target(target)
+        if authority:  # It overrides the header (RFC 9112, section 3.2.2).
+            headers["host"] = authority
+        over = self._transport
+        self.head = RequestHead(
+            method, path, query, headers, over.scheme, over.peer, is_old, over.certificate
+        )
+        check_body_size(self._length, self._max_size)
 
     def _read_counted(self, body: bytearray) -> bool:
         missing = self._length - len(body)
