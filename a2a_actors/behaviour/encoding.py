@@ -24,6 +24,8 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
         text = parts[0].text
         if len(parts) == 1 and type(text) is str and parts[0] == Part(text=text):
             return encode(text), 1
+        if all(map(_is_flat, parts)):  # so that a file is not scanned and decoded again
+            return encode(parts)[1:-1], len(parts)
         payload = encode_checked(parts, limits.max_json_depth)
         # Constructors check no types, so read back what they let through.
         for part, read in zip(parts, _decode_parts(payload), strict=True):
@@ -36,6 +38,12 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
     except (ValueError, msgspec.DecodeError) as error:
         raise BehaviourError(f"The agent's output cannot be sent: {error}.") from None
     return _on_one_line(payload)[1:-1], len(parts)
+
+
+def _is_flat(part: Part) -> bool:
+    """Whether it is text or a file, with no metadata, and each field has its declared type."""
+    has_content = type(part.text) is str or type(part.raw) is bytes or type(part.url) is str
+    return has_content and part.metadata is None and type(part.filename) is type(part.media_type) is str
 
 
 def _on_one_line(payload: bytes) -> bytes:

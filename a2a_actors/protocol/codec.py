@@ -23,6 +23,7 @@ encode = msgspec.json.Encoder(enc_hook=dump_model).encode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b'"[{,'))
 _FEW_VALUES = 10_000
+_LONG_PAYLOAD, _MOST_FINDS = 16 * 1024, 200
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d{1,20})?([eE][+-]?\d{1,4})?", re.ASCII)
 _NANOSECONDS = re.compile(r"(?<=\.\d{6})\d{1,3}(?!\d)")
@@ -69,7 +70,7 @@ def convert(value: object, kind: type[T]) -> T:
 
 def check_depth(payload: bytes, max_json_depth: int) -> None:
     """Refuse deep nesting before a recursive parser or encoder meets it."""
-    if payload.count(b"{") + payload.count(b"[") <= max_json_depth:
+    if _count(payload, b"{[") <= max_json_depth:
         return
     brackets = _outside_strings(_marks(payload, _NOT_STRUCTURE))
     if any(map(max_json_depth.__lt__, accumulate(array("b", brackets.translate(_DEPTH_STEPS))))):
@@ -78,7 +79,7 @@ def check_depth(payload: bytes, max_json_depth: int) -> None:
 
 def count_values(payload: bytes, max_json_values: int) -> int:
     """About how many values the JSON holds, found without building any. Raises LimitExceeded."""
-    count = sum(map(payload.count, b"{[,"))
+    count = _count(payload, b"{[,")
     if count > min(_FEW_VALUES, max_json_values):
         marks = _marks(payload, _NOT_BEFORE_A_VALUE)
         # A value has at most two strings, its name and itself. With more, even splitting would cost too much.
@@ -91,6 +92,22 @@ def count_values(payload: bytes, max_json_values: int) -> int:
 
 def too_many_values(max_json_values: int) -> LimitExceeded:
     return LimitExceeded.of("The number of values in this request", "max_json_values", max_json_values)
+
+
+def _count(payload: bytes, wanted: bytes) -> int:
+    """In a long payload they are mostly rare, and `find` then skips ahead many times faster than `count`."""
+    if len(payload) < _LONG_PAYLOAD:
+        return sum(map(payload.count, wanted))
+    total = 0
+    for byte in wanted:
+        start = 0
+        for _ in range(_MOST_FINDS):
+            if not (start := payload.find(byte, start) + 1):
+                break
+            total += 1
+        else:
+            total += payload.count(byte, start)
+    return total
 
 
 def _marks(payload: bytes, left_out: bytes) -> bytes:

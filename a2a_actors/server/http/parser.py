@@ -1,7 +1,7 @@
 """Parses requests out of a connection's bytes, with h11. No I/O here.
 
-h11 reads every chunked body, and every head that `plain_head.py` does not. A body with a Content-Length is only
-counted off, because h11's events for it would add a third to the cost of parsing a small request.
+h11 reads every chunked body, and every head that `plain_head.py` does not. A body with a Content-Length is
+only counted off, because h11's events for it would add a third to the cost of parsing a small request.
 """
 
 from urllib.parse import urlsplit

@@ -3,10 +3,12 @@
 from types import SimpleNamespace
 
 import h11
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from a2a_actors import A2AError
+from a2a_actors.server.http import parser as parser_module
 from a2a_actors.server.http.parser import RequestParser
 from tests.server.raw import request
 
@@ -53,7 +55,10 @@ def parsed_by_h11(data):
     return found
 
 
-def test_the_same_bytes_split_at_every_offset():
+@pytest.mark.parametrize("has_httptools", [True, False])
+def test_the_same_bytes_split_at_every_offset(monkeypatch, has_httptools):
+    if not has_httptools:
+        monkeypatch.setattr(parser_module, "read_plain_head", None)
     chunked = {"Content-Length": None, "Transfer-Encoding": "chunked"}
     bare = request(method="GET", path="/a?b", headers={"Content-Length": None})
     data = b"".join(
