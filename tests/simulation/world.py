@@ -32,7 +32,6 @@ from tests.simulation.model import Model
 from tests.simulation.scripted import scripted_agent
 from tests.simulation.setting import BUSY_FOR, LONGEST_STALL, choose_setting
 
-_AGENTS = {is_serial: scripted_agent(is_serial) for is_serial in (False, True)}
 _EPOCH = 1_800_000_000
 # Several times what any sound run needs.
 _MOST_STEPS = 40_000
@@ -40,9 +39,9 @@ _MOST_SECONDS = 120
 _MOST_CPU_SECONDS = 10
 
 
-def simulate(seed):
+def simulate(seed, kind=None):
     """Returns the world after its run. Its `violation` is the first broken promise, if any."""
-    world = World(seed)
+    world = (kind or World)(seed)
     with _seeded(world), _watchdog(world):
         trio.run(world.run, clock=trio.testing.MockClock(autojump_threshold=0), instruments=[world])
     return world
@@ -56,6 +55,7 @@ def _seeded(world):
         patch.multiple(subscriber, **sizes),
         patch.multiple(fanout, **sizes),
         patch.multiple(scheduler, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(world.seed)),
+        patch("random.uniform", world.random.uniform),  # for the backoff of steps
         patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
         patch.object(ids, "time", SimpleNamespace(time_ns=lambda: 0)),
         patch.object(fanout, "_STRIDE", world.random.choice((1, 512))),  # so that two are a crowd
@@ -91,6 +91,8 @@ class CrashWatch(logging.Handler):
             self.world.require(
                 False, "an actor crashes", "".join(traceback.format_exception(*record.exc_info))
             )
+        elif record.levelno >= logging.ERROR:
+            self.world.note(record.getMessage(), record.exc_info and repr(record.exc_info[1]))
 
 
 class Replica:
@@ -126,9 +128,8 @@ class Replica:
         setting = self.world.setting
         async with trio.open_nursery() as self.nursery:
             supervisor = Supervisor(self.nursery, setting.limits, None)
-            self.system = System(
-                supervisor, _AGENTS[setting.is_serial], self.link, self, self, self.wall_clock
-            )
+            agent, resources = self.world.agents[setting.is_serial], self.world.resources_of(self)
+            self.system = System(supervisor, agent, self.link, self, resources, self.wall_clock)
             self.service = Service(self.system)
             task_status.started()
 
@@ -161,15 +162,24 @@ class Replica:
 
 
 class World(trio.abc.Instrument):
+    agents = {is_serial: scripted_agent(is_serial) for is_serial in (False, True)}
+    busy_for = BUSY_FOR
+
     def __init__(self, seed):
         self.seed, self.random = seed, Random(seed)
-        self.setting = choose_setting(self.random)
+        self.setting = self.choose_setting()
         self.model = Model(self)
         self.database = Database(self)
         self.replicas, self.keyed, self.trace = [], [], []
         self.violation = None
         self.is_busy = True
         self.steps = 0
+
+    def choose_setting(self):
+        return choose_setting(self.random)
+
+    def resources_of(self, replica):
+        return replica
 
     def note(self, *facts):
         self.trace.append((trio.current_time(), *facts))
@@ -217,7 +227,7 @@ class World(trio.abc.Instrument):
                 faults.start_soon(event)
                 # Bursts make races; gaps let tasks get somewhere.
                 await trio.sleep(
-                    random.choice((0, setting.latency, 6 * BUSY_FOR / len(events))) * random.random()
+                    random.choice((0, setting.latency, 6 * self.busy_for / len(events))) * random.random()
                 )
         self.is_busy = False
 
@@ -277,6 +287,9 @@ class World(trio.abc.Instrument):
         await self.eventually(lambda: [r for r in self.serving if r.callers], "a caller waits for ever")
         await self.eventually(model.unsettled, "an accepted turn or a timeout never comes")
         await self.eventually(model.hooks.behind, "a webhook never hears the final state")
+        await self.check_nothing_is_left()
+
+    async def check_nothing_is_left(self):
         await self.eventually(
             lambda: [r.leftovers() for r in self.serving if r.leftovers()], "an actor is left"
         )

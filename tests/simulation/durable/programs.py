@@ -1,0 +1,173 @@
+"""Random programs, and the durable agent that performs them, in the simulation and in real processes.
+
+A message is a program in JSON, or else a note: a word that answers a question or steers. Every label is unique,
+and starts with the name of its conversation. `turn.resources` has a `ledger` and a `child` agent.
+"""
+
+import json
+from itertools import count
+
+import trio
+
+from a2a_actors import Agent, StepFailed, StepOutcomeUnknown, Turn
+
+KINDS = ("say", "step", "step", "step", "once", "ask", "sleep", "inbox", "remember", "child", "parallel")
+_OF_A_CHILD = ("say", "step", "step", "once", "sleep")
+
+
+def choose_program(random, name, kinds, longest_wait):
+    labels = (f"{name}.{number}" for number in count())
+    pace = random.choice((0, 0.01, 0.03, 0.1)) * longest_wait
+
+    def sequence(kinds, most):
+        return [action(random.choice(kinds), kinds) for _ in range(random.randint(1, most))]
+
+    def action(kind, kinds):
+        chosen = {"kind": kind, "label": next(labels)}
+        if kind in ("say", "step", "once"):
+            chosen |= {"chunks": random.choice((0, 1, 3, 3)), "pace": pace, "varies": random.random() < 0.5}
+        if kind == "step":
+            chosen["failures"], chosen["retries"] = random.choice([(0, 0)] * 5 + [(1, 0), (1, 1), (2, 1)])
+        elif kind in ("ask", "callback"):
+            chosen["seconds"] = random.choice((None, None, 0.1 * longest_wait, longest_wait))
+        elif kind == "sleep":
+            chosen["seconds"] = random.choice((0.02, 0.2, 1)) * longest_wait
+        elif kind == "inbox":
+            chosen["waits"] = random.random() < 0.25
+        elif kind == "child":
+            relays = random.random() < 0.7
+            actions = sequence(_OF_A_CHILD + ("ask",) * relays, 3)
+            # An answer that came after the child's timeout would be refused, and fail the parent.
+            actions = [each | {"seconds": None} if each["kind"] == "ask" else each for each in actions]
+            chosen |= {"relays": relays, "program": {"label": next(labels), "actions": actions}}
+        elif kind == "parallel":
+            inner = [each for each in kinds if each != "parallel"]
+            chosen["branches"] = [sequence(inner, 3) for _ in range(random.choice((2, 2, 3)))]
+        return chosen
+
+    return {"label": name, "actions": sequence(kinds, 6)}
+
+
+def program_of(text):
+    """A note that no turn has taken opens one of its own."""
+    if text.startswith("{"):
+        return json.loads(text)
+    return {"label": text, "actions": [{"kind": "step", "label": f"{text}.0", **_PLAIN_STEP}]}
+
+
+_PLAIN_STEP = {"chunks": 1, "pace": 0, "varies": True, "failures": 0, "retries": 0}
+
+
+def flattened(actions):
+    for action in actions:
+        yield action
+        for branch in action.get("branches", ()):
+            yield from flattened(branch)
+
+
+def chunks_of(action, tag=""):
+    """Like a model's, the output of a step that `varies` is another on every attempt."""
+    return [f"{action['label']}/{tag * action['varies']}/{number} " for number in range(action["chunks"])]
+
+
+def durable_agent(**options):
+    return Agent(
+        perform, name="Durable", description="Does as told", memory=list, durable=True, inbox=True, **options
+    )
+
+
+async def perform(turn: Turn):
+    """Its last artifact has what each action gave it."""
+    program = program_of(turn.text)
+    run = _Run(turn, turn.resources.ledger.begin_run(program["label"], turn.task_id))
+    await run.sequence(program["actions"], [], is_main=True)
+    await turn.artifact(program["label"]).write(json.dumps(run.results, sort_keys=True), last=True)
+    run.note("returned", program["label"])
+
+
+class _Run:
+    def __init__(self, turn, name):
+        self.turn, self.name, self.results = turn, name, {}
+        self._attempts = count()
+
+    def note(self, what, label, value=None):
+        self.turn.resources.ledger.note(what, label, self.name, value)
+
+    async def sequence(self, actions, known, *, is_main=False):
+        """Each step is passed all that its branch has learnt, so a replay that learns otherwise is held."""
+        for action in actions:
+            kind, label = action["kind"], action["label"]
+            result = self.results[label] = await getattr(self, kind)(action, known)
+            # An empty inbox is not stored before it is returned, so a crash just then may undo it.
+            if result and kind not in ("remember", "recall"):
+                self.note("finished", label, result)
+            if is_main or kind != "remember":  # branches race for the memory
+                known = [*known, result]
+
+    async def parallel(self, action, known):
+        async with trio.open_nursery() as nursery:
+            for branch in action["branches"]:
+                nursery.start_soon(self.sequence, branch, known)
+
+    async def say(self, action, _, tag=""):
+        async with self.turn.artifact(action["label"]) as out:
+            for chunk in chunks_of(action, tag):
+                await out.write(chunk)
+                await trio.sleep(action["pace"])
+
+    async def step(self, action, known):
+        failures = [RuntimeError("as scripted")] * action.get("failures", 0)
+
+        async def work(label, _known) -> str:
+            tag = f"{self.name}-{next(self._attempts)}"
+            self.note(action["kind"], label)
+            await trio.sleep(action["pace"])
+            await self.say(action, known, tag)
+            if failures:
+                raise failures.pop()
+            self.note("returns", label, tag)
+            return tag
+
+        # Half of the steps share a name, and differ only in their arguments.
+        name = "work" if action["varies"] else action["label"]
+        options = {"retries": action.get("retries", 0), "once": action["kind"] == "once"}
+        try:
+            return await self.turn.step(name, work, action["label"], known, **options)
+        except StepFailed:
+            return "failed"
+        except StepOutcomeUnknown:
+            return "unknown"
+
+    once = step
+
+    async def ask(self, action, _):
+        return await _text_or_timeout(self.turn.ask(action["label"], action["seconds"]))
+
+    async def callback(self, action, _):
+        return await _text_or_timeout((await self.turn.callback(action["label"])).wait(action["seconds"]))
+
+    async def sleep(self, action, _):
+        await self.turn.sleep(action["seconds"])
+
+    async def inbox(self, action, _):
+        if action["waits"]:
+            self.note("awaits", action["label"])
+        return [message.text for message in await self.turn.inbox(action["waits"])]
+
+    async def remember(self, action, _):
+        self.turn.memory.append(action["label"])
+        return len(self.turn.memory)
+
+    async def recall(self, *_):
+        return list(self.turn.memory)
+
+    async def child(self, action, _):
+        text = json.dumps(action["program"])
+        return (await self.turn.delegate(self.turn.resources.child, text, action["relays"])).id
+
+
+async def _text_or_timeout(message):
+    try:
+        return (await message).text
+    except TimeoutError:
+        return "timeout"
