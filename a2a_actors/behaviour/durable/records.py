@@ -7,6 +7,7 @@ into epochs: it leaves memory at the end of each, and the next begins when it wa
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import TypeAlias, final
+from zlib import adler32
 
 from msgspec import Struct, msgpack, structs
 
@@ -70,6 +71,7 @@ class Pause(Struct, frozen=True, array_like=True):
     wake_at: int | None
     memory: bytes | None  # as the epoch found it; None if as the last epoch left it
     saved: bytes  # a digest of the memory that the epoch left
+    saved_sum: int  # and its `byte_sum`
 
 
 @final
@@ -88,6 +90,11 @@ decode_wake = msgpack.Decoder(Wake).decode
 
 def digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=12).digest()
+
+
+def byte_sum(data: bytes) -> int:
+    """Unlike a digest, it does not depend on the order in which parallel branches added their parts."""
+    return adler32(data) & 0xFFFF
 
 
 def callback_prefix(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, final
 import trio
 from msgspec import Struct, structs
 
-from ...protocol.errors import turn_has_ended
+from ...protocol.errors import BehaviourError, turn_has_ended
 from ...protocol.lifecycle import Trigger
 from ...protocol.log import StatusEntry
 from ..continuation import INTERRUPTION, QUIET_STATUS, Ending, held
@@ -21,7 +21,7 @@ from ..memory import TurnMemory
 from . import records
 from .journal import Journal
 from .output import ReplayedOutput
-from .records import Pause, Wake, digest
+from .records import Pause, Wake, byte_sum, digest
 
 # A timer this near is waited for in memory, up to the total below, since a replay would cost more.
 _SHORT_SLEEP = 1
@@ -30,6 +30,8 @@ _SHORT_SLEEPS = 5
 _SETTLE_ALONE = 0.005
 _SETTLE_UNSEEN = 0.05
 _SETTLE_BUSY = 1
+# How long a replay waits for a busy branch to repeat a change of memory that the next pause has saved.
+_SETTLE_CHANGING = 30
 
 # What keeps a branch from going on. With "mismatch" and "hand-over", only leaving memory ends it.
 Reason: TypeAlias = Literal["answer", "authorization", "timer", "callback", "inbox", "mismatch", "hand-over"]
@@ -71,6 +73,7 @@ class Waits:
         self._waits: dict[Wait, None] = {}
         self._news: trio.Event | None = None  # while the monitor runs
         self._slept = 0.0
+        self._quiet = 0.0  # for how long nothing has happened in a replay that is about to pass a pause
         self._posts_read = 0  # by the last look at the waits
         self._stored_memory = memory.stored
         self._clock_base = max([0, *(wake.now for wake in journal.wakes[-1:])]), trio.current_time()
@@ -133,6 +136,8 @@ class Waits:
                 await trio.lowlevel.checkpoint()  # for branches that are about to run
                 if action and not news.is_set() and activity == self._output.activity and self._is_idle:
                     action()
+                else:
+                    self._quiet = 0
         except Exception as error:  # such as memory that cannot be stored
             self._runtime.fail_at_once(error)
         finally:
@@ -193,7 +198,9 @@ class Waits:
         if not self._is_idle or not (self._waits or self._can_hand_over):
             return until_due, None
         if self.is_replaying_a_pause:
-            return self._settling_time(), self._next_epoch
+            # A branch that ends sends no news, so a long wait for one is made of short ones.
+            left = max(self._settling_time() - self._quiet, 0)
+            return (left, self._next_epoch) if left <= _SETTLE_UNSEEN else (_SETTLE_UNSEEN, self._count_quiet)
         if self._runtime.is_cleanup:
             return self._settling_time(), self._runtime.cancel
         if mismatch := next((wait for wait in self._waits if wait.reason == "mismatch"), None):
@@ -212,24 +219,40 @@ class Waits:
 
     def _settling_time(self) -> float:
         journal, waiting = self._journal, {wait.branch.id for wait in self._waits}
+        is_on_trio = self._output.loop.main is self._root
+        if is_on_trio and _all_wait(self._root, waiting):
+            return 0
+        if self.is_replaying_a_pause and self._lacks_saved_change():
+            return _SETTLE_CHANGING if is_on_trio else _SETTLE_BUSY
         is_as_recorded = (
             self.is_replaying_a_pause
             and not journal.unclaimed_in[self.epoch]
             and {wait.key for wait in self._waits}.issuperset(journal.pauses[self.epoch].waits)
         )
-        if self._output.loop.main is self._root:
-            return 0 if _all_wait(self._root, waiting) else _SETTLE_UNSEEN if is_as_recorded else _SETTLE_BUSY
+        if is_on_trio:
+            return _SETTLE_UNSEEN if is_as_recorded else _SETTLE_BUSY
         if self._output.loop.main in waiting and not self.has_branches:
             return 0 if is_as_recorded else _SETTLE_ALONE
         return _SETTLE_BUSY if self.is_replaying_a_pause and not is_as_recorded else _SETTLE_UNSEEN
+
+    def _lacks_saved_change(self) -> bool:
+        """A change that a branch made only after the pause would be applied to memory that has it already."""
+        try:
+            memory = self._memory.changed(self._output.limits) or self._memory.stored
+        except BehaviourError:  # a branch is in the middle of its change
+            return True
+        return byte_sum(memory) != self._journal.pauses[self.epoch].saved_sum
 
     def has_no_other_branch(self, branches: set[object]) -> bool:
         """As far as can be seen, which is only on trio."""
         waiting = branches | {wait.branch.id for wait in tuple(self._waits)}
         return self._output.loop.main is not self._root or _all_wait(self._root, waiting)
 
+    def _count_quiet(self) -> None:
+        self._quiet += _SETTLE_UNSEEN
+
     def _next_epoch(self) -> None:
-        self.epoch += 1
+        self.epoch, self._quiet = self.epoch + 1, 0
         pauses = self._journal.pauses
         memory = pauses[self.epoch].memory if self.is_replaying_a_pause else self._stored_memory
         if memory is not None:
@@ -254,7 +277,8 @@ class Waits:
             now,
             wake_at,
             None if is_as_left else found,
-            digest(found if changed is None else changed),
+            digest(changed or found),
+            byte_sum(changed or found),
         )
         reason = (asking or next(iter(self._waits))).reason
         posts_read = self._posts_read if hears_posts else None

@@ -138,6 +138,25 @@ async def test_memory_is_saved_at_a_wait_and_read_afresh_and_no_change_is_applie
         assert (await (await fleet.crash()).wait(task.id)).text == "2 2.2 2.2.."
 
 
+@pytest.mark.parametrize("seconds", [0.2, 3])
+async def test_a_replay_waits_for_a_slow_branch_to_repeat_its_change_of_memory(autojump_clock, seconds):
+    async def behaviour(turn):
+        async def slow_branch():
+            await trio.sleep(seconds)
+            turn.memory.append("once")
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(slow_branch)
+            await turn.step("long", trio.sleep, 5)
+            await turn.ask("Go on?")
+        return " ".join(turn.memory)
+
+    async with fleet_of(durable(behaviour, memory=list[str])) as fleet:
+        task = await fleet.runtime.send("go")
+        assert (await fleet.runtime.send("yes", task_id=task.id)).text == "once"
+        assert trio.current_time() < 5 + seconds + 1.5
+
+
 async def test_the_conversation_is_replayed(autojump_clock):
     async def behaviour(turn):
         seen = [message.text for message in await turn.conversation()]
