@@ -270,7 +270,12 @@ class Waits:
         hears_posts = any(wait.reason in ("callback", "inbox") for wait in self._waits)
         self._output.flush()
         changed, found = self._memory.changed(self._output.limits), self._memory.stored
-        is_as_left = digest(found) == journal.pauses[-1].saved if journal.pauses else not found
+        # Branches may build the memory in another order on a replay, which must then be given this one.
+        is_as_left = (
+            not self.has_branches and digest(found) == journal.pauses[-1].saved
+            if journal.pauses
+            else not found
+        )
         pause = Pause(
             tuple(wait.key for wait in self._waits),
             asking.key if asking else "",

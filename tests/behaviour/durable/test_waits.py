@@ -157,6 +157,28 @@ async def test_a_replay_waits_for_a_slow_branch_to_repeat_its_change_of_memory(a
         assert trio.current_time() < 5 + seconds + 1.5
 
 
+async def test_a_replay_reads_memory_in_the_order_that_parallel_branches_first_gave_it(autojump_clock):
+    async def behaviour(turn):
+        async def branch(name, seconds):
+            await turn.step(name, trio.sleep, seconds)
+            await trio.sleep(0.01 / seconds)
+            turn.memory.append(name)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(branch, "quick", 1)
+            nursery.start_soon(branch, "slow", 2)
+        await turn.ask("Go on?")
+        joined = await turn.step("join", " ".join, turn.memory)
+        await turn.ask("Finish?")
+        return joined
+
+    async with fleet_of(durable(behaviour, memory=list[str])) as fleet:
+        task = await fleet.runtime.send("go")
+        for _ in range(2):
+            task = await fleet.runtime.send("yes", task_id=task.id, max_wait=60)
+        assert task.text == "quick slow"
+
+
 async def test_the_conversation_is_replayed(autojump_clock):
     async def behaviour(turn):
         seen = [message.text for message in await turn.conversation()]
