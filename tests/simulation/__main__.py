@@ -15,7 +15,10 @@ from tests.simulation.world import World, simulate
 @click.option("--replay", type=int, help="Run this seed alone, and print all that happens.")
 @click.option("--durable", is_flag=True, help="With durable agents.")
 def main(seeds, first, replay, durable):
-    kind, command = (DurableWorld if durable else World), "python -m tests.simulation" + " --durable" * durable
+    kind, command = (
+        (DurableWorld if durable else World),
+        "python -m tests.simulation" + " --durable" * durable,
+    )
     if replay is not None:
         world = simulate(replay, kind)
         print(world.setting, *world.model.scripts.items(), world.story(), sep="\n")

@@ -32,7 +32,9 @@ class Ledger:
             self._require(self.task_ids.setdefault(label, value) == value, "a task is started twice", label)
         elif what == "finished":
             self._finishers[label].add(run)
-            self._require(self.results.setdefault(label, value) == value, "a replay gets another result", label)
+            self._require(
+                self.results.setdefault(label, value) == value, "a replay gets another result", label
+            )
         elif what in ("step", "once"):
             self._judge_start(label, run)
         self._first.setdefault((what, label), self._length)
@@ -66,7 +68,9 @@ def violations(ledger, conversations, children, memories):
         yield from _judge_task(task, programs, children, taken)
         if sorted(taken + openers) != sorted(conversation.accepted):
             yield "a message is lost or taken twice", conversation, taken, openers, conversation.accepted
-        history = [message.text for message in task.history if message.text.startswith(f"{conversation.name}.note")]
+        history = [
+            message.text for message in task.history if message.text.startswith(f"{conversation.name}.note")
+        ]
         if sorted(history) != sorted(conversation.accepted):
             yield "the history loses or repeats a message", conversation, history, conversation.accepted
         for watcher in conversation.watchers:
@@ -109,7 +113,12 @@ def _judge_task(task, programs, children, taken):
                 expected += _output_of(children[result]) if action["relays"] else []
     if sorted(expected) != _output_of(task):
         stored = Counter(_output_of(task))
-        yield "the output is not that of one run", task.id, Counter(expected) - stored, stored - Counter(expected)
+        yield (
+            "the output is not that of one run",
+            task.id,
+            Counter(expected) - stored,
+            stored - Counter(expected),
+        )
 
 
 def _is_possible(action, result):

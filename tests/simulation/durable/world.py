@@ -127,7 +127,9 @@ class DurableWorld(World):
         name, random = f"c{len(self.conversations)}", self.random
         program = self.model.scripts[name] = choose_program(random, name, (*KINDS, "callback"), _LONGEST_WAIT)
         context_id = random.choice((name, "shared", "shared")) if self.setting.is_serial else name
-        self.conversations.append(Conversation(random, self.reach, self.ledger, program, context_id, _LONGEST_WAIT))
+        self.conversations.append(
+            Conversation(random, self.reach, self.ledger, program, context_id, _LONGEST_WAIT)
+        )
         self.nursery.start_soon(self.conversations[-1].run)
 
     async def reach(self, request):
@@ -145,7 +147,9 @@ class DurableWorld(World):
             await trio.sleep(self.random.uniform(0.05, 0.5))
 
     async def settle(self):
-        await self.eventually(lambda: [c for c in self.conversations if not c.task], "a task does not complete")
+        await self.eventually(
+            lambda: [c for c in self.conversations if not c.task], "a task does not complete"
+        )
         contexts = sorted({conversation.context_id for conversation in self.conversations})
         memories = {context_id: await recall(self.reach, context_id) for context_id in contexts}
         children = (await self.child.list(page_size=100, include_artifacts=True)).tasks
