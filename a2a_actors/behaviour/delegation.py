@@ -193,7 +193,12 @@ class Delegation:
         question = encode_status(parts, None, self._output.limits)
         is_question = child.state is TaskState.INPUT_REQUIRED
         answer = await self._run.ask(
-            question, "answer" if is_question else "authorization", None, self._output.trio_loop, self._branch
+            question,
+            "answer" if is_question else "authorization",
+            None,
+            self._output.trio_loop,
+            self._branch,
+            child.id,
         )
         assert answer is not None
         return structs.replace(codec.decode(answer, Message), task_id="", context_id="")

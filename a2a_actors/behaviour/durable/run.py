@@ -1,7 +1,8 @@
 """One run of a durable turn: its steps and its waits, and how it begins and ends."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from math import inf, isnan
 from typing import Any, final
 
@@ -27,6 +28,14 @@ CALLBACKS_PATH = "/callbacks"
 
 _MOST_FRUITLESS_CRASHES = 5
 _WAIT_IS_GONE = "A wait is gone from the code, and another turn has changed turn.memory since it began."
+_TWIN_QUESTIONS = (
+    "Two parallel branches ask in the same words, so a replay could swap their answers. "
+    "Say in each question what it is about."
+)
+_TWIN_READERS = (
+    "Two parallel branches read turn.inbox(), so a replay could swap their messages. "
+    "Read it in one branch, and pass the messages on."
+)
 _LONGEST_WAIT = 100 * 365 * 86400
 _ASK, _INBOX = "ask()", "inbox()"
 
@@ -134,11 +143,17 @@ class DurableRun:
     # Waits. Each returns what arrived, or None at its timeout.
 
     async def ask(
-        self, question: StatusEntry, reason: Reason, timeout: float | None, loop: Loop, branch: Branch
+        self,
+        question: StatusEntry,
+        reason: Reason,
+        timeout: float | None,
+        loop: Loop,
+        branch: Branch,
+        asker: str = "",
     ) -> bytes | None:
         """A question with new words is a new question, so that no answer is ever given to the wrong one."""
-        key = self._claim(identity(_ASK, None, (question.message, reason)), branch)
-        return await self._wait(_ASK, Wait(key, reason, branch, question=question), timeout, loop)
+        with self._claimed(_ASK, (question.message, reason, asker), branch, _TWIN_QUESTIONS) as key:
+            return await self._wait(_ASK, Wait(key, reason, branch, question=question), timeout, loop)
 
     async def sleep(self, seconds: float, loop: Loop, branch: Branch) -> None:
         with self.steps.lock:
@@ -171,13 +186,13 @@ class DurableRun:
         )
 
     async def inbox(self, waits: bool, loop: Loop, branch: Branch) -> list[bytes]:
-        key = self._claim(identity(_INBOX, None, (waits,)), branch)
-        if waits:
-            value = await self._wait(_INBOX, Wait(key, "inbox", branch), None, loop)
-        elif (done := self._journal.finished.get(key)) is not None:
-            value = done.value
-        else:
-            value = await loop.on_trio(self._check_inbox, key, branch)
+        with self._claimed(_INBOX, (waits, branch.is_main), branch, _TWIN_READERS) as key:
+            if waits:
+                value = await self._wait(_INBOX, Wait(key, "inbox", branch), None, loop)
+            elif (done := self._journal.finished.get(key)) is not None:
+                value = done.value
+            else:
+                value = await loop.on_trio(self._check_inbox, key, branch)
         return [bytes(message) for message in json.decode(value or b"[]", type=list[Raw])]
 
     async def _check_inbox(self, key: str, branch: Branch) -> bytes | None:
@@ -191,6 +206,20 @@ class DurableRun:
         with self.steps.lock:
             self.steps.note_activity(branch)
             return self._journal.claim(identity)
+
+    @contextmanager
+    def _claimed(self, name: str, args: tuple[object, ...], branch: Branch, twins: str) -> Iterator[str]:
+        """The call's key. It is refused if a replay could hand it what its twin in another branch got."""
+        which = identity(name, None, args)
+        try:
+            with self.steps.lock:
+                self._journal.open(name, which, branch)
+        except BehaviourError:
+            raise BehaviourError(twins) from None
+        try:
+            yield self._claim(which, branch)
+        finally:
+            self._journal.close(which)
 
     async def _wait(self, name: str, wait: Wait, seconds: float | None, loop: Loop) -> bytes | None:
         if seconds is not None and (not isinstance(seconds, int | float) or isnan(seconds)):
@@ -209,6 +238,10 @@ class DurableRun:
         if started.seconds is not None:
             wait.deadline = started.started + int(started.seconds * 1e6)
         await waits.wait(wait)
+        while wait.reason == "inbox" and not (
+            wait.key in journal.finished or (self._inbox and self._inbox.has_more)
+        ):
+            await waits.wait(wait)  # another branch has taken the messages
         return (
             wait.value if wait.key in journal.finished else await self._record(wait.key, started, wait.value)
         )

@@ -179,6 +179,43 @@ async def test_a_replay_reads_memory_in_the_order_that_parallel_branches_first_g
         assert task.text == "quick slow"
 
 
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda turn: turn.ask("Approve?"), "Say in each question"),
+        (lambda turn: turn.inbox(), "in one branch"),
+    ],
+)
+async def test_parallel_waits_that_a_replay_could_swap_are_refused(autojump_clock, call, advice):
+    async def behaviour(turn):
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(call, turn)
+
+    async with fleet_of(durable(behaviour, inbox=True)) as fleet:
+        task = await fleet.runtime.send("go")
+    assert task.state is TaskState.FAILED
+    assert advice in task.text
+
+
+async def test_a_wait_for_the_inbox_goes_on_if_another_branch_takes_the_message(autojump_clock):
+    async def behaviour(turn):
+        taken = []
+
+        async def take():
+            taken.append([message.text for message in await turn.inbox(wait=True)])
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(take)
+            await take()
+        return str(sorted(taken))
+
+    async with fleet_of(durable(behaviour, inbox=True)) as fleet:
+        task_id = await until_working(fleet.runtime)
+        await until_working(fleet.runtime, "a", task_id=task_id)
+        assert (await fleet.runtime.send("b", task_id=task_id)).text == "[['a'], ['b']]"
+
+
 async def test_the_conversation_is_replayed(autojump_clock):
     async def behaviour(turn):
         seen = [message.text for message in await turn.conversation()]
