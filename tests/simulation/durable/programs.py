@@ -42,7 +42,10 @@ def choose_program(random, name, kinds, longest_wait):
             chosen |= {"relays": relays, "program": {"label": next(labels), "actions": actions}}
         elif kind == "parallel":
             inner = [each for each in kinds if each != "parallel"]
-            chosen["branches"] = [sequence(inner, 3) for _ in range(random.choice((2, 2, 3)))]
+            others = [each for each in inner if each != "inbox"]  # which only one branch may read
+            chosen["branches"] = [
+                sequence(each, 3) for each in (inner, others, others)[: random.choice((2, 3))]
+            ]
         return chosen
 
     return {"label": name, "actions": sequence(kinds, 6)}

@@ -10,11 +10,11 @@ from a2a_actors.actors.supervisor import Supervisor
 from a2a_actors.actors.system import System
 from a2a_actors.behaviour.durable import records
 from a2a_actors.protocol import codec
-from a2a_actors.protocol.requests import Operation
-from a2a_actors.runtime.request_context import RequestContext
 from a2a_actors.protocol.ids import Scope
 from a2a_actors.protocol.lifecycle import Phase
+from a2a_actors.protocol.requests import Operation
 from a2a_actors.runtime.embedded import Runtime
+from a2a_actors.runtime.request_context import RequestContext
 from a2a_actors.runtime.service import Service
 from tests.simulation.durable.callers import Conversation, recall
 from tests.simulation.durable.programs import KINDS, choose_program, durable_agent
