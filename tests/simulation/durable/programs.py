@@ -1,7 +1,7 @@
 """Random programs, and the durable agent that performs them, in the simulation and in real processes.
 
-A message is a program in JSON, or else a note: a word that answers a question or steers. Every label is unique,
-and starts with the name of its conversation. `turn.resources` has a `ledger` and a `child` agent.
+A message is a program in JSON, or else a note: a word that answers a question or steers. Every label is
+unique, and starts with the name of its conversation. `turn.resources` has a `ledger` and a `child` agent.
 """
 
 import json
