@@ -9,6 +9,12 @@ import typing
 
 from .actors.logs import add_task_ids as add_task_ids
 from .behaviour.agent import Agent as Agent
+from .behaviour.files import (
+    BlockingFileReader as BlockingFileReader,
+    BlockingFileWriter as BlockingFileWriter,
+    FileReader as FileReader,
+    FileWriter as FileWriter,
+)
 from .behaviour.outcomes import (
     Ask as Ask,
     Done as Done,
@@ -39,6 +45,7 @@ from .protocol.errors import (
     ContentTypeNotSupported as ContentTypeNotSupported,
     ExtendedCardNotConfigured as ExtendedCardNotConfigured,
     ExtensionSupportRequired as ExtensionSupportRequired,
+    FileNotFound as FileNotFound,
     InternalError as InternalError,
     InvalidAgentResponse as InvalidAgentResponse,
     InvalidParams as InvalidParams,

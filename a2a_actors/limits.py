@@ -66,6 +66,12 @@ class HandlerLimits(Limits, frozen=True, kw_only=True):
     executor_drain_timeout: float = 5
     shutdown_grace: float = 10
 
+    # Files
+    max_file_size: int = 2 * GiB
+    max_inline_file_size: int = MiB
+    max_unused_upload_size: int = 8 * GiB
+    upload_retention: float = 3600
+
     # Resident actors
     max_cancellation_tokens: int = 10_000
     max_token_age: float = 3600

@@ -22,6 +22,7 @@ from .push.dispatcher import Dispatcher
 from .store.actor import StoreActor
 from .store.chores import chores
 from .store.client import StoreClient
+from .store.files import Files
 from .store.folds import FoldCache
 from .supervisor import Supervisor
 from .task.actor import TaskActor, TaskPeers
@@ -83,6 +84,7 @@ class System:
         self.store_actor = StoreActor(supervisor, store, owner)
         self.store = StoreClient(self.store_actor, store)
         self.folds = FoldCache(supervisor)
+        self.files = Files(supervisor, self.store)
         self._pool = RunnerPool(supervisor)
         deliveries = Deliveries(supervisor, push_sender)
         self.push_backlog = deliveries.backlog
@@ -108,6 +110,7 @@ class System:
                 clock,
                 Threads(agent.max_threads),
                 lambda: self.served_url,
+                self.files,
             ),
             partial(Dispatcher, supervisor, self.store_actor, deliveries, clock, store.shared),
             clock,

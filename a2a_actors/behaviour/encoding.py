@@ -8,6 +8,7 @@ from ..limits import HandlerLimits
 from ..protocol.codec import encode, encode_checked
 from ..protocol.content import Content, as_parts
 from ..protocol.errors import BehaviourError, LimitExceeded
+from ..protocol.files import LocalFile
 from ..protocol.log import StatusEntry
 from ..protocol.types import JsonObject, Message, Part, TaskState
 from .continuation import EMPTY_STATUS
@@ -21,6 +22,8 @@ def encode_content(content: Content, limits: HandlerLimits) -> tuple[bytes, int]
         if type(content) is str:
             return encode(content), 1
         parts = as_parts(content)
+        if LocalFile in map(type, parts):
+            raise ValueError("a Path may be returned or written to an artifact, and is no part of a status")
         text = parts[0].text
         if len(parts) == 1 and type(text) is str and parts[0] == Part(text=text):
             return encode(text), 1

@@ -15,6 +15,7 @@ from .durable.journal import Journal
 from .durable.output import ReplayedOutput
 from .durable.records import RUN
 from .durable.run import DurableRun
+from .files import needs_storing, with_files_stored
 from .inbox import Inbox, as_entry
 from .loops import Loop, TurnRuntime
 from .memory import TurnMemory
@@ -77,7 +78,10 @@ class Launch:
         self._turn = turn = Turn(output, state, memory, resources, runner, self._run, self._inbox)
         if not runner.claim_start():
             return self.handed_over()
-        ending = encode_outcome(await behaviour.run(turn), turn, behaviour, agent.registry)
+        result: Any = await behaviour.run(turn)
+        if type(result) is not str and needs_storing(result, output.room):
+            result = await with_files_stored(output.files, loop, result, output.room)
+        ending = encode_outcome(result, turn, behaviour, agent.registry)
         if self._inbox is not None:
             await self._inbox.refresh(runner.posted)
         return ending

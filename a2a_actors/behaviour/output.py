@@ -4,9 +4,10 @@ Output is checked, encoded and counted on the behaviour's own stack, in whatever
 raised at the write that passes it. Then it is only queued for the task.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from types import TracebackType
-from typing import Protocol, Self, final
+from typing import Any, Protocol, Self, final
 
 import trio
 
@@ -19,6 +20,7 @@ from ..protocol.log import ChunkEntry, Entry, StatusEntry, TaskLog, artifact_ids
 from ..protocol.types import JsonObject, Message, Part
 from .continuation import EMPTY_STATUS, Continuation
 from .encoding import encode_content, encode_header, encode_metadata, encode_text
+from .files import TurnFiles, needs_storing, with_files_stored
 from .loops import Loop
 
 # How far a behaviour may run ahead of the store: a mebibyte, or a thousand small events.
@@ -38,6 +40,9 @@ class TurnInfo(Protocol):
     log: TaskLog  # as it stood when the turn began
     is_nested: bool  # another turn of this process waits for this one
     cancel_metadata: bytes  # The exception: it is set once, as JSON, before a caller's cancel takes effect.
+
+    @property
+    def files(self) -> TurnFiles: ...
 
     def defer_start(self) -> None:
         """The behaviour has to wait for a thread. Until `claim_start`, another runtime may get the turn."""
@@ -94,6 +99,14 @@ class Output:
         self._artifact_ids = artifact_ids(info.log.entries)
         self._ahead = 0
         self._is_silent = False  # the last status said nothing
+
+    @property
+    def files(self) -> TurnFiles:
+        return self.info.files
+
+    @property
+    def room(self) -> int:
+        return self._room
 
     def write_status(self, status: StatusEntry) -> bool:
         was_silent, self._is_silent = self._is_silent, status is EMPTY_STATUS
@@ -195,8 +208,18 @@ class ArtifactWriter:
         self, content: Content, *, last: bool = False, metadata: JsonObject | None = None
     ) -> None:
         """Add a chunk, with `metadata` on its event. This waits when it is too far ahead of the store."""
+        if type(content) is not str and needs_storing(content, self._room_for_bytes):
+            content = await self._with_files_stored(content)
         may_go_on = self.write_nowait(content, last=last, metadata=metadata)
         await (self._output.port.check_cancelled() if may_go_on else self._output.pause())
+
+    @property
+    def _room_for_bytes(self) -> int:
+        """A later chunk may be a piece of a file that began inline, so its bytes are never moved out."""
+        return sys.maxsize if self._parts else self._output.room
+
+    def _with_files_stored(self, content: Content) -> Coroutine[Any, Any, tuple[Part, ...]]:
+        return with_files_stored(self._output.files, self._output.loop, content, self._room_for_bytes)
 
     def write_nowait(
         self, content: Content, *, last: bool = False, metadata: JsonObject | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import aclosing, nullcontext
+from functools import partial
 from typing import Any, Generic, Unpack, final, overload
 
 import trio
@@ -18,6 +19,7 @@ from .delegation import Delegation
 from .durable.run import DurableRun
 from .durable.steps import Step, StepOptions
 from .encoding import encode_status
+from .files import FileReader, FileWriter
 from .inbox import Inbox, as_entry
 from .loops import TurnRuntime
 from .memory import TurnMemory
@@ -50,7 +52,7 @@ class TurnInput(Generic[State, Memory, Resources]):
 
     @property
     def files(self) -> tuple[Part, ...]:
-        """The parts that have `raw` bytes or a `url`. A URL is never fetched for you."""
+        """The parts that have `raw` bytes or a `url`. `open` reads either, and fetches no foreign URL."""
         return tuple(part for part in self.message.parts if part.is_file)
 
     @overload
@@ -198,6 +200,23 @@ class Turn(TurnInput[State, Memory, Resources]):
     ) -> ArtifactWriter:
         """Start an artifact. One with the `artifact_id` of an earlier one replaces it."""
         return ArtifactWriter(self._output, name, description, artifact_id, metadata, extensions)
+
+    def file(
+        self,
+        name: str,
+        *,
+        media_type: str = "",
+        description: str = "",
+        artifact_id: str = "",
+        metadata: JsonObject | None = None,
+    ) -> FileWriter:
+        """Write one file of any size, as an artifact of its own. `name` gives the default media type."""
+        artifact = self.artifact(name, description=description, artifact_id=artifact_id, metadata=metadata)
+        return FileWriter(self._output, name, media_type, partial(artifact.write, last=True))
+
+    def open(self, part: Part) -> FileReader:
+        """Read a file that came inline or was uploaded. Any other URL rejects the task, unfetched."""
+        return FileReader(self._output, part)
 
     async def stream(self, chunks: AsyncIterable[Content], name: str = "") -> None:
         """Write all that `chunks` yields as one artifact."""

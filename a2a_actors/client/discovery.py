@@ -139,11 +139,10 @@ class CardResolver:
                 raise _NoCard(error) from None
         raise request_timed_out(limits)
 
-    async def routes(self, tenant: str) -> list[Route]:
+    async def routes(self, tenant: str, *, any_binding: bool = False) -> list[Route]:
         card = self.card or await self.fetch()
-        return RoutePlanner(self._config, self._connector, self._credentials, self._found_at).routes(
-            card, tenant
-        )
+        config = self._config.replace(binding=None, endpoint=None) if any_binding else self._config
+        return RoutePlanner(config, self._connector, self._credentials, self._found_at).routes(card, tenant)
 
 
 class _NoCard(Exception):

@@ -11,17 +11,26 @@ from msgspec import structs
 
 from ..net.connect import Connector
 from ..net.errors import ConnectionFailed
+from ..net.transfers import InlineRoom, PartialFile, Progress, room_for_files
 from ..observability.tracing import TURN_TRACER, tracer_for
 from ..protocol import v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentInterface
 from ..protocol.content import Content
-from ..protocol.errors import ConfigError, PushNotificationNotSupported, StillWorking, UnsupportedOperation
+from ..protocol.errors import (
+    ConfigError,
+    InvalidRequest,
+    PushNotificationNotSupported,
+    RequestTooLarge,
+    StillWorking,
+    UnsupportedOperation,
+)
 from ..protocol.ids import new_id
 from ..protocol.requests import Operation
-from ..protocol.types import Message, Task
+from ..protocol.types import Message, Part, Task
 from ..runtime.handle import AgentHandle, MessageOptions, Outgoing, TaskRef, outgoing
 from .config import AgentConfig, secrets_of
 from .discovery import CardResolver
+from .files import FileClient
 from .stream.dedupe import Deduplicator
 from .stream.habits import with_answer_in_place, with_tokens_joined
 from .stream.reconnect import RemoteStream
@@ -122,6 +131,7 @@ class RemoteAgent(AgentHandle):
         self.config = config
         self._resolver = resolver
         self._rpc = rpc
+        self._files = FileClient(resolver, rpc)
 
     def __repr__(self) -> str:
         return f"<RemoteAgent {self.config.name!r}>"
@@ -206,6 +216,22 @@ class RemoteAgent(AgentHandle):
             return structs.replace(task, history=task.history[-length:] if length else ())
         return task
 
+    async def _room_for_files(self, parts: tuple[Part, ...]) -> InlineRoom:
+        await self._prepare()
+        limits = self._files.upload_limits
+        room = (
+            room_for_files(parts, limits.max_request_size) if limits else self.config.limits.max_inline_bytes
+        )
+        return InlineRoom(room, room)
+
+    async def _upload(self, part: Part, progress: Progress) -> Part:
+        await self._prepare()
+        return await self._files.upload(part, progress)
+
+    async def _download(self, url: str, target: PartialFile, *, allow_foreign: bool) -> None:
+        await self._prepare()
+        await self._files.download(url, target, allow_foreign=allow_foreign)
+
     async def _wait(self, task_ref: TaskRef) -> Task:
         async with self._new_stream(task_ref, RemoteStream.begin_waiting, until_settled=True) as stream:
             return await stream.result()
@@ -219,14 +245,19 @@ class RemoteAgent(AgentHandle):
         async def begin(stream: RemoteStream) -> None:
             if sending.request.configuration.task_push_notification_config is not None:
                 self._check_push()
-            runs_once, keyed = self._has_idempotency_keys, sending
+            runs_once = self._has_idempotency_keys
             if sending.idempotency_key and not runs_once:
                 raise UnsupportedOperation(
                     "The agent's card does not announce idempotency keys, so a repeated send would run again."
                 )
+            keyed = await self._with_files(sending) if yields_events else sending  # `send` has done it.
             if runs_once and not sending.idempotency_key:
-                keyed = structs.replace(sending, idempotency_key=new_id())
-            await stream.begin_sending(keyed, runs_once=runs_once, yields_events=yields_events)
+                keyed = structs.replace(keyed, idempotency_key=new_id())
+            try:
+                await stream.begin_sending(keyed, runs_once=runs_once, yields_events=yields_events)
+            except (RequestTooLarge, InvalidRequest, ConnectionFailed) as error:
+                self._files.explain_refusal(error, keyed.request.message.parts)
+                raise
 
         return self._new_stream(task_ref, begin, until_settled=True)
 

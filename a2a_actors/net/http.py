@@ -7,7 +7,7 @@ No redirect is followed unasked, no time limit is set here, and nothing is logge
 import socket
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import TypeAlias, final
 from urllib.parse import urljoin
@@ -15,6 +15,7 @@ from urllib.parse import urljoin
 import h11
 import trio
 
+from ..exception_groups import without_lone_groups
 from .connect import STREAM_ERRORS, Connector, Proxy, connection_broke
 from .errors import invalid_response, reply_too_large, used_after_close
 from .headers import Headers, revealed
@@ -28,6 +29,7 @@ USER_AGENT = "a2a-actors"
 _KEEP_ALIVE = 4
 _ENCODINGS = (b"identity", b"gzip")
 _MOST_REDIRECTS = 3
+_UPLOAD_PIECE = 256 * 1024
 _END = h11.EndOfMessage()
 
 
@@ -56,6 +58,11 @@ class _Connection:
         fields = revealed((*self._headers, *length, *headers))
         head = h11.Request(method=method, target=self._target_prefix + target, headers=fields)
         return memoryview(self.parser.send(head) + self.parser.send(h11.Data(body)) + self.parser.send(_END))
+
+    def encode_upload_head(self, target: str, headers: Headers, size: int) -> memoryview:
+        fields = revealed((*self._headers, ("Content-Length", str(size)), *headers))
+        head = h11.Request(method="POST", target=self._target_prefix + target, headers=fields)
+        return memoryview(self.parser.send(head))
 
     async def send(self, data: memoryview) -> None:
         if self._tls is not None:
@@ -128,6 +135,44 @@ class HttpClient:
             self.release(connection)
             raise
         return Response(self, connection, url, is_reused=idle is not None)
+
+    async def upload(
+        self,
+        url: Url,
+        headers: Headers,
+        size: int,
+        read: Callable[[], Awaitable[bytes]],
+        on_sent: Callable[[], None],
+    ) -> "Response":
+        """POST the `size` bytes that `read` gives, and return once the reply's head has come.
+
+        The reply is read meanwhile, since a server may refuse a long body well before its end. The connection
+        is never used again.
+        """
+        connection = await self._connect(url)
+        self._busy.add(connection)
+        response = Response(self, connection, url, is_reused=False)
+
+        async def send() -> None:
+            with suppress(*STREAM_ERRORS):
+                await connection.send(connection.encode_upload_head(url.target, headers, size))
+                while data := memoryview(await read()):
+                    for start in range(0, len(data), _UPLOAD_PIECE):
+                        if response.is_complete:
+                            return
+                        await connection.send(data[start : start + _UPLOAD_PIECE])
+                        on_sent()
+
+        try:
+            with without_lone_groups():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(send)
+                    await response.read_head()
+                    nursery.cancel_scope.cancel()
+        except BaseException:
+            response.close()
+            raise
+        return response
 
     async def follow(
         self, earlier: "Response", method: str, url: Url, headers: Headers, body: bytes = b""
@@ -211,12 +256,12 @@ class Response:
         if (encoding := self.headers.get(b"content-encoding", b"identity").lower()) not in _ENCODINGS:
             raise invalid_response("The reply has an encoding that was not asked for.", encoding)
 
-    async def read_some(self) -> bytes | None:
+    async def read_some(self, max_bytes: int = READ_SIZE) -> bytes | None:
         """The next piece of the body, decompressed and possibly empty, or None at its end."""
         if not self._unread:
             if self.is_complete:
                 return None
-            await self.receive()
+            await self.receive(max_bytes)
         if self._inflater is None:
             data, self._unread = self._unread, b""
             return data

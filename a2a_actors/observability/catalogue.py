@@ -38,7 +38,9 @@ _DELIVERIES = ("delivered", "failed", "gone", "timeout", "timeout_truncated", "s
 
 COUNTED = MappingProxyType(
     {
-        "requests": Family("Operations begun.", "operation", tuple(each.method for each in Operation)),
+        "requests": Family(
+            "Operations begun.", "operation", (*(each.method for each in Operation), "Upload", "Download")
+        ),
         "outcomes": Family("Times that a task finished, parked or began to wait.", "state", _STATES),
         "errors": Family("Things that went wrong.", "kind", _ERRORS),
         "push": Family("Deliveries to webhooks.", "outcome", _DELIVERIES),

@@ -8,6 +8,8 @@ CARD_PATHS = (CARD_PATH, "/.well-known/agent.json")  # The second is that of A2A
 
 # Listed among a card's extensions by an agent that honours the `Idempotency-Key` header.
 IDEMPOTENCY_EXTENSION = "urn:a2a-actors:extension:idempotency-key:v1"
+# Listed by an agent that takes uploads.
+FILES_EXTENSION = "urn:a2a-actors:extension:files:v1"
 
 
 class StringList(Wire, frozen=True, kw_only=True):

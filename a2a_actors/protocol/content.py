@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from msgspec import Struct
 
 from .conversion import is_model_type
+from .files import LocalFile
 from .types import Part
 
 
@@ -18,7 +20,7 @@ class _Model(Protocol):
     __pydantic_complete__: ClassVar[bool]
 
 
-Piece: TypeAlias = str | bytes | Part | Mapping[str, Any] | Struct | _Dataclass | _Model
+Piece: TypeAlias = str | bytes | Path | Part | Mapping[str, Any] | Struct | _Dataclass | _Model
 Content: TypeAlias = Piece | Sequence[Piece]
 
 
@@ -49,7 +51,9 @@ def _as_part(piece: object) -> Part:
         return Part(data=dict(piece))
     if _is_record(piece):
         return Part(data=piece)
+    if isinstance(piece, Path):
+        return LocalFile.at(piece)
     raise ValueError(
-        f"{type(piece).__name__} is not content; use str, bytes, a dict, a struct, a dataclass, "
+        f"{type(piece).__name__} is not content; use str, bytes, a Path, a dict, a struct, a dataclass, "
         "a pydantic model, Part(data=...) for any other JSON value, or a list of these"
     )

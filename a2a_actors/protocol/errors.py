@@ -95,6 +95,10 @@ class TaskNotFound(A2AError):
         return cls(f"Task {task_id!r} was not found.", taskId=task_id)
 
 
+class FileNotFound(A2AError):
+    """The agent keeps no such file for this caller."""
+
+
 class TaskNotCancelable(A2AError):
     """The task has already finished."""
 
@@ -212,6 +216,7 @@ CODES: Mapping[type[Any], ErrorCodes] = MappingProxyType(
         InvalidParams: ErrorCodes(-32602, 400, "INVALID_ARGUMENT", "INVALID_PARAMS"),
         LimitExceeded: ErrorCodes(-32602, 400, "INVALID_ARGUMENT", "LIMIT_EXCEEDED"),
         RequestTooLarge: ErrorCodes(-32600, 413, "RESOURCE_EXHAUSTED", "REQUEST_TOO_LARGE"),
+        FileNotFound: ErrorCodes(-32602, 404, "NOT_FOUND", "FILE_NOT_FOUND"),
         InternalError: ErrorCodes(-32603, 500, "INTERNAL", "INTERNAL_ERROR"),
         Unavailable: ErrorCodes(-32603, 503, "UNAVAILABLE", "UNAVAILABLE"),
         RateLimited: ErrorCodes(-32603, 429, "RESOURCE_EXHAUSTED", "RATE_LIMITED"),

@@ -6,6 +6,8 @@ import secrets
 from pathlib import Path
 from typing import final
 
+from msgspec import structs
+
 from .types import Part
 
 PATH = "/files"
@@ -22,9 +24,27 @@ class LocalFile(Part, frozen=True, kw_only=True):
     No decoder makes one, so a part from a peer can never name a file of this machine.
     """
 
+    @property
+    def path(self) -> Path:
+        return Path(self.url or "")
+
     @classmethod
     def at(cls, path: Path) -> "LocalFile":
         return cls(url=str(path), filename=path.name, media_type=guess_media_type(path.name))
+
+
+def stored_part(base_url: str, file_id: str, name: str, media_type: str, size: int) -> Part:
+    return Part(
+        url=f"{base_url}{PATH}/{file_id}", filename=name, media_type=media_type, metadata={"size": size}
+    )
+
+
+def with_metadata_of(original: Part, stored: Part) -> Part:
+    return structs.replace(stored, metadata={**(stored.metadata or {}), **(original.metadata or {})})
+
+
+def has_bytes(part: Part) -> bool:
+    return isinstance(part.raw, bytes) or type(part) is LocalFile
 
 
 def new_file_id() -> str:

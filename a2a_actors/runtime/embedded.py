@@ -17,15 +17,18 @@ from msgspec import structs
 from ..actors.messages import Want
 from ..actors.subscriber import Subscriber
 from ..limits import HandlerLimits
+from ..net.transfers import InlineRoom, PartialFile, Progress, open_source, room_for_files
 from ..observability.metrics import Statistics
 from ..protocol import codec
 from ..protocol.card import AgentCard
 from ..protocol.content import Content
-from ..protocol.errors import InvalidParams
+from ..protocol.errors import FileNotFound, InvalidParams
+from ..protocol.files import file_id_in, has_bytes
 from ..protocol.ids import Scope
 from ..protocol.log import TaskLog, encode_task
 from ..protocol.requests import Operation, SubscribeToTaskRequest
-from ..protocol.types import Task
+from ..protocol.types import Part, Task
+from . import files
 from .handle import AgentHandle, EventStream, Outgoing, TaskRef, is_cancellation, outgoing
 from .reader import BatchReader, LocalStream
 from .request_context import RequestContext
@@ -67,7 +70,10 @@ class Runtime(AgentHandle):
         The content is not the user's, and stays out of the history.
         """
         await trio.lowlevel.checkpoint()
-        request = self._checked(outgoing(content, {"task_id": task_id}, return_immediately=True).request)
+        sending = outgoing(content, {"task_id": task_id}, return_immediately=True)
+        if any(map(has_bytes, sending.request.message.parts)):
+            sending = await Runtime(self.service, await self.service.owner_of(task_id))._with_files(sending)
+        request = self._checked(sending.request)
         with self._span("Resume"):
             return _task(await self.service.resume(request, key, name))
 
@@ -114,8 +120,33 @@ class Runtime(AgentHandle):
         await trio.lowlevel.checkpoint()
         return _task(await self.service.settled(task_ref.task_id, self._scope))
 
-    def _stream(self, sending: Outgoing, *, detach: bool) -> AbstractAsyncContextManager[EventStream]:
-        return self._follow(Operation.STREAM, sending.request, self._context_for(sending), detach=detach)
+    async def _room_for_files(self, parts: tuple[Part, ...]) -> InlineRoom:
+        """A `Path` is uploaded when it would be over the network, so a behaviour meets both forms."""
+        limits = self.limits
+        return InlineRoom(
+            *(room_for_files(parts, size) for size in (limits.max_task_size, limits.max_request_size))
+        )
+
+    async def _upload(self, part: Part, progress: Progress) -> Part:
+        stored, scope = self.service.system.files, self._scope
+        async with open_source(part, progress) as source:
+            name, media_type, read = part.filename, part.media_type, source.read_some
+            return await files.upload(stored, name, media_type, source.size, read, scope, RequestContext())
+
+    async def _download(self, url: str, target: PartialFile, *, allow_foreign: bool) -> None:
+        stored = self.service.system.files
+        file = await stored.find(file_id_in(url), "")
+        if file is None or not file.is_readable_in(self._scope):
+            raise FileNotFound("The agent keeps no such file, and an embedded runtime fetches no other URL.")
+        target.size = file.size
+        async for block in files.RangeReader(stored, file.id, target.done, file.size, ""):
+            await target.write(block)
+
+    @asynccontextmanager
+    async def _stream(self, sending: Outgoing, *, detach: bool) -> AsyncIterator[EventStream]:
+        request, context = (await self._with_files(sending)).request, self._context_for(sending)
+        async with self._follow(Operation.STREAM, request, context, detach=detach) as events:
+            yield events
 
     @asynccontextmanager
     async def _follow(

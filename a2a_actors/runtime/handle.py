@@ -8,18 +8,29 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import trio
 from msgspec import Struct, structs
 
+from ..net.transfers import (
+    InlineRoom,
+    PartialFile,
+    Progress,
+    no_progress,
+    open_partial,
+    upload_what_does_not_fit,
+)
 from ..protocol import requests
 from ..protocol.card import AgentCard
 from ..protocol.content import Content, as_parts
 from ..protocol.errors import A2AError, InvalidParams, StillWorking
+from ..protocol.files import LocalFile, file_id_in, has_bytes
 from ..protocol.ids import new_id
 from ..protocol.requests import Operation, SendMessageRequest, TaskPushNotificationConfig
-from ..protocol.types import Event, JsonObject, Message, Role, Task, TaskState
+from ..protocol.types import Event, JsonObject, Message, Part, Role, Task, TaskState
 
 _CANCEL_TIMEOUT = 5
 
@@ -82,7 +93,7 @@ class AgentHandle(ABC):
         With `wait=False`, return it as soon as it is accepted. Past `max_wait`, raise `StillWorking`.
         Cancelling this call cancels the task, unless `detach` is set.
         """
-        sending = outgoing(content, options, return_immediately=not wait)
+        sending = await self._with_files(outgoing(content, options, return_immediately=not wait))
         task_ref = TaskRef()
         try:
             return await self._within(max_wait, task_ref, lambda: self._send(sending, task_ref))
@@ -146,6 +157,56 @@ class AgentHandle(ABC):
         task: Task = await self._call(Operation.CANCEL, requests.CancelTaskRequest(id=task_id))
         return task
 
+    async def upload(
+        self, path: Path | str, *, media_type: str = "", progress: Progress = no_progress
+    ) -> Part:
+        """Store a file with the agent, whatever its size, and return a part to send in a message.
+
+        `send` does this by itself for a `Path` that is too large to go inline. `progress(name, done, size)`
+        is called as bytes move, and must not block.
+        """
+        file = LocalFile.at(Path(path))
+        return await self._upload(structs.replace(file, media_type=media_type or file.media_type), progress)
+
+    async def download(
+        self, part: Part, path: Path | str, *, progress: Progress = no_progress, allow_foreign: bool = False
+    ) -> Path:
+        """Write a file part to `path`, which appears only once it is whole, and replaces any file there.
+
+        A download that breaks goes on where it stopped, also in a later call. A URL that is not at the
+        agent's address is fetched only with `allow_foreign`, and then without credentials.
+        """
+        if not (isinstance(part, Part) and part.is_file):
+            raise InvalidParams("download takes a part with `raw` or `url`, such as one of task.files.")
+        if await trio.Path(path).is_dir():
+            raise InvalidParams(f"{path} is a folder. download takes the path of the file to write.")
+        async with open_partial(Path(path), file_id_in(part.url), progress) as target:
+            if part.url is None:
+                target.size = len(part.raw or b"")
+                await target.write(part.raw or b"")
+            else:
+                await self._download(part.url, target, allow_foreign=allow_foreign)
+        return Path(path)
+
+    async def _with_files(self, sending: Outgoing) -> Outgoing:
+        request = sending.request
+        if (parts := await self._ready_to_send(request.message.parts)) is request.message.parts:
+            return sending
+        message = structs.replace(request.message, parts=parts)
+        return structs.replace(sending, request=structs.replace(request, message=message))
+
+    async def _ready_to_send(
+        self, parts: tuple[Part, ...], progress: Progress = no_progress
+    ) -> tuple[Part, ...]:
+        """With each `Path` read or uploaded, and likewise bytes that are too large to go inline."""
+        # Anything that is no part is refused later, with a better error.
+        if not (isinstance(parts, tuple | list) and all(isinstance(part, Part) for part in parts)):
+            return parts
+        if not any(map(has_bytes, parts)):
+            return parts
+        upload = partial(self._upload, progress=progress)
+        return await upload_what_does_not_fit(parts, await self._room_for_files(parts), upload)
+
     async def create_push_config(
         self, task_id: str, config: TaskPushNotificationConfig
     ) -> TaskPushNotificationConfig:
@@ -206,6 +267,15 @@ class AgentHandle(ABC):
     @abstractmethod
     async def _send(self, sending: Outgoing, task_ref: TaskRef) -> Task:
         """Send, and wait unless the request says not to. Learn the ids even if cancelled meanwhile."""
+
+    @abstractmethod
+    async def _room_for_files(self, parts: tuple[Part, ...]) -> InlineRoom: ...
+
+    @abstractmethod
+    async def _upload(self, part: Part, progress: Progress) -> Part: ...
+
+    @abstractmethod
+    async def _download(self, url: str, target: PartialFile, *, allow_foreign: bool) -> None: ...
 
     @abstractmethod
     async def _wait(self, task_ref: TaskRef) -> Task: ...

@@ -39,6 +39,7 @@ from ..actors.system import ServerLoad, System
 from ..actors.task.transitions import NotAsking, TaskIsBusy
 from ..behaviour.continuation import Continuation
 from ..behaviour.inbox import Posted
+from ..limits import HandlerLimits
 from ..protocol import requests, v03
 from ..protocol.card import IDEMPOTENCY_EXTENSION, AgentCard, AgentExtension
 from ..protocol.codec import encode
@@ -57,9 +58,10 @@ from ..protocol.ids import Scope, new_id
 from ..protocol.lifecycle import Phase, Trigger
 from ..protocol.log import TaskLog, bare_reply, encode_task, log_size
 from ..protocol.requests import Operation, SendMessageRequest
-from ..protocol.types import Role
+from ..protocol.types import Message, Role
 from ..stores.contract import SendKey, StoredTask
 from . import listing, validation
+from .files import files_extension, keep_named_files
 from .posts import Posts
 from .push_configs import PushConfigs
 from .request_context import RequestContext
@@ -81,8 +83,8 @@ class Service:
         self.supervisor = system.supervisor
         extended = system.agent.extended_card
         # Both are without interfaces, which bindings add.
-        self.card = _served_card(system.agent.card, has_extended=extended is not None)
-        self._extended_card = extended and _served_card(extended, has_extended=True)
+        self.card = _served_card(system.agent.card, self.limits, has_extended=extended is not None)
+        self._extended_card = extended and _served_card(extended, self.limits, has_extended=True)
         self._check = validation.Validator(
             self._extended_card or self.card,
             self.limits,
@@ -137,9 +139,13 @@ class Service:
     def scope_of(self, operation: Operation, request: Any, context: RequestContext) -> Scope:
         """The first step of every operation."""
         self.supervisor.count("requests", operation.method)
-        self._check.id("tenant", request.tenant, required=False)
         self._check.extensions(context.extensions)
-        tenant = request.tenant or context.tenant
+        return self.scope_for(request.tenant, context)
+
+    def scope_for(self, tenant: str, context: RequestContext) -> Scope:
+        """`tenant` is the one that the request names, if any."""
+        self._check.id("tenant", tenant, required=False)
+        tenant = tenant or context.tenant
         if context.granted_tenants is not None and tenant not in context.granted_tenants:
             raise PermissionDenied(_NOT_GRANTED if tenant else "This caller has several tenants. Name one.")
         return Scope(tenant, context.caller)
@@ -246,12 +252,15 @@ class Service:
         )
         task_id = message.task_id
         has_inbox = self.system.agent.inbox and task_id != "" and not is_resumed
+        target = task_id or new_id()
+        if any(part.url for part in message.parts):
+            await self._keep_files(message, target, scope, context)
         try:
             if task_id and self.system.agent.memory.is_declared:
                 await self._check_memory(task_id, scope)
             # A repeat of a message that went to the inbox must not answer a question that has come since.
             if not (has_inbox and key and await self._is_in_inbox(task_id, scope, key)):
-                return await self._ask(task_id or new_id(), delivery, context.account, is_new=not task_id)
+                return await self._ask(target, delivery, context.account, is_new=not task_id)
         except (KeyTaken, UnsupportedOperation) as refusal:
             # A repeated answer is refused by its task before the store gets to see its key.
             if key is not None and (first_use := await self._first_use(key, scope)):
@@ -267,6 +276,16 @@ class Service:
         if want is Want.SETTLED:
             return await self.settled(task_id, scope, context.account)
         return await self._log(task_id, scope, context.account)
+
+    async def _keep_files(
+        self, message: Message, task_id: str, scope: Scope, context: RequestContext
+    ) -> None:
+        if message.task_id:  # Nobody may tie a file to another's task.
+            await self._load(task_id, scope, NO_ENTRIES)
+        await keep_named_files(self.system.files, message, task_id, scope, context)
+
+    async def owner_of(self, task_id: str) -> Scope:
+        return (await self._load(task_id, None, NO_ENTRIES)).scope
 
     async def _is_in_inbox(self, task_id: str, scope: Scope, key: SendKey) -> bool:
         task = await self._load(task_id, scope, NO_ENTRIES)
@@ -312,10 +331,11 @@ class Service:
     async def resume(self, request: SendMessageRequest, key: str, name: str | None = None) -> TaskLog:
         """Wake a resting task, or answer its callback of that name, whoever's it is."""
         task_id = request.message.task_id
-        scope = (await self._load(task_id, None, NO_ENTRIES)).scope
+        scope = await self.owner_of(task_id)
         request = structs.replace(request, message=structs.replace(request.message, role=Role.AGENT))
         if name is not None:
             self._check.send(request)
+            await keep_named_files(self.system.files, request.message, task_id, scope, RequestContext())
             message = encode(structs.replace(request.message, task_id="", context_id=""))
             await self.posts.to_named_callback(task_id, name, message, key)
             return await self._log(task_id, scope, None)
@@ -434,10 +454,10 @@ def _settled(answer: bytes, context: RequestContext) -> bytes:
     return answer if context.account is None else context.account.settle(answer)
 
 
-def _served_card(card: AgentCard, *, has_extended: bool) -> AgentCard:
+def _served_card(card: AgentCard, limits: HandlerLimits, *, has_extended: bool) -> AgentCard:
     capabilities = structs.replace(
         card.capabilities,
-        extensions=(*card.capabilities.extensions, _IDEMPOTENCY),
+        extensions=(*card.capabilities.extensions, _IDEMPOTENCY, files_extension(limits)),
         push_notifications=True,
         extended_agent_card=has_extended or None,
     )

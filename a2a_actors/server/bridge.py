@@ -4,7 +4,7 @@ One trio task lasts from the request to the end of its stream, so its subscriber
 That task stays at most two batches ahead of the reader. Beyond those, the subscriber falls back to the log.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
 from math import inf
 from typing import Any, Generic, Self, TypeVar, cast, final
@@ -19,7 +19,7 @@ from ..protocol.errors import A2AError, Unavailable
 from ..runtime.reader import BatchReader
 from ..runtime.request_context import RequestContext
 from .load import Load
-from .messages import EventResponse
+from .messages import EventResponse, FileResponse
 
 T = TypeVar("T")
 
@@ -70,6 +70,10 @@ class BridgedRequest(Generic[T]):
             item.set(None)  # The batch before it has been sent.
         return cast("Batch | None", item)
 
+    def blocks(self) -> AsyncIterator[bytes]:
+        """After an answer that is a file."""
+        return cast("AsyncIterator[bytes]", self)
+
     def abort(self, error: Exception) -> None:
         """The reader gets what has already crossed, and then the error. The agent's task goes on."""
         self._channel.close(error)
@@ -97,6 +101,10 @@ class BridgedRequest(Generic[T]):
                 with closing(BatchReader(stream)) as reader:
                     await self._channel.put(answer)
                     await self._forward(reader)
+            elif isinstance(answer, FileResponse):
+                await self._channel.put(answer)
+                async for block in answer.blocks:
+                    await self._put_and_wait(block)
             else:
                 await self._channel.put(answer)
                 del answer, stream
@@ -119,10 +127,13 @@ class BridgedRequest(Generic[T]):
             with self._load.supervisor.scope("heartbeat_interval", self._heartbeat):
                 if (batch := await reader.receive()) is None:
                     return
-            await self._channel.put(batch)
-            if batch is not None and batch.size > SMALL:  # The next `receive` gives up its room.
-                await self._channel.put(sent := Future[None]())
-                await wait(sent)
+            is_large = batch is not None and batch.size > SMALL  # The next `receive` gives up its room.
+            await (self._put_and_wait if is_large else self._channel.put)(batch)
+
+    async def _put_and_wait(self, item: object) -> None:
+        await self._channel.put(item)
+        await self._channel.put(sent := Future[None]())
+        await wait(sent)
 
 
 async def ask(

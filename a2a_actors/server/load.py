@@ -6,6 +6,7 @@ from ..actors.in_flight import SMALL, no_room
 from ..actors.supervisor import Supervisor, logger
 from ..portal.shares import Claim, Shares
 from ..protocol.errors import InternalError, RequestTooLarge, Unavailable
+from ..protocol.files import PATH as FILES_PATH
 from .overload import LoadShedder
 
 # How many connections or calls past `max_connections` may be open just to be told that the server is full.
@@ -99,4 +100,6 @@ class Upload:
 
 def check_body_size(size: int, max_request_size: int) -> None:
     if size > max_request_size:
-        raise RequestTooLarge.of("The request's body", "max_request_size", max_request_size)
+        error = RequestTooLarge.of("The request's body", "max_request_size", max_request_size)
+        error.args = (f"{error} POST a large file to {FILES_PATH} first, and send the part you get.",)
+        raise error

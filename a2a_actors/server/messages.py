@@ -1,6 +1,6 @@
 """HTTP requests and responses as routes see them, whatever carries them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -47,6 +47,14 @@ class EventResponse(Struct, frozen=True):
 
     def encode_error(self, error: A2AError) -> bytes:
         raise NotImplementedError
+
+
+class FileResponse(Struct, frozen=True):
+    """Its headers include the length. Read `blocks` on trio; it may raise A2AError."""
+
+    status: int
+    headers: Headers
+    blocks: AsyncIterator[bytes]
 
 
 def joined_headers(fields: Sequence[tuple[str, str]]) -> dict[str, str]:

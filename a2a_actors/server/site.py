@@ -17,6 +17,7 @@ from ..runtime.request_context import RequestContext
 from .bindings import jsonrpc
 from .bindings.callbacks import CallbackRoute
 from .bindings.endpoint import Mount, encode_status, error_headers, version_of
+from .bindings.files import file_endpoint
 from .bindings.rest import RestEndpoint
 from .bindings.websocket import WebSocketEndpoint
 from .card import Cards
@@ -24,7 +25,16 @@ from .compression import ACCEPT_ENCODING, MOST_EXPANSION, coding_of, decompress,
 from .console.inspector import inspector_pages
 from .console.metrics import metrics_pages
 from .load import Load
-from .messages import JSON, NO_STORE, EventResponse, Headers, RequestHead, Response, text_response
+from .messages import (
+    JSON,
+    NO_STORE,
+    EventResponse,
+    FileResponse,
+    Headers,
+    RequestHead,
+    Response,
+    text_response,
+)
 from .security.access import AccessControl, IdentityCache
 from .security.identity import Credentials
 from .security.options import MAX_WEBSOCKET_CALLS, SiteOptions
@@ -48,7 +58,7 @@ class Route(Protocol):
     async def precheck(self) -> Response | None:
         """The response, if the head alone decides it. A transport may ask before it reads the body."""
 
-    async def respond(self, body: bytes) -> Response | EventResponse | WebSocketEndpoint: ...
+    async def respond(self, body: bytes) -> Response | EventResponse | FileResponse | WebSocketEndpoint: ...
 
     def refuse(self, error: A2AError) -> Response:
         """An error in the format of the request's binding."""
@@ -153,6 +163,8 @@ class Site:
             return CallbackRoute(mount, head, path.removeprefix(f"{CALLBACKS_PATH}/"))
         if location := rest.locate(head.method, path):
             return RestEndpoint(mount, head, client, cache, location)
+        if endpoint := file_endpoint(mount, head, client, cache, path):
+            return endpoint
         raise MethodNotFound(f"Nothing is here. The agent's card is at {mount.prefix}{CARD_PATH}.")
 
     async def _health(self) -> Response:
@@ -197,7 +209,7 @@ class _Compressed:
             return structs.replace(response, status=415, headers=response.headers + ACCEPT_ENCODING)
         return response
 
-    async def respond(self, body: bytes) -> Response | EventResponse | WebSocketEndpoint:
+    async def respond(self, body: bytes) -> Response | EventResponse | FileResponse | WebSocketEndpoint:
         if (response := await self.precheck()) is not None:
             return response
         try:

@@ -187,6 +187,10 @@ class StoredFile(Struct, frozen=True):
     is_upload: bool  # a caller sent it; otherwise a behaviour wrote it
     size: int = 0
 
+    def is_readable_in(self, scope: Scope) -> bool:
+        """For someone who knows its id."""
+        return not self.is_upload or scope == self.scope
+
 
 class Hold(Struct, frozen=True):
     """Keeps a file for a task, or with an empty `task_id` for the message that an upload is waiting for.

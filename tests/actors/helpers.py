@@ -35,7 +35,7 @@ class FaultyStore:
 
     def __init__(self, inner=None, *, latency=0.001):
         self.inner = inner or MemoryStore(shared=True)
-        self.shared = self.inner.shared
+        self.shared, self.files = self.inner.shared, self.inner.files
         self.latency = latency
         self.fault = None  # "down", "no writes", "hang" or "lost replies"
         self.calls = []

@@ -10,7 +10,15 @@ from a2a_actors.actors.directory import Directory
 from tests.actors.helpers import FaultyStore, collect, counted
 from tests.support import eventually, open_runtime, probe, running, served
 
-CHILDREN = ("scheduler", "timers", "reattach poll", "lease renewal", "due sweep", "change listener")
+CHILDREN = (
+    "scheduler",
+    "timers",
+    "reattach poll",
+    "lease renewal",
+    "due sweep",
+    "change listener",
+    "file sweep",
+)
 
 
 def child(runtime, name):

@@ -50,7 +50,7 @@ class Link:
 
     def __init__(self, database, replica):
         self.database, self.replica, self.world = database, replica, database.world
-        self.shared = database.store.shared
+        self.shared, self.files = database.store.shared, database.store.files
         self.fault = None
         self.hints, self.hinted = [], trio.Event()
         database.links.append(self)

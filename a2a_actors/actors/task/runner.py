@@ -30,6 +30,7 @@ from ..logs import CALLING_TURNS, log_ids
 from ..messages import NOBODY, CannotHandOver, CloseArtifact, Exited, KeepAlive, Returned, Save
 from ..store.client import NO_ENTRIES, StoreClient
 from ..store.conversation import read_conversation
+from ..store.files import Files, FilesOfTurn
 from ..supervisor import Supervisor, logger
 from .effects import StartTurn
 
@@ -53,6 +54,7 @@ class TurnEnvironment(Struct, frozen=True):
     wall_clock: Callable[[], int]
     threads: Threads  # for the plain functions that are steps
     served_url: Callable[[], str]
+    files: Files
 
 
 @final
@@ -214,6 +216,11 @@ class TurnRunner:
         self._ending = structs.replace(ending, records=((FAILURE, trace.encode(errors="replace")),))
 
     # For the behaviour.
+
+    @property
+    def files(self) -> FilesOfTurn:
+        base_url = self.continuation.base_url or self.served_url()
+        return FilesOfTurn(self._environment.files, self.scope, self.log.task_id, base_url)
 
     @property
     def nursery(self) -> trio.Nursery:

@@ -9,9 +9,10 @@ from ...portal import Future, check_cancelled, wait_blocking
 from ...protocol.content import Content
 from ...protocol.conversation import Conversation
 from ...protocol.errors import BehaviourError
-from ...protocol.types import JsonObject, Message, Task
+from ...protocol.types import JsonObject, Message, Part, Task
 from ..durable.steps import StepOptions
 from ..encoding import encode_status
+from ..files import BlockingFileReader, BlockingFileWriter, FileWriter, needs_storing
 from ..loops import run_to_end
 from ..output import ArtifactWriter
 from ..turn import Callback, Memory, Resources, State, Turn, TurnInput
@@ -54,6 +55,8 @@ class BlockingArtifactWriter:
     def write(self, content: Content, *, last: bool = False, metadata: JsonObject | None = None) -> None:
         """Add a chunk, with `metadata` on its event. This blocks when it is too far ahead of the store."""
         check_cancelled()
+        if type(content) is not str and needs_storing(content, self._writer._room_for_bytes):
+            content = run_to_end(self._writer._with_files_stored(content))
         if not self._writer.write_nowait(content, last=last, metadata=metadata):
             self._proxy.pause_blocking()
 
@@ -173,6 +176,27 @@ class BlockingTurn(TurnInput[State, Memory, Resources]):
         """Start an artifact. One with the `artifact_id` of an earlier one replaces it."""
         writer = ArtifactWriter(self._output, name, description, artifact_id, metadata, extensions)
         return BlockingArtifactWriter(writer, self._proxy)
+
+    def file(
+        self,
+        name: str,
+        *,
+        media_type: str = "",
+        description: str = "",
+        artifact_id: str = "",
+        metadata: JsonObject | None = None,
+    ) -> BlockingFileWriter:
+        """As `Turn.file`."""
+        artifact = self.artifact(name, description=description, artifact_id=artifact_id, metadata=metadata)
+
+        async def publish(part: Part) -> None:
+            artifact.write(part, last=True)
+
+        return BlockingFileWriter(FileWriter(self._output, name, media_type, publish))
+
+    def open(self, part: Part) -> BlockingFileReader:
+        """As `Turn.open`."""
+        return BlockingFileReader(self._turn.open(part))
 
     def stream(self, chunks: Iterable[Content], name: str = "") -> None:
         """Write all that `chunks` yields as one artifact."""

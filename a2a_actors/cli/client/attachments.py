@@ -2,12 +2,16 @@
 
 import itertools
 import mimetypes
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from ...protocol.errors import ConfigError
+from ...protocol.files import UNKNOWN_TYPE, LocalFile
 from ...protocol.types import Part
 
 _LONGEST_NAME = 200  # bytes; file systems take 255
@@ -22,13 +26,13 @@ def data_part(text: str) -> Part:
 
 
 def file_part(path: Path) -> Part:
-    media_type, compression = mimetypes.guess_type(path.name)
+    """The file is read when it is sent. This only finds out early that it cannot be."""
     try:
-        content = path.read_bytes()
+        if not path.is_fifo():  # Closing a pipe would end its writer.
+            path.open("rb").close()
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    media_type = None if compression else media_type
-    return Part(raw=content, filename=path.name, media_type=media_type or "application/octet-stream")
+    return LocalFile.at(path)
 
 
 def prepare_folder(folder: Path | None) -> None:
@@ -42,18 +46,44 @@ def prepare_folder(folder: Path | None) -> None:
 
 def save(part: Part, folder: Path) -> Path:
     """Write a new file directly in the folder. Nothing is overwritten, and no link is followed."""
+    while True:
+        path = free_path(part, folder)
+        with writing(path), suppress(FileExistsError), path.open("xb") as file:
+            file.write(part.raw or b"")
+            return path
+
+
+def append_to(path: Path, part: Part) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(part.raw or b"")
+
+
+def continues(first: Part, part: Part) -> bool:
+    """Whether a part that directly follows in one artifact is more of the same file.
+
+    A2A does not say. Parts without a name, but of a known type, may well be a file each, such as images.
+    """
+    if first.filename:
+        return (part.filename, part.media_type) == (first.filename, first.media_type) or _is_bare(part)
+    return _is_bare(first) and _is_bare(part)
+
+
+def _is_bare(part: Part) -> bool:
+    return not part.filename and part.media_type in ("", UNKNOWN_TYPE)
+
+
+def free_path(part: Part, folder: Path) -> Path:
     name = Path(safe_name(part))
-    for copy in itertools.count():
-        path = folder / (f"{name.stem}-{copy}{name.suffix}" if copy else name)
-        try:
-            with path.open("xb") as file:
-                file.write(part.raw or b"")
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None
-        break
-    return path
+    paths = (folder / (f"{name.stem}-{copy}{name.suffix}" if copy else name) for copy in itertools.count())
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def safe_name(part: Part) -> str:

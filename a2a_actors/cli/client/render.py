@@ -2,10 +2,14 @@
 
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 from typing import final
 
+from ...net.errors import ConnectionFailed
+from ...net.transfers import ForeignUrl
+from ...protocol.errors import Unavailable
 from ...protocol.types import SETTLED, Artifact, Event, Part, Task, TaskState, TaskStatus
-from .attachments import safe_name, save
+from .attachments import append_to, continues, free_path, safe_name, save, writing
 from .command import Session
 
 
@@ -15,7 +19,10 @@ class Transcript:
         self._session = session
         self._terminal = session.terminal
         self._artifact_ids: set[str] = set()
+        self._last_artifact_id = ""
         self._answer: list[str] = []
+        self._growing: tuple[Part, Path | None, int] | None = None  # a file's first chunk, path and size
+        self._to_download: dict[str, tuple[str, Part]] = {}  # by URL, with its artifact's id
 
     def show_task(self, task: Task) -> None:
         for artifact in task.artifacts:
@@ -27,6 +34,8 @@ class Transcript:
             self.show_task(event.task)
         elif (chunk := event.artifact_update) is not None:
             self._show_chunk(chunk.artifact, event.text, append=chunk.append)
+            if chunk.last_chunk:
+                self._end_file()
             if chunk.last_chunk and not self._terminal.as_json:
                 self._terminal.end_line()
                 self._terminal.spin("Working")
@@ -38,6 +47,8 @@ class Transcript:
 
     def show_status(self, status: TaskStatus) -> None:
         state, parts = status.state, status.message.parts if status.message else ()
+        if state in SETTLED:
+            self._end_file()
         if state not in SETTLED:
             if status.text and not self._terminal.as_json:
                 self._terminal.progress(status.text)
@@ -61,6 +72,27 @@ class Transcript:
                 f"The task {'failed' if state is TaskState.FAILED else f'was {state}'}{said}"
             )
 
+    async def save_files(self, task_id: str) -> None:
+        """Download the files that came as URLs. Call it when the task rests, so as to stall no stream."""
+        session, terminal = self._session, self._terminal
+        self._end_file()
+        while session.folder is not None and self._to_download:
+            _, part = self._to_download.pop(next(iter(self._to_download)))
+            path = free_path(part, session.folder)
+            try:
+                with writing(path):
+                    await session.remote.download(part, path, progress=terminal.transfer)
+            except ForeignUrl:  # It could lead anywhere.
+                terminal.note(f"{safe_name(part)} is not at the agent's address, so it was not fetched.")
+                if not terminal.as_json:
+                    terminal.line(part.url or "")
+            except (ConnectionFailed, Unavailable, KeyboardInterrupt):
+                command = ["a2a-actors", "get", session.agent, task_id, "--save", str(session.folder)]
+                terminal.note(f"To go on with the download: {shlex.join(command)}")
+                raise
+            else:
+                terminal.note(f"Saved {path} ({path.stat().st_size:,} bytes).")
+
     def suggest_next(self, task: Task) -> None:
         agent, task_id = shlex.quote(self._session.agent), shlex.quote(task.id)
         if task.state.is_parked:
@@ -75,35 +107,61 @@ class Transcript:
         )
         if is_replaced and not self._terminal.as_json:
             self._terminal.note("The agent has replaced its earlier output:")
+        if not append or artifact.artifact_id != self._last_artifact_id:
+            self._end_file()
+        if not append:
+            self._to_download = {u: v for u, v in self._to_download.items() if v[0] != artifact.artifact_id}
         self._artifact_ids.add(artifact.artifact_id)
+        self._last_artifact_id = artifact.artifact_id
         if text.startswith("\n") and text != artifact.text:
             self._terminal.end_line()  # A last chunk or a data part may have ended the line already.
             text = text[1:]
         self._write(text)
-        self._show_others(artifact.parts)
+        self._show_others(artifact.parts, artifact.artifact_id)
 
     def _write(self, text: str) -> None:
         if text and not self._terminal.as_json:
             self._answer.append(text)
             self._terminal.write(text)
 
-    def _show_others(self, parts: Iterable[Part]) -> None:
+    def _show_others(self, parts: Iterable[Part], artifact_id: str = "") -> None:
         for part in parts:
             if part.text is None and not part.is_thought:
-                self._show_part(part)
+                self._show_part(part, artifact_id)
+            if part.raw is None or not artifact_id:
+                self._end_file()
 
-    def _show_part(self, part: Part) -> None:
+    def _show_part(self, part: Part, artifact_id: str) -> None:
         terminal = self._terminal
-        if part.raw is not None and self._session.folder is not None:
-            terminal.note(f"Saved {save(part, self._session.folder)} ({len(part.raw):,} bytes).")
+        if part.raw is not None:
+            self._add_to_file(part)
+        elif part.url is not None and self._session.folder is not None:
+            self._to_download[part.url] = artifact_id, part
         elif terminal.as_json:
             return
-        elif part.raw is not None:
-            terminal.note(
-                f"Got the file {safe_name(part)} ({len(part.raw):,} bytes). --save FOLDER keeps it."
-            )
         elif part.url is not None:
-            terminal.line(part.url)  # never fetched: it could lead anywhere
+            terminal.line(part.url)
         else:
             terminal.end_line()
             terminal.json(part.data)
+
+    def _add_to_file(self, part: Part) -> None:
+        if self._growing and continues(self._growing[0], part):
+            first, path, size = self._growing
+            if path is not None:
+                append_to(path, part)
+        else:
+            self._end_file()
+            folder = self._session.folder
+            first, path, size = part, folder and save(part, folder), 0
+        self._growing = first, path, size + len(part.raw or b"")
+
+    def _end_file(self) -> None:
+        if self._growing is not None:
+            (first, path, size), self._growing = self._growing, None
+            if path is not None:
+                self._terminal.note(f"Saved {path} ({size:,} bytes).")
+            elif not self._terminal.as_json:
+                self._terminal.note(
+                    f"Got the file {safe_name(first)} ({size:,} bytes). --save FOLDER keeps it."
+                )

@@ -65,7 +65,7 @@ async def send(
     """
     remote, terminal = session.remote, session.terminal
     terminal.close()  # stops the spinner, since the text may now be typed
-    parts = _parts(words, files, data)
+    parts = await _with_files(session, _parts(words, files, data))
     terminal.spin("Waiting")
     if no_wait:
         task = await remote.send(parts, wait=False, **ids)
@@ -73,7 +73,7 @@ async def send(
         return Exit.after(task) if task.state.is_finished else Exit.OK
     stream = remote.stream(parts, detach=True, **ids)  # --max-wait leaves the task running
     transcript = Transcript(session)
-    with until_interrupted():
+    with until_interrupted() as scope:
         with trio.move_on_after(max_wait):
             try:
                 await _show_turn(stream, transcript, is_answer=bool(ids["task_id"]))
@@ -81,14 +81,16 @@ async def send(
                 if stream.has_task:
                     transcript.suggest_next(stream.task)
                 raise
-        if not stream.has_task:
-            raise no_task_named(max_wait)
-        if terminal.as_json:
-            terminal.json(stream.task)
-        transcript.suggest_next(stream.task)
-        return Exit.after(stream.task)
-    await _cancel(session, stream.task_id)
-    return Exit.INTERRUPTED
+    if scope.cancelled_caught:
+        await _cancel(session, stream.task_id)
+        return Exit.INTERRUPTED
+    if not stream.has_task:
+        raise no_task_named(max_wait)
+    if terminal.as_json:
+        terminal.json(stream.task)
+    await transcript.save_files(stream.task_id)
+    transcript.suggest_next(stream.task)
+    return Exit.after(stream.task)
 
 
 @agent_command("chat")
@@ -151,15 +153,18 @@ async def watch(session: Session, task_id: str, after: str | None, max_wait: flo
                 async for event in stream:
                     show(event)
                     if event.status and event.status.state.is_parked:
+                        await transcript.save_files(task_id)
                         transcript.suggest_next(stream.task)
                         terminal.spin("Waiting for an answer")
         except UnsupportedOperation:
             if not (task := await remote.get(task_id)).state.is_finished:
                 raise
             show(Event(task=task))
+            await transcript.save_files(task_id)
             return Exit.after(task)
     if not stream.has_task:
         raise TimedOut.of("The agent sent nothing", "max_wait", max_wait)
+    await transcript.save_files(task_id)
     return Exit.after(stream.task)
 
 
@@ -178,6 +183,11 @@ def _parts(words: tuple[str, ...], files: tuple[Path, ...], data: str | None) ->
     return parts
 
 
+async def _with_files(session: Session, parts: list[Part]) -> list[Part]:
+    """Upload beforehand, with a progress bar, and outside --max-wait."""
+    return list(await session.remote._ready_to_send(tuple(parts), session.terminal.transfer))
+
+
 async def _show_turn(
     opening: AbstractAsyncContextManager[EventStream], transcript: Transcript, *, is_answer: bool
 ) -> None:
@@ -190,18 +200,20 @@ async def _show_turn(
 
 
 async def _chat_turn(session: Session, dialogue: Dialogue, parts: list[Part]) -> Exit:
+    parts, transcript = await _with_files(session, parts), Transcript(session)
     session.terminal.spin("Waiting")
     stream = session.remote.stream(
         parts, detach=True, task_id=dialogue.task_id, context_id=dialogue.context_id
     )
     with until_interrupted() as scope:
-        await _show_turn(dialogue.follow(stream), Transcript(session), is_answer=bool(dialogue.task_id))
+        await _show_turn(dialogue.follow(stream), transcript, is_answer=bool(dialogue.task_id))
     if scope.cancelled_caught:
         await _cancel(session, stream.task_id)
         dialogue.task_id = ""
         return Exit.INTERRUPTED
     if session.terminal.as_json:
         session.terminal.json(stream.task)
+    await transcript.save_files(stream.task_id)
     return Exit.after(stream.task)
 
 

@@ -50,6 +50,7 @@ async def get(session: Session, task_id: str, history: bool) -> Exit:
             terminal.line(f"{message.role.name.lower()}: {_summary(message)}")
     transcript = Transcript(session)
     transcript.show_task(task)
+    await transcript.save_files(task.id)
     if task.state.is_parked:
         transcript.suggest_next(task)
     return Exit.after(task)

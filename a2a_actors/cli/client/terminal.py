@@ -15,6 +15,7 @@ from ...protocol.codec import encode
 if TYPE_CHECKING:
     from rich.status import Status
 
+_BAR_WIDTH = 30
 # Controls but for tab and newline, and the marks that reorder text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -88,6 +89,14 @@ class Terminal:
             self.spin(text)
         else:
             self.note(text)
+
+    def transfer(self, name: str, done: int, size: int | None) -> None:
+        """A progress bar, where there would be a spinner."""
+        if sys.stderr.isatty():
+            self.end_line()
+            filled = _BAR_WIDTH * done // size if size else 0
+            bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {done / 1e6:,.0f} of " if size else ""
+            self.spin(f"{bar}{(size or done) / 1e6:,.0f} MB {name}")
 
     def close(self) -> None:
         self._stop_spinner()

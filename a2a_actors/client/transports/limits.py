@@ -26,6 +26,7 @@ class ClientLimits(Limits, frozen=True, kw_only=True):
     max_event_bytes: int = 160 * MiB
     max_task_bytes: int = 512 * MiB
     max_unread_bytes: int = 32 * MiB
+    max_inline_bytes: int = 128 * MiB
     max_output_bytes: int = 256 * KiB
 
 

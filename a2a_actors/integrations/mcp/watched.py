@@ -10,10 +10,11 @@ from msgspec import structs
 
 from ...client.stream.reconnect import RemoteStream
 from ...exception_groups import without_lone_groups
+from ...net.transfers import InlineRoom, PartialFile, Progress
 from ...protocol.card import AgentCard
 from ...protocol.errors import A2AError
 from ...protocol.requests import Operation
-from ...protocol.types import SETTLED, Task
+from ...protocol.types import SETTLED, Part, Task
 from ...runtime.embedded import Runtime
 from ...runtime.handle import AgentHandle, EventStream, Outgoing, TaskRef
 
@@ -105,3 +106,12 @@ class WatchedAgent(AgentHandle):
 
     async def _call(self, operation: Operation, request: Any) -> Any:
         return await self._agent._call(operation, request)
+
+    async def _room_for_files(self, parts: tuple[Part, ...]) -> InlineRoom:
+        return await self._agent._room_for_files(parts)
+
+    async def _upload(self, part: Part, progress: Progress) -> Part:
+        return await self._agent._upload(part, progress)
+
+    async def _download(self, url: str, target: PartialFile, *, allow_foreign: bool) -> None:
+        await self._agent._download(url, target, allow_foreign=allow_foreign)

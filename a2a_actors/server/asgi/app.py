@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, final
 
-from ...portal import Portal, PortalClosed
+from ...portal import Portal, PortalClosed, ThreadChannel
 from ...protocol.errors import A2AError, MethodNotFound
 from ...runtime.embedded import Runtime
+from ..bindings.files import UploadEndpoint
 from ..bindings.websocket import POLICY_VIOLATION, WebSocketEndpoint
 from ..bridge import BridgedRequest, ask, stopping
 from ..load import Upload, check_body_size
@@ -19,6 +20,7 @@ from ..messages import (
     HEARTBEAT,
     STATUSES_WITHOUT_BODY,
     EventResponse,
+    FileResponse,
     Response,
     encoded_headers,
     stalled_request,
@@ -79,9 +81,11 @@ class AsgiSite:
             # The caller must be known first, since the request counts against its shares.
             must_ask = size is None or size > _PIECE or route.call is None
             refusal = await ask(self._portal, self._load, route.precheck, route.call) if must_ask else None
-            body = refusal or await self._read_body(
-                size or 0, receive, route.call.holder if route.call else ""
-            )
+            if refusal is None and isinstance(route, UploadEndpoint):
+                body: bytes | Response = await self._take_upload(route, size or 0, receive)
+            else:
+                holder = route.call.holder if route.call else ""
+                body = refusal or await self._read_body(size or 0, receive, holder)
             if not isinstance(body, Response):
                 await self._respond(route, body, receive, send, send_response)
                 return
@@ -90,22 +94,53 @@ class AsgiSite:
             response = route.refuse(error)
         await send_response(response)
 
+    async def _take_upload(self, route: UploadEndpoint, size: int, receive: Receive) -> Response:
+        pieces: ThreadChannel[bytes] = ThreadChannel(4)
+
+        async def pump() -> None:
+            try:
+                is_whole = False
+                while not is_whole:
+                    piece, is_whole = await self._receive_piece(receive)
+                    if piece:
+                        await pieces.put(piece)
+                pieces.close()
+            except Exception as error:
+                bridged.abort(error)
+
+        take = partial(route.receive, size, partial(anext, pieces, b""))
+        with BridgedRequest(self._portal, self._load, take, call=route.call) as bridged:
+            pumping = asyncio.create_task(pump())
+            self._under_way.add(bridged)
+            try:
+                return await bridged.answer()
+            except TimeoutError:
+                return stalled_request(self._limits.read_timeout)
+            finally:
+                self._under_way.discard(bridged)
+                pumping.cancel()
+
+    async def _receive_piece(self, receive: Receive) -> tuple[bytes, bool]:
+        """More of the body, and whether that is all. Raises TimeoutError."""
+        async with asyncio.timeout(self._limits.read_timeout):
+            message = await receive()
+        if message["type"] != "http.request":
+            raise _PeerGone
+        return message.get("body", b""), not message.get("more_body")
+
     async def _read_body(self, declared_size: int, receive: Receive, holder: str) -> bytes | Response:
         check_body_size(declared_size, self._limits.max_request_size)
         pieces, total, upload = [], 0, None
         try:
             while True:
                 try:
-                    async with asyncio.timeout(self._limits.read_timeout):
-                        message = await receive()
+                    piece, is_whole = await self._receive_piece(receive)
                 except TimeoutError:
                     return stalled_request(self._limits.read_timeout)
-                if message["type"] != "http.request":
-                    raise _PeerGone
-                pieces.append(message.get("body", b""))
-                total += len(pieces[-1])
+                pieces.append(piece)
+                total += len(piece)
                 check_body_size(total, self._limits.max_request_size)
-                if not message.get("more_body"):
+                if is_whole:
                     return b"".join(pieces)
                 if total > _PIECE:
                     upload = upload or Upload(self._load, holder)
@@ -132,6 +167,9 @@ class AsgiSite:
                 if isinstance(response, EventResponse):
                     await self._stream(response, bridged, send)
                     return
+                if isinstance(response, FileResponse):
+                    await self._send_file(response, bridged, send)
+                    return
             finally:
                 self._under_way.discard(bridged)
                 watch.close()
@@ -147,6 +185,16 @@ class AsgiSite:
                 await self._write(HEARTBEAT if batch is None else response.encode(batch), send)
         except A2AError as error:
             await self._write(response.encode_error(error), send)
+        await self._send_in_time({"type": "http.response.body"}, send)
+
+    async def _send_file(self, response: FileResponse, bridged: BridgedRequest[Any], send: Send) -> None:
+        headers = encoded_headers(response.headers)
+        await send({"type": "http.response.start", "status": response.status, "headers": headers})
+        try:
+            async for block in bridged.blocks():
+                await self._write(block, send)
+        except A2AError:
+            raise _PeerGone from None  # The server cuts a response that is left unfinished.
         await self._send_in_time({"type": "http.response.body"}, send)
 
     async def _send_response(self, response: Response, send: Send, kind: str, *, with_body: bool) -> None:

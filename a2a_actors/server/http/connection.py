@@ -9,6 +9,7 @@ The end of a peer's bytes does not show that it has left: it may have half-close
 
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from math import inf
 from typing import NoReturn
 
@@ -19,11 +20,21 @@ from ...actors.in_flight import Account
 from ...actors.subscriber import Attach, Batch, Flow
 from ...portal.shares import Claim
 from ...protocol.errors import A2AError
+from ..bindings.files import UploadEndpoint
 from ..bindings.websocket import WebSocketEndpoint
 from ..load import Upload
-from ..messages import HEARTBEAT, EventResponse, RequestHead, Response, stalled_request, text_response
+from ..messages import (
+    HEARTBEAT,
+    EventResponse,
+    FileResponse,
+    RequestHead,
+    Response,
+    stalled_request,
+    text_response,
+)
 from ..security.access import IdentityCache, network_of
 from ..site import Route, Site
+from .files import read_some, send_file
 from .parser import MalformedHttp, RequestParser
 from .responses import CONTINUE, LAST_CHUNK, response_bytes, stream_head
 from .transport import Transport
@@ -104,6 +115,8 @@ class Connection:
                 await self._close()
             try:
                 body = parser.next_body()
+                if parser.is_paused:
+                    body = await self._begin_upload()
                 self._upload.hold(parser.body_size)
             except MalformedHttp as error:
                 await self._refuse(text_response(error.status, str(error)), _LINGER)
@@ -144,6 +157,25 @@ class Connection:
         if (refusal := await route.precheck() or self._charge_caller(route)) is not None:
             await self._refuse(refusal, _LINGER, with_body=head.method != "HEAD")
 
+    async def _begin_upload(self) -> bytes | None:
+        """An upload's route reads its body as it answers. Any other request goes on as `next_body` would."""
+        assert self._parser.head is not None
+        if isinstance(route := self._site.route(self._parser.head, self._identities), UploadEndpoint):
+            self._route = route
+            return b""
+        self._parser.resume()
+        return self._parser.next_body()
+
+    async def _take_upload(self, route: UploadEndpoint) -> Response:
+        self._timer.clear()  # It would look for the peer by reading, and each read here has its own limit.
+        read = partial(read_some, self._parser, self._transport, self._supervisor)
+        try:
+            return await route.receive(self._parser.length, read)
+        except TimeoutError:
+            return stalled_request(self._limits.read_timeout)
+        except OSError:
+            await self._close()
+
     def _charge_caller(self, route: Route) -> Response | None:
         """Move the connection to the share of the route's caller. Returns a refusal if that is full."""
         if route.call is None or (holder := route.call.holder) == self._slot.holder:
@@ -170,7 +202,11 @@ class Connection:
             route = self._take_route(head)
             refusal = None if route.call else await route.precheck()
             self._account = route.call.account if route.call else None
-            response = refusal or self._charge_caller(route) or await route.respond(body)
+            response = (
+                refusal
+                or self._charge_caller(route)
+                or await (self._take_upload(route) if type(route) is UploadEndpoint else route.respond(body))
+            )
         except Exception as error:
             response = (route or self._site).refuse(self._load.report_crash(error))
         self._closes = (
@@ -185,9 +221,16 @@ class Connection:
             return
         if isinstance(response, WebSocketEndpoint):
             await self._become_websocket(head, response)
-        data = response_bytes(response, closes=self._closes, with_body=head.method != "HEAD")
-        if not self._transport.write(data):
-            await self._flush()
+        if isinstance(response, FileResponse):
+            self._await(_Awaiting.WRITABLE, inf)
+            await send_file(response, self._transport, self._supervisor, closes=self._closes)
+        elif self._parser.is_paused:  # An upload was refused before its end.
+            self._end_request()
+            await self._refuse(response, _LINGER)
+        else:
+            data = response_bytes(response, closes=self._closes, with_body=head.method != "HEAD")
+            if not self._transport.write(data):
+                await self._flush()
         self._await_next_request()
 
     async def _become_websocket(self, head: RequestHead, endpoint: WebSocketEndpoint) -> NoReturn:

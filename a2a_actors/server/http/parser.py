@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import h11
 
 from ...protocol.errors import InvalidRequest
+from ...protocol.files import PATH as FILES_PATH
 from ..load import check_body_size
 from ..messages import RequestHead, decoded_headers
 from .transport import Transport
@@ -28,16 +29,20 @@ class MalformedHttp(InvalidRequest):
 
 
 class RequestParser:
-    """Call `feed`, then `next_body` until it returns None. `head` is set as soon as one is complete."""
+    """Call `feed`, then `next_body` until it returns None. `head` is set as soon as one is complete.
+
+    After a head that may be an upload's, it `is_paused`. Call `next_piece` to the end, or else `resume`.
+    """
 
     def __init__(self, max_request_size: int, transport: Transport) -> None:
         self._max_size, self._transport = max_request_size, transport
         self.buffer = b""  # received, and not looked at yet
         self.head: RequestHead | None = None
-        self.wants_continue = False
+        self.wants_continue = self.is_paused = False
         self._h11: h11.Connection | None = None  # while a head or a chunked body is arriving
         self._body: bytearray | None = None  # while a body is arriving
-        self._fed = self._length = 0
+        self._fed = 0
+        self.length = 0  # of the body, less what `next_piece` has given; 0 if it is chunked
 
     @property
     def is_between_requests(self) -> bool:
@@ -61,21 +66,44 @@ class RequestParser:
             if self._body is None:
                 if not self._read_head():
                     return None
-                if self._h11 is None and len(self.buffer) == self._length:  # the usual case, without a copy
+                if self.is_paused:
+                    self._body = bytearray()
+                    return None
+                if self._h11 is None and len(self.buffer) == self.length:  # the usual case, without a copy
                     whole, self.buffer, self.wants_continue = self.buffer, b"", False
                     return whole
                 self._body = bytearray()
             body = self._body
             if not (self._read_counted(body) if self._h11 is None else self._read_chunks(self._h11, body)):
                 return None
-        except h11.RemoteProtocolError as error:
-            # The rest of its message may quote a header, and so a credential.
-            complaint = f"This is not valid HTTP/1.1: {str(error).partition(':')[0][:100]}."
-            raise MalformedHttp(complaint, error.error_status_hint) from None
-        except ValueError:  # h11 lets this out for a number of thousands of digits.
-            raise MalformedHttp("This is not valid HTTP/1.1: a length is too long.") from None
+        except (h11.RemoteProtocolError, ValueError) as error:
+            raise _malformed(error) from None
         self._body, self._h11, self.wants_continue = None, None, False
         return bytes(body)
+
+    def resume(self) -> None:
+        self.is_paused = False
+        check_body_size(self.length, self._max_size)
+
+    def next_piece(self) -> bytes | None:
+        """More of the body, nothing at its end, or None if more bytes are needed."""
+        if self._h11 is not None:
+            pieces = []
+            try:
+                while isinstance(event := self._next_event(self._h11), h11.Data):
+                    pieces.append(event.data)
+            except (h11.RemoteProtocolError, ValueError) as error:
+                raise _malformed(error) from None
+            if event is not h11.NEED_DATA:
+                self.buffer, self._h11 = self._h11.trailing_data[0], None
+            if pieces or self._h11 is not None:
+                return b"".join(pieces) or None
+        if self.length:
+            piece, self.buffer = self.buffer[: self.length], self.buffer[self.length :]
+            self.length -= len(piece)
+            return piece or None
+        self._body, self.wants_continue, self.is_paused = None, False, False
+        return b""
 
     def _read_head(self) -> bool:
         self.head = None
@@ -108,7 +136,7 @@ class RequestParser:
         return True
 
     def _set_head(self, method: str, target: str, headers: dict[str, str], is_old: bool) -> None:
-        self._length = int(headers.pop("content-length", 0))
+        self.length = int(headers.pop("content-length", 0))
         authority, path, query = _split_target(target)
         if authority:  # It overrides the header (RFC 9112, section 3.2.2).
             headers["host"] = authority
@@ -116,13 +144,15 @@ class RequestParser:
         self.head = RequestHead(
             method, path, query, headers, over.scheme, over.peer, is_old, over.certificate
         )
-        check_body_size(self._length, self._max_size)
+        self.is_paused = FILES_PATH in path and method in ("POST", "PUT")
+        if not self.is_paused:
+            check_body_size(self.length, self._max_size)
 
     def _read_counted(self, body: bytearray) -> bool:
-        missing = self._length - len(body)
+        missing = self.length - len(body)
         body += self.buffer[:missing]
         self.buffer = self.buffer[missing:]
-        return len(body) == self._length
+        return len(body) == self.length
 
     def _read_chunks(self, connection: h11.Connection, body: bytearray) -> bool:
         while isinstance(event := self._next_event(connection), h11.Data):
@@ -139,6 +169,14 @@ class RequestParser:
             self._fed += len(self.buffer)
             self.buffer = b""
         return connection.next_event()
+
+
+def _malformed(error: Exception) -> MalformedHttp:
+    if not isinstance(error, h11.RemoteProtocolError):  # h11 lets it out for a number of thousands of digits.
+        return MalformedHttp("This is not valid HTTP/1.1: a length is too long.")
+    # The rest of its message may quote a header, and so a credential.
+    complaint = f"This is not valid HTTP/1.1: {str(error).partition(':')[0][:100]}."
+    return MalformedHttp(complaint, error.error_status_hint)
 
 
 def _split_target(target: str) -> tuple[str, str, str]:

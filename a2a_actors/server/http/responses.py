@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 import h11
 
-from ..messages import STATUSES_WITHOUT_BODY, Headers, Response
+from ..messages import STATUSES_WITHOUT_BODY, FileResponse, Headers, Response
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
@@ -27,6 +27,11 @@ def response_bytes(response: Response, *, closes: bool, with_body: bool = True) 
 def stream_head(headers: Headers, *, closes: bool, is_chunked: bool) -> bytes:
     start = _start(200, headers, closes, int(time.time()))
     return start + (b"transfer-encoding: chunked\r\n\r\n" if is_chunked else b"\r\n")
+
+
+def file_head(response: FileResponse, *, closes: bool) -> bytes:
+    """It is never sent twice, so it is not cached."""
+    return _start.__wrapped__(response.status, response.headers, closes, int(time.time())) + b"\r\n"
 
 
 @lru_cache(maxsize=64)
