@@ -39,7 +39,7 @@ _ROOM_BESIDE_FILES = 16 * 1024 * 1024
 _FREE_BYTES = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
 _USED_BYTES = """SELECT (page_count - freelist_count) * page_size, page_size
     FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
-# A vacuum of this much takes a second or two, which other writers can wait out.
+# A vacuum of this much takes a few seconds at most, which other writers can wait out.
 _BRIEF_VACUUM = 128 * 1024 * 1024
 _WAL_HEADERS = 32 + 24  # of the file, and of one frame
 _TEMPORARY_DATA = "PRAGMA temp_store = MEMORY"
