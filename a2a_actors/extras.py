@@ -11,6 +11,7 @@ _MODULES = MappingProxyType(
     {
         "grpc": ("grpc", "google", "google.protobuf", *(() if sys.platform == "win32" else ("uvloop",))),
         "jwt": ("jwt", "cryptography", "rfc8785"),
+        "langgraph": ("langgraph", "langgraph.graph"),
         "mcp": ("mcp", "mcp_types"),
         "otel": ("opentelemetry", "opentelemetry.trace"),
         "prometheus": ("prometheus_client",),

@@ -4,7 +4,13 @@ import sys
 
 import pytest
 
-from a2a_actors import ConfigError, JwtAuthenticator, PrometheusMetrics, agent_from_executor
+from a2a_actors import (
+    ConfigError,
+    JwtAuthenticator,
+    PrometheusMetrics,
+    agent_from_executor,
+    agent_from_langgraph,
+)
 from a2a_actors.client.transports.registry import TRANSPORTS
 from a2a_actors.observability.tracing import tracer_for
 
@@ -17,6 +23,7 @@ from a2a_actors.observability.tracing import tracer_for
         ("jwt", "jwt", lambda: JwtAuthenticator("https://127.0.0.1/keys", issuer="i", audience="a")),
         ("opentelemetry", "otel", lambda: tracer_for(True)),
         ("prometheus_client", "prometheus", PrometheusMetrics),
+        ("langgraph", "langgraph", lambda: agent_from_langgraph(object())),
         ("a2a", "sdk", lambda: agent_from_executor(object())),
     ],
 )

@@ -20,3 +20,4 @@ from .handles import (
     open_asyncio_runtime as open_asyncio_runtime,
     open_blocking_runtime as open_blocking_runtime,
 )
+from .langgraph import agent_from_langgraph as agent_from_langgraph

@@ -1,32 +1,24 @@
-"""A LangGraph graph that streams its model's tokens. Cancelling the task cancels the running node."""
-
-import logging
-from contextlib import aclosing
+"""A LangGraph graph that streams a story, and waits for approval to publish it."""
 
 from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
 
-from a2a_actors import Agent, Turn
+from a2a_actors import agent_from_langgraph
 
 model = FakeListChatModel(responses=["Once upon a time."])  # or a real chat model
 
 
 async def write(state: MessagesState) -> MessagesState:
-    try:
-        return {"messages": [await model.ainvoke(state["messages"])]}
-    finally:
-        logging.getLogger("stories").info("Cleaned up")
+    return {"messages": [await model.ainvoke(state["messages"])]}
 
 
-graph = StateGraph(MessagesState).add_node(write).add_edge(START, "write").compile()
+async def publish(state: MessagesState) -> MessagesState:
+    is_approved = interrupt("Publish it?", response_schema=bool)
+    return {"messages": [AIMessage("Published." if is_approved else "Kept as a draft.")]}
 
 
-async def tell(turn: Turn) -> None:
-    messages = [*(await turn.conversation()).as_chat(), {"role": "user", "content": turn.text}]
-    tokens = graph.astream({"messages": messages}, stream_mode="messages")
-    async with aclosing(tokens), turn.artifact() as out:
-        async for token, _ in tokens:
-            await out.write(token.text)
+graph = StateGraph(MessagesState).add_sequence([write, publish]).add_edge(START, "write").compile()
 
-
-agent = Agent(tell, name="Stories", description="Tells stories", loop="asyncio")
+agent = agent_from_langgraph(graph, name="Stories", description="Writes stories, and publishes them")

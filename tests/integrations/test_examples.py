@@ -1,10 +1,9 @@
-import logging
 import runpy
 
 import pytest
 
 from a2a_actors import TaskState
-from tests.support import ROOT, eventually, running
+from tests.support import ROOT, running
 
 
 def example(name, **options):
@@ -42,24 +41,14 @@ async def test_pydantic_ai_streams_and_remembers():
     assert answer.text == "Oslo?|It is sunny in Oslo.|Sure?"
 
 
-async def test_langgraph_streams():
+async def test_langgraph_streams_and_asks():
     async with running(example("langgraph_agent")["agent"]) as runtime:
-        assert (await chunks_of(runtime, "A story"))[1] == list("Once upon a time.")
-
-
-async def test_cancelling_a_langgraph_task_runs_its_clean_up(caplog):
-    module = example("langgraph_agent")
-    module["model"].responses, module["model"].sleep = ["x" * 100_000], 0.01
-    caplog.set_level(logging.INFO, "stories")
-    async with running(module["agent"]) as runtime:
-        async with runtime.stream("A long story") as events:
-            task = (await anext(events)).task
-            while not (await anext(events)).text:
-                pass
-        assert not caplog.messages
-        assert (await runtime.cancel(task.id)).state is TaskState.CANCELED
-        await eventually(lambda: not runtime.statistics().turns)
-        assert caplog.messages == ["Cleaned up"]
+        async with runtime.stream("A story") as stream:
+            events = [event async for event in stream]
+        assert [event.text for event in events if event.text] == list("Once upon a time.")
+        assert events[-1].status.text == "Publish it?"
+        task = await runtime.send("yes", task_id=events[0].task.id)
+        assert (task.state, task.text) == (TaskState.COMPLETED, "Once upon a time.\nPublished.")
 
 
 @pytest.mark.parametrize("name", ["agent", "rewritten"])
