@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 import trio
 
+from tests.chaos.callers import PATIENCE
+from tests.chaos.forks import forked_server
 from tests.chaos.relay import Relay, serving
 from tests.chaos.scripted import TRACE
 from tests.postgres_cluster import execute
@@ -34,10 +36,17 @@ class Replica:
         self.relay = relay
         self.url = None  # while it is down
         self._start_process = start_process
+        self.in_trouble = threading.Lock()  # one fault at a time
         self._life = ExitStack()
 
-    def start(self):
-        self.process, self.url = self._life.enter_context(self._start_process())
+    def start(self, *, afresh=False):
+        self.process, self.url = self._life.enter_context(self._start_process(afresh))
+
+    def shut_down(self):
+        self.url = None
+        self.process.send_signal(signal.SIGTERM)
+        self.process.wait(PATIENCE)
+        self.kill()
 
     def kill(self):
         self._life.close()
@@ -55,14 +64,15 @@ class Replica:
 class Fleet:
     """On PostgreSQL, each replica reaches the database through a relay of its own."""
 
-    def __init__(self, folder, store, size, *flags, agent="scripted.py"):
+    def __init__(self, folder, store, size, *flags, agent="scripted.py", forks=False):
         self.folder, self.store = Path(folder), store
         self.sqlite_path = store.removeprefix("sqlite:///") if store.startswith("sqlite") else None
         self.replicas = []
         self._size = size
         # With no heartbeats, a stream that hangs runs into its reader's timeout.
         self._flags = ("--allow-webhook", "127.0.0.1", "--heartbeat-interval", 3600, *flags)
-        self._agent = Path(__file__).with_name(agent)
+        self._agent = Path(__file__).parent / agent
+        self._forks = forks
 
     def __enter__(self):
         (self.folder / TRACE).touch()
@@ -92,9 +102,12 @@ class Fleet:
             relay = stack.enter_context(serving(Relay(port)))
             stack.callback(relay.reset)
             store = store.replace(f":{port}/", f":{relay.port}/")
-        replica = Replica(
-            lambda: server_process("--store", store, *self._flags, cwd=self.folder, target=self._agent), relay
-        )
+
+        def start_process(afresh):
+            start = forked_server if self._forks and not afresh else server_process
+            return start("--store", store, *self._flags, cwd=self.folder, target=self._agent)
+
+        replica = Replica(start_process, relay)
         stack.callback(replica.kill)
         return replica
 

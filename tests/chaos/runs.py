@@ -1,9 +1,10 @@
 """The two runs: faults under load, then a look at all that is left."""
 
 import random
+import threading
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import cycle, islice
 
 from tests.chaos.callers import NoAnswer, calling, until
@@ -34,51 +35,71 @@ def crash_loop(folder, kills, seed):
 
 
 def replica_chaos(folder, cluster, url, faults, seed, agent="scripted.py"):
-    """Three processes on PostgreSQL. Every kind of fault comes once before any comes again."""
-    dice = random.Random(seed)
+    """Three processes on PostgreSQL."""
     with Fleet(folder, url, 3, *SHORT_LIMITS, agent=agent) as fleet:
+        return _run(fleet, replica_faults(fleet, cluster, random.Random(seed), faults), seed)
 
-        def victim():
-            time.sleep(dice.uniform(0.2, 1))
-            return dice.choice(fleet.replicas)
 
-        def kill():
-            replica = victim()
-            replica.kill()
+def replica_faults(fleet, cluster, dice, count, *, deploys=False):
+    """Every kind comes equally often. Two may be called at once."""
+    database = threading.Lock()
+
+    @contextmanager
+    def victim():
+        time.sleep(dice.uniform(0.2, 1))
+        replica = dice.choice([each for each in fleet.replicas if not each.in_trouble.locked()])
+        with replica.in_trouble:
+            yield replica
+
+    def start(replica):
+        with database:  # without which a server refuses to start
             replica.start()
 
-        def pause():
-            with victim().paused():
-                time.sleep(dice.uniform(*_PAST_THE_LEASE))
+    def kill():
+        with victim() as replica:
+            replica.kill()
+            start(replica)
 
-        def cut_off():
-            relay = victim().relay
-            relay.stall(replies_only=dice.random() < 0.5)
+    def pause():
+        with victim() as replica, replica.paused():
+            time.sleep(dice.uniform(*_PAST_THE_LEASE))
+
+    def cut_off():
+        with victim() as replica:
+            replica.relay.stall(replies_only=dice.random() < 0.5)
             time.sleep(dice.uniform(*_PAST_THE_LEASE))
             if dice.random() < 0.5:
-                relay.reset()
-            relay.mend()
+                replica.relay.reset()
+            replica.relay.mend()
 
-        def lose_replies():
-            """Within the lease, so the replica must work out which of its commits landed, and go on."""
+    def lose_replies():
+        """Within the lease, so the replica must work out which of its commits landed, and go on."""
+        with victim() as replica:
             for _ in range(5):
-                relay = dice.choice(fleet.replicas).relay
-                relay.stall(replies_only=True)
+                replica.relay.stall(replies_only=True)
                 time.sleep(dice.uniform(0, 0.01))
-                relay.reset()
+                replica.relay.reset()
                 time.sleep(0.06)
-                relay.mend()
+                replica.relay.mend()
                 time.sleep(dice.uniform(0.1, 0.3))
 
-        def restart_database():
-            victim()
+    def restart_database():
+        time.sleep(dice.uniform(0.2, 1))
+        with database:
             cluster.stop(dice.choice(["immediate", "fast"]))
             time.sleep(dice.choice([0, 2 * LEASE]))
             cluster.start()
 
-        chosen = [*islice(cycle([kill, pause, cut_off, lose_replies, restart_database]), faults)]
-        dice.shuffle(chosen)
-        return _run(fleet, chosen, seed)
+    def rolling_deploy():
+        for replica in fleet.replicas:
+            with replica.in_trouble:
+                replica.shut_down()
+                start(replica)
+
+    kinds = [kill, pause, cut_off, lose_replies, restart_database] + [rolling_deploy] * deploys
+    chosen = [*islice(cycle(kinds), count)]
+    dice.shuffle(chosen)
+    return chosen
 
 
 def _run(fleet, faults, seed):

@@ -53,6 +53,10 @@ class Conversation:
     def __repr__(self):
         return f"{self.name} {self.task_id}"
 
+    @property
+    def remembered(self):
+        return [each["label"] for each in flattened(self.program["actions"]) if each["kind"] == "remember"]
+
     async def run(self):
         watcher = Watcher()
         self.task_id = await self._open(watcher)

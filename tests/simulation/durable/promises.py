@@ -78,9 +78,8 @@ def violations(ledger, conversations, children, memories):
                 yield "a watcher ends with other text", conversation, watcher.output, _output_of(task)
         for early in conversation.early_returns:
             yield "a blocking call returns early", conversation, early.status
-        actions = flattened(conversation.program["actions"])
         if conversation.context_id in remembered:
-            remembered[conversation.context_id] += [a["label"] for a in actions if a["kind"] == "remember"]
+            remembered[conversation.context_id] += conversation.remembered
     for context_id, labels in remembered.items():
         if sorted(labels) != sorted(memories[context_id]):
             yield "a memory change is lost or applied twice", context_id, labels, memories[context_id]

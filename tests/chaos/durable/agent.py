@@ -1,0 +1,43 @@
+"""The simulation's durable agent, as servers run it. Its children are tasks of the same fleet.
+
+Its ledger is a file in the working folder, to which every process appends whole lines.
+"""
+
+import json
+import os
+import sys
+import time
+from contextlib import asynccontextmanager
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+sys.path.append(str(Path(__file__).parents[3]))
+
+from a2a_actors import connect
+from tests.simulation.durable.programs import durable_agent
+
+LEDGER, ADDRESS = "ledger.jsonl", "address"
+
+
+class LedgerWriter:
+    def __init__(self, file):
+        self._file = file
+        self._runs = (f"{os.getpid()}.{time.monotonic_ns():x}.{number}" for number in count())
+
+    def begin_run(self, label, task_id):
+        self.note("run", label, run := next(self._runs), task_id)
+        return run
+
+    def note(self, *entry):
+        self._file.write(json.dumps([*entry, time.process_time()]).encode() + b"\n")
+
+
+@asynccontextmanager
+async def lifespan():
+    with open(LEDGER, "ab", buffering=0) as file:
+        async with connect(Path(ADDRESS).read_text(), lazy=True) as fleet:
+            yield SimpleNamespace(ledger=LedgerWriter(file), child=fleet)
+
+
+agent = durable_agent(lifespan=lifespan)
