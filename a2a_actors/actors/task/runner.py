@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from ...behaviour.agent import Agent
 from ...behaviour.continuation import FAILURE, HELD, QUIET_STATUS, Continuation, Ending, failure
+from ...behaviour.durable.records import BEGUN
 from ...behaviour.hosts.host import wrong_loop_advice
 from ...behaviour.launch import Launch
 from ...behaviour.loops import Records, TrioLoop
@@ -93,6 +94,7 @@ class TurnRunner:
         self._start = start
         self._waited = waited
         self._now = environment.supervisor.now
+        self._leased_at = self._now() - waited  # a commit that was sent no earlier has been stored
         self._slice_began = 0.0
         self._nursery: trio.Nursery | None = None
         self._has_lent_nursery = self._has_exited = False
@@ -301,9 +303,26 @@ class TurnRunner:
         if self.has_ended:
             await trio.lowlevel.checkpoint()
             raise turn_has_ended(self.log.task_id)
+        await self._store(records)
+        if records and self.doubts_lease:  # the reply was late
+            await self.confirm_lease()
+
+    async def _store(self, records: Records) -> None:
         stored: Promise[None] = Promise()
+        sent_at = self._now()
         self._task.tell(Save(stored, tuple([Record(*record) for record in records])))
         await stored.wait()
+        if records:  # otherwise there may have been no commit
+            self._leased_at = max(self._leased_at, sent_at)
+
+    @property
+    def doubts_lease(self) -> bool:
+        return self._now() - self._leased_at >= self.limits.lease_duration
+
+    async def confirm_lease(self) -> None:
+        """For a durable turn that was held up, since another runtime may have run its next step by now."""
+        while self.doubts_lease and not self.is_cleanup:
+            await self._store([(BEGUN, b"")])  # the store has it already, but refuses a writer that is ousted
 
     async def pause(self, until_stored: bool) -> None:
         await (self.save() if until_stored and not self.is_cleanup else trio.lowlevel.checkpoint())

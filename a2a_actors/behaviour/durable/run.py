@@ -254,7 +254,8 @@ class DurableRun:
             started.name, started.is_main, self.waits.epoch, started.started, self.waits.now(), value
         )
         new = self.steps.with_starts(key, done)
-        if started.name == SLEEP or value == b"[]":
+        # During a sleep in memory the turn may have been taken over, and only a commit can tell.
+        if value == b"[]" or (started.name == SLEEP and started.epoch < self.waits.epoch):
             self._runtime.add_records(new)
         else:
             with self.steps.counted(self.output.trio_loop):

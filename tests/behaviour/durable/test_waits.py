@@ -216,6 +216,40 @@ async def test_a_wait_for_the_inbox_goes_on_if_another_branch_takes_the_message(
         assert (await fleet.runtime.send("b", task_id=task_id)).text == "[['a'], ['b']]"
 
 
+async def test_a_runtime_that_is_cut_off_during_a_sleep_begins_no_step(autojump_clock):
+    calls = Calls()
+
+    async def behaviour(turn):
+        await turn.sleep(0.9)
+        await turn.step("pay", calls.slow, "paid")
+
+    async with fleet_of(behaviour) as fleet:
+        task_id = await until_working(fleet.runtime)
+        fleet.link.fault = "hang"
+        await (await fleet.start(fleet.agent)).wait(task_id)
+    assert calls == ["paid"]
+
+
+async def test_a_turn_that_was_taken_over_while_it_read_its_memory_begins_no_step(autojump_clock):
+    calls, may_read = Calls(), trio.Event()
+
+    async def behaviour(turn):
+        await turn.step("pay", calls.slow, "paid")
+
+    async def slow_context(*args):
+        fleet.link.fault = "hang"
+        await may_read.wait()
+        return await fleet.store.context(*args)
+
+    async with fleet_of(behaviour, store_timeout=60) as fleet:
+        fleet.link.context = slow_context
+        task_id = await until_working(fleet.runtime, context_id="c")
+        await (await fleet.start(fleet.agent)).wait(task_id)
+        may_read.set()
+        await trio.sleep(5)
+    assert calls == ["paid"]
+
+
 async def test_the_conversation_is_replayed(autojump_clock):
     async def behaviour(turn):
         seen = [message.text for message in await turn.conversation()]
