@@ -39,7 +39,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 @final
 class HandlerLimits(Limits, frozen=True, kw_only=True):
-    """See docs/limits.md for what each field means."""
+    """See docs/reference/limits.md for what each field means."""
 
     may_be_zero: ClassVar[frozenset[str]] = frozenset({"subscribe_replay_catchup", "shutdown_grace"})
 

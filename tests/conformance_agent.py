@@ -1,6 +1,6 @@
 """The agent that the A2A conformance kit drives: python tests/conformance_agent.py PORT
 
-The kit chooses a behaviour by the start of each message's id. See docs/conformance.md.
+The kit chooses a behaviour by the start of each message's id. See docs/reference/conformance.md.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""Everything that changes over time. docs/architecture.md follows one send through these modules."""
+"""Everything that changes over time. docs/design/architecture.md follows one send through these modules."""

@@ -33,7 +33,7 @@ _NOT_RUNNING = (
 
 @final
 class AsgiApp:
-    """Serves an agent from FastAPI, Starlette or uvicorn. docs/asgi.md has an example.
+    """Serves an agent from FastAPI, Starlette or uvicorn. docs/guides/asgi.md has an example.
 
     It takes the options of `open_runtime`, and those of `serve` that are not about sockets. Without
     `websocket`, that binding is neither served nor listed in the card.

@@ -1,4 +1,4 @@
-"""The names of the WebSocket binding, which docs/bindings.md describes."""
+"""The names of the WebSocket binding, which docs/reference/bindings.md describes."""
 
 BINDING = "urn:a2a-actors:binding:websocket:v1"
 PATH = "/ws"

@@ -54,8 +54,8 @@ async def serve(
 
     A mapping serves several agents, each under its path prefix. The first one owns the connections and sets
     their limits, so open it first. `listener` is a TCP socket that listens already, in place of `host` and
-    `port`; it is closed in the end. `grpc_port` serves gRPC too, on the same address, as docs/grpc.md
-    describes. docs/security.md has the other options.
+    `port`; it is closed in the end. `grpc_port` serves gRPC too, on the same address, as docs/guides/grpc.md
+    describes. docs/guides/security.md has the other options.
     """
     runtimes = runtime if isinstance(runtime, Mapping) else {"": runtime}
     if not all(isinstance(each, Runtime) for each in runtimes.values()):

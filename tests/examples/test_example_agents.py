@@ -1,4 +1,4 @@
-"""The agents of docs/example-agents.md, and the program of docs/client.md."""
+"""The agents of docs/guides/example-agents.md, and the program of docs/guides/client.md."""
 
 import json
 import runpy

@@ -133,7 +133,7 @@ OPTIONS = (
         Option(["--inspect"], is_flag=True, help="Serve /inspect, on loopback only."),
     ),
     *section(
-        "Limits (see docs/limits.md)",
+        "Limits (see docs/reference/limits.md)",
         Option(["--limits"], type=click.Path(path_type=Path), help="A TOML file of the limits below."),
         *map(_limit, structs.fields(HandlerLimits)),
     ),

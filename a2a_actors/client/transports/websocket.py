@@ -1,4 +1,4 @@
-"""The WebSocket binding, which docs/bindings.md describes: many calls on one connection, told apart by id.
+"""The WebSocket binding of docs/reference/bindings.md: many calls on one connection, told apart by id.
 
 The connection never waits for a stream's reader, so no stream holds up another. What a reader has not taken
 is kept up to `max_unread_bytes`; then the stream is dropped, and resumed when the reader gets there.

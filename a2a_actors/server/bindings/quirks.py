@@ -1,7 +1,7 @@
 """Replies for the clients of frameworks that would otherwise garble an answer or lose it.
 
-docs/frameworks.md says what each one gets. Only LiteLLM names itself, so the others are told by the shape of
-their requests. That can be a mistake, so each reply is still valid A2A and has the whole answer.
+docs/guides/frameworks.md says what each one gets. Only LiteLLM names itself, so the others are told by
+the shape of their requests. That can be a mistake, so each reply is still valid A2A and has the whole answer.
 Events and results here are parsed JSON of 1.0, which is consumed.
 """
 

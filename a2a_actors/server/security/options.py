@@ -1,4 +1,4 @@
-"""The settings of a site, whatever carries its requests. docs/security.md says what each is for."""
+"""The settings of a site, whatever carries its requests. docs/guides/security.md says what each is for."""
 
 from collections.abc import Callable, Sequence
 from typing import TypedDict

@@ -93,7 +93,7 @@ def test_erase_asks_first(run):
 
 
 def test_the_guide_names_every_command_and_option():
-    guide = (ROOT / "docs" / "operating.md").read_text()
+    guide = (ROOT / "docs" / "guides" / "operating.md").read_text()
     for name, command in admin_group.commands.items():
         assert f"admin {name}" in guide
         assert [p.opts for p in command.params if p.opts[0][0] == "-" and p.opts[0] not in guide] == []

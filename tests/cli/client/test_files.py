@@ -1,4 +1,4 @@
-"""`--file` and `--save`, and the examples of docs/files.md."""
+"""`--file` and `--save`, and the examples of docs/guides/files.md."""
 
 import gzip
 import subprocess
