@@ -15,6 +15,7 @@ _MODULES = MappingProxyType(
         "mcp": ("mcp", "mcp_types"),
         "otel": ("opentelemetry", "opentelemetry.trace"),
         "prometheus": ("prometheus_client",),
+        "pydantic-ai": ("pydantic_ai",),
         "reload": ("watchfiles",),
         "sdk": ("a2a",),
     }

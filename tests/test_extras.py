@@ -10,6 +10,7 @@ from a2a_actors import (
     PrometheusMetrics,
     agent_from_executor,
     agent_from_langgraph,
+    agent_from_pydantic_ai,
 )
 from a2a_actors.client.transports.registry import TRANSPORTS
 from a2a_actors.observability.tracing import tracer_for
@@ -24,6 +25,7 @@ from a2a_actors.observability.tracing import tracer_for
         ("opentelemetry", "otel", lambda: tracer_for(True)),
         ("prometheus_client", "prometheus", PrometheusMetrics),
         ("langgraph", "langgraph", lambda: agent_from_langgraph(object())),
+        ("pydantic_ai", "pydantic-ai", lambda: agent_from_pydantic_ai(object())),
         ("a2a", "sdk", lambda: agent_from_executor(object())),
     ],
 )

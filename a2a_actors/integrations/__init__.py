@@ -21,3 +21,4 @@ from .handles import (
     open_blocking_runtime as open_blocking_runtime,
 )
 from .langgraph import agent_from_langgraph as agent_from_langgraph
+from .pydantic_ai import agent_from_pydantic_ai as agent_from_pydantic_ai

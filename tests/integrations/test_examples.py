@@ -25,20 +25,13 @@ def test_the_programs_run(name, output, capsys):
     assert capsys.readouterr().out == output
 
 
-async def test_pydantic_ai_streams_and_remembers():
-    from pydantic_ai.models.function import FunctionModel
-
-    async def recite(messages, _):
-        yield "|".join(part.content for message in messages for part in message.parts)
-
-    module = example("pydantic_ai_agent")
-    async with running(module["agent"]) as runtime:
-        task, chunks = await chunks_of(runtime, "Oslo?")
-        assert len(chunks) > 1
-        assert "".join(chunks) == "It is sunny in Oslo."
-        module["assistant"].model = FunctionModel(stream_function=recite)
-        answer = await runtime.send("Sure?", context_id=task.context_id)
-    assert answer.text == "Oslo?|It is sunny in Oslo.|Sure?"
+async def test_pydantic_ai_asks_and_answers():
+    source = (ROOT / "docs" / "examples" / "pydantic_ai_agent.py").read_text()
+    assert source in (ROOT / "docs" / "guides" / "pydantic-ai.md").read_text()
+    async with running(example("pydantic_ai_agent")["agent"]) as runtime:
+        task = await runtime.send("Refund my order")
+        assert task.status.message.text == 'Approve refund({"order": 0})? Answer yes or no.'
+        assert (await runtime.send("yes", task_id=task.id)).text == "That is settled."
 
 
 async def test_langgraph_streams_and_asks():

@@ -41,7 +41,7 @@ _REPLAYS_PER_YIELD = 200
 _SIBLINGS_PATIENCE = 1
 _SIBLINGS_POLL = 0.01
 _RECORD_OVERHEAD = 100
-_LONGEST_ERROR = 2000
+LONGEST_ERROR = 2000
 _HINT = "Annotate the function's return type, or pass returns=, with the exact type of each field."
 
 
@@ -210,7 +210,7 @@ class Steps:
                 if not (isinstance(error, Exception) and is_failure):
                     raise
                 if is_last:
-                    text = str(error)[:_LONGEST_ERROR].encode(errors="replace").decode()
+                    text = str(error)[:LONGEST_ERROR].encode(errors="replace").decode()
                     return result(self._waits.now(), None, number, (type(error).__name__, text)), error
                 logger.warning("The step %r failed, and will be tried again.", step.name, exc_info=error)
             else:

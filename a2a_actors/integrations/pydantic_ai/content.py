@@ -1,0 +1,89 @@
+"""Translates between A2A's parts and pydantic-ai's prompts, outputs and deferred tool calls."""
+
+import json
+import mimetypes
+from typing import Any
+
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
+from pydantic_ai.messages import (
+    AudioUrl,
+    BinaryContent,
+    DocumentUrl,
+    ImageUrl,
+    ToolCallPart,
+    UserContent,
+    VideoUrl,
+)
+from pydantic_core import to_jsonable_python
+
+from ...behaviour.turn import Turn
+from ...protocol.errors import InputMismatch
+from ...protocol.types import Message, Part
+from ..approval import is_approval
+
+_URL_TYPES: dict[str, type[ImageUrl | AudioUrl | VideoUrl]] = {
+    "image": ImageUrl,
+    "audio": AudioUrl,
+    "video": VideoUrl,
+}
+
+
+def as_prompt(message: Message) -> str | list[UserContent]:
+    pieces = [_as_user_content(part) for part in message.parts]
+    return pieces[0] if len(pieces) == 1 and isinstance(pieces[0], str) else pieces
+
+
+def _as_user_content(part: Part) -> UserContent:
+    if part.text is not None:
+        return part.text
+    if part.is_data:
+        return _as_json(part.data)
+    guessed, _ = mimetypes.guess_type(part.filename or (part.url or "").partition("?")[0])
+    media_type = part.media_type or guessed or "application/octet-stream"
+    if part.url is None:
+        return BinaryContent.narrow_type(BinaryContent(part.raw or b"", media_type=media_type))
+    # A provider would read an s3:// or gs:// URL with the credentials of the agent, and not of its caller.
+    if not part.url.lower().startswith(("http://", "https://")):
+        raise InputMismatch("A file's URL must start with http:// or https://. Otherwise send its bytes.")
+    return _URL_TYPES.get(media_type.partition("/")[0], DocumentUrl)(part.url, media_type=media_type)
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_part(output: object) -> str | Part:
+    if isinstance(output, str):
+        return output
+    if isinstance(output, BinaryContent):
+        return Part(raw=output.data, media_type=output.media_type)
+    return Part(data=to_jsonable_python(output, bytes_mode="base64", inf_nan_mode="null"))
+
+
+async def ask_caller(turn: Turn, requests: DeferredToolRequests) -> DeferredToolResults:
+    """Each call is a question of its own, so that one yes never approves more than one call."""
+    approvals: dict[str, ToolApproved | ToolDenied] = {}
+    for call in requests.approvals:
+        answer = await turn.ask(_question("Approve {}? Answer yes or no.", call, requests))
+        said = _as_json(answer.text or [part.data for part in answer.parts if part.is_data])
+        denial = ToolDenied(f"The user did not approve this call, and answered: {said}")
+        approvals[call.tool_call_id] = ToolApproved() if is_approval(answer) else denial
+    results = {}
+    for call in requests.calls:
+        answer = await turn.ask(_question("What is the result of {}?", call, requests))
+        results[call.tool_call_id] = value_of(answer)
+    return requests.build_results(approvals=approvals, calls=results)
+
+
+def _question(template: str, call: ToolCallPart, requests: DeferredToolRequests) -> list[str | Part]:
+    """It must read the same on a replay, so it has the arguments as the model sent them, with no defaults."""
+    arguments = call.args_as_dict()
+    data = {"kind": requests.kind(call.tool_call_id), "tool": call.tool_name, "arguments": arguments}
+    if metadata := requests.metadata.get(call.tool_call_id):
+        data["metadata"] = to_jsonable_python(metadata)
+    return [template.format(f"{call.tool_name}({_as_json(arguments)})"), Part(data=data)]
+
+
+def value_of(answer: Message) -> Any:
+    values = [part.data if part.is_data else _as_user_content(part) for part in answer.parts]
+    return values[0] if len(values) == 1 else values
