@@ -14,7 +14,7 @@ from ...server.security.identity import Authenticator, ClientCertificates
 from ...server.security.jwt import JwtAuthenticator
 from ...server.security.options import MAX_WEBSOCKET_CALLS, SiteOptions
 from ...signatures import CardSigner
-from ..help import EXISTING_FILE, section
+from ..help import EXISTING_FILE, help_option, section
 from .files import read_tokens
 
 # An option that means nothing without another one.
@@ -47,6 +47,8 @@ def _limit(field: structs.FieldInfo) -> Option:
     return Option([flag], type=field.type, metavar=metavar, help=f"Default: {field.default}.")
 
 
+_LIMITS = tuple(map(_limit, structs.fields(HandlerLimits)))
+
 OPTIONS = (
     Option(["--host"], default="127.0.0.1", show_default=True, help="The address to listen on."),
     _port("--port", "0 picks a free one.", default=8000, show_default=True),
@@ -57,64 +59,14 @@ OPTIONS = (
         help="memory, sqlite:///PATH or postgresql://..., where {agent} stands for the agent's name. "
         "Default: a SQLite file here, named after the agent.",
     ),
+    Option(["--reload"], is_flag=True, help="Restart when a Python file is saved. For development."),
     Option(["--retention"], type=float, metavar="SECONDS", help="Delete finished tasks at this age."),
-    _repeatable(
-        "--allow-webhook", "allow_webhooks", "HOST_OR_CIDR", "Admit webhooks here, though it is not public."
-    ),
     Option(
         ["--workers"],
         default=1,
         type=click.IntRange(1),
         metavar="N",
         help="Processes on this port. Needs a SQL store.",
-    ),
-    Option(["--reload"], is_flag=True, help="Restart when a Python file is saved. For development."),
-    *section(
-        "Bindings",
-        _port("--grpc-port", "Serve gRPC too. 0 picks one."),
-        Option(["--grpc-public-address"], metavar="HOST:PORT", help="What the card names for gRPC."),
-        Option(
-            ["--max-websocket-calls"],
-            default=MAX_WEBSOCKET_CALLS,
-            show_default=True,
-            metavar="N",
-            help="Calls in flight on one WebSocket.",
-        ),
-        Option(
-            ["--protocol-0.3/--no-protocol-0.3", "protocol_0_3"],
-            default=True,
-            help="Also speak JSON-RPC of A2A 0.3. Default: on.",
-        ),
-    ),
-    *section(
-        "Who may call",
-        _file("--tokens", 'Authenticate by a TOML table of caller = "token".'),
-        Option(["--jwks-url"], metavar="URL", help="Authenticate by JWT, with the keys published here."),
-        Option(["--jwt-issuer"], help="The `iss` that a JWT must have."),
-        Option(["--jwt-audience"], help="The `aud` that a JWT must have."),
-        Option(["--jwt-caller-claim"], metavar="CLAIM", help="Names the caller. Default: sub."),
-        Option(["--jwt-tenant-claim"], metavar="CLAIM", help="Names the caller's tenant, or lists them."),
-        Option(["--jwt-type"], metavar="TYP", help="The `typ` that a JWT must have, such as at+jwt."),
-        Option(["--any-tenant"], is_flag=True, help="Let a caller that is held to no tenant name any."),
-        Option(["--public"], is_flag=True, help="Serve anonymous callers beyond loopback."),
-        Option(["--rate-limit"], type=float, metavar="N", help="Calls a second for each caller."),
-        Option(["--rate-burst"], type=int, metavar="N", help="Calls at once. Default: a second's worth."),
-    ),
-    *section(
-        "Proxies and browsers",
-        Option(["--public-url"], metavar="URL", help="The address that the card names, behind a proxy."),
-        _repeatable("--trusted-proxy", "trusted_proxies", "CIDR", "Believe X-Forwarded-* from here."),
-        _repeatable("--allow-host", "allowed_hosts", "NAME", "Answer to this Host too."),
-        _repeatable("--cors-origin", "cors_origins", "ORIGIN", "Let pages of this origin, or *, call."),
-    ),
-    *section(
-        "TLS and signed cards",
-        _file("--tls-cert", "Serve https with this certificate chain, in PEM."),
-        _file("--tls-key", "Its key, if that is in another file."),
-        _file("--tls-client-ca", "Require client certificates signed by this authority."),
-        _file("--card-key", "Sign the card with this private key, in PEM."),
-        Option(["--card-key-id"], metavar="ID", help="The `kid` by which readers know that key."),
-        Option(["--card-jwks-url"], metavar="URL", help="Where its public half is published."),
     ),
     *section(
         "Observability",
@@ -133,10 +85,69 @@ OPTIONS = (
         Option(["--inspect"], is_flag=True, help="Serve /inspect, on loopback only."),
     ),
     *section(
-        "Limits (see docs/reference/limits.md)",
-        Option(["--limits"], type=click.Path(path_type=Path), help="A TOML file of the limits below."),
-        *map(_limit, structs.fields(HandlerLimits)),
+        "Who may call",
+        _file("--tokens", 'Authenticate by a TOML table of caller = "token".'),
+        Option(["--jwks-url"], metavar="URL", help="Authenticate by JWT, with the keys published here."),
+        Option(["--jwt-issuer"], help="The `iss` that a JWT must have."),
+        Option(["--jwt-audience"], help="The `aud` that a JWT must have."),
+        Option(["--jwt-caller-claim"], metavar="CLAIM", help="Names the caller. Default: sub."),
+        Option(["--jwt-tenant-claim"], metavar="CLAIM", help="Names the caller's tenant, or lists them."),
+        Option(["--jwt-type"], metavar="TYP", help="The `typ` that a JWT must have, such as at+jwt."),
+        Option(["--any-tenant"], is_flag=True, help="Let callers whose credentials name no tenant pick any."),
+        Option(["--public"], is_flag=True, help="Serve anonymous callers beyond loopback."),
+        Option(["--rate-limit"], type=float, metavar="N", help="Calls a second for each caller."),
+        Option(["--rate-burst"], type=int, metavar="N", help="Calls at once. Default: a second's worth."),
     ),
+    *section(
+        "Proxies, browsers and webhooks",
+        Option(["--public-url"], metavar="URL", help="The address that the card names, behind a proxy."),
+        _repeatable("--trusted-proxy", "trusted_proxies", "CIDR", "Believe X-Forwarded-* from here."),
+        _repeatable("--allow-host", "allowed_hosts", "NAME", "Answer to this Host too."),
+        _repeatable("--cors-origin", "cors_origins", "ORIGIN", "Let pages of this origin, or *, call."),
+        _repeatable(
+            "--allow-webhook",
+            "allow_webhooks",
+            "HOST_OR_CIDR",
+            "Admit webhooks here, though it is not public.",
+        ),
+    ),
+    *section(
+        "TLS and signed cards",
+        _file("--tls-cert", "Serve https with this certificate chain, in PEM."),
+        _file("--tls-key", "Its key, if that is in another file."),
+        _file("--tls-client-ca", "Require client certificates signed by this authority."),
+        _file("--card-key", "Sign the card with this private key, in PEM."),
+        Option(["--card-key-id"], metavar="ID", help="The `kid` by which readers know that key."),
+        Option(["--card-jwks-url"], metavar="URL", help="Where its public half is published."),
+    ),
+    *section(
+        "Bindings",
+        _port("--grpc-port", "Serve gRPC too. 0 picks one."),
+        Option(["--grpc-public-address"], metavar="HOST:PORT", help="What the card names for gRPC."),
+        Option(
+            ["--max-websocket-calls"],
+            default=MAX_WEBSOCKET_CALLS,
+            show_default=True,
+            metavar="N",
+            help="Calls in flight on one WebSocket.",
+        ),
+        Option(
+            ["--protocol-0.3/--no-protocol-0.3", "protocol_0_3"],
+            default=True,
+            help="Also speak JSON-RPC of A2A 0.3. Default: on.",
+        ),
+    ),
+    *section(
+        "Limits",
+        Option(["--limits"], type=click.Path(path_type=Path), help="Read limits from this TOML file."),
+        help_option(
+            "--help-limits",
+            "List the option and the default of each limit, and exit.",
+            "Limits (docs/reference/limits.md explains them)",
+            *_LIMITS,
+        ),
+    ),
+    *_LIMITS,
 )
 
 

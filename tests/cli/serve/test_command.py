@@ -12,7 +12,7 @@ import httpx2
 import pytest
 from click.testing import CliRunner
 
-from a2a_actors import ConfigError
+from a2a_actors import ConfigError, HandlerLimits
 from a2a_actors.cli import main
 from a2a_actors.cli.serve.files import read_limits
 from tests.support import HEADERS, PROBE, ROOT, server_process
@@ -131,7 +131,14 @@ def test_help_lists_each_option_once_under_its_heading():
     for flag, heading in {
         "--port": "Options",
         "--tokens": "Who may call",
-        "--turn-timeout": "Limits",
+        "--help-limits": "Limits",
     }.items():
         (block,) = (block for block in blocks if f"  {flag} " in block)
         assert block.startswith(heading)
+
+
+def test_the_limits_are_listed_only_on_request():
+    flags = {f"--{name.replace('_', '-')}" for name in HandlerLimits.__struct_fields__}
+    usual, limits = (CliRunner().invoke(main, ["serve", flag]) for flag in ("--help", "--help-limits"))
+    assert flags & set(usual.output.split()) == set()
+    assert (limits.exit_code, {word for word in limits.output.split() if word.startswith("--")}) == (0, flags)
