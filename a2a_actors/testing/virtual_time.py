@@ -10,17 +10,20 @@ import trio.testing
 from ..actors.supervisor import logger
 from ..behaviour.agent import Agent
 from ..behaviour.registry import Behaviour
+from ..exception_groups import without_lone_groups
 from ..protocol.content import Content
 from ..protocol.ids import Scope
 from ..protocol.types import Message, Task, TaskState
+from ..runtime.embedded import Runtime
 from ..runtime.lifespan import open_runtime
+from .clock import SkippingClock
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _WAITS_FOR_EVER = (
-    "The behaviour returned Wait() with no timeout, and converse has nobody to resume it. "
-    "Give it a timeout, or test it with open_runtime and runtime.resume."
+    "The behaviour waits with no timeout, and converse has nobody to resume it. "
+    "Give it a timeout, or test it with a Driver."
 )
 
 
@@ -32,36 +35,54 @@ def run_virtual(function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
 def converse(agent: Agent | Behaviour, *messages: Content | Message, **runtime_options: Any) -> list[Task]:
     """Send each message in one context, and return the task as each left it.
 
-    A message answers the task before it if that is parked. What the behaviour raises is raised here. Only
-    an agent that is all trio runs on virtual time.
+    A message answers the task before it if that is parked. What the behaviour raises is raised here.
     """
-    subject = agent if isinstance(agent, Agent) else Agent(agent, name="Test", description="Under test")
-    raised = _Raised()
+    subject, raised, clock = as_agent(agent), RaisedErrors(), SkippingClock()
 
     async def talk() -> list[Task]:
         tasks: list[Task] = []
         task_id = context_id = ""
-        async with open_runtime(subject, **runtime_options) as runtime:
+        options: dict[str, Any] = {"wall_clock": clock.wall_clock, **runtime_options}
+        async with open_runtime(subject, **options) as runtime:
             for message in messages:
                 task = await runtime.send(message, task_id=task_id, context_id=context_id, wait=False)
-                stored = await runtime.service.at_rest(task.id, Scope())
-                if stored.state is TaskState.WORKING and stored.due_in is None:
-                    raise RuntimeError(_WAITS_FOR_EVER)
-                task = await runtime.wait(task.id)
+                task = await _settled(runtime, task.id)
                 if task.id in raised.by_task:
                     raise raised.by_task[task.id]
                 tasks.append(task)
                 task_id, context_id = task.id if task.state.is_parked else "", task.context_id
         return tasks
 
+    async def talk_as_time_passes() -> list[Task]:
+        with without_lone_groups():
+            async with trio.open_nursery() as nursery:
+                with clock.advancing(nursery):
+                    tasks = await talk()
+        return tasks
+
     logger.addHandler(raised)
     try:
-        return trio.run(talk) if subject.registry.needs_host else run_virtual(talk)
+        if isinstance(store := runtime_options.get("store"), str) and store != "memory":
+            return trio.run(talk)  # A database keeps its timers by its own clock.
+        return trio.run(talk_as_time_passes, clock=clock.trio_clock)
     finally:
         logger.removeHandler(raised)
 
 
-class _Raised(logging.Handler):
+async def _settled(runtime: Runtime, task_id: str) -> Task:
+    while (stored := await runtime.service.at_rest(task_id, Scope())).state is TaskState.WORKING:
+        if stored.due_in is None:
+            raise RuntimeError(_WAITS_FOR_EVER)
+        with trio.move_on_after(max(stored.due_in, 0) + 1):
+            return await runtime.wait(task_id)
+    return await runtime.wait(task_id)
+
+
+def as_agent(agent: Agent | Behaviour) -> Agent:
+    return agent if isinstance(agent, Agent) else Agent(agent, name="Test", description="Under test")
+
+
+class RaisedErrors(logging.Handler):
     """The runtime gives a behaviour's exception to the log and to nobody else."""
 
     def __init__(self) -> None:
