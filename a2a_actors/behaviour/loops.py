@@ -124,6 +124,9 @@ class Loop(ABC):
     ) -> Awaitable[Any]:
         """Run the user's function, async or plain. Raises TimeoutError."""
 
+    def raise_cancellation(self) -> None:  # noqa: B027
+        """For a branch that has outlived its turn, where the loop lets a task cancel itself."""
+
     async def _call(self, function: Callable[..., Any], args: Sequence[Any], *, may_time_out: bool) -> Any:
         if is_async(function):
             return await function(*args)
@@ -176,6 +179,9 @@ class AsyncioLoop(Loop):
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return self._asyncio.sleep(seconds)
+
+    def raise_cancellation(self) -> None:
+        raise self._asyncio.CancelledError
 
     async def call(self, function: Callable[..., Any], args: Sequence[Any], timeout: float | None) -> Any:
         if timeout is None:

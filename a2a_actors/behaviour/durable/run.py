@@ -10,7 +10,7 @@ from msgspec import Raw, json, structs
 
 from ...protocol import codec
 from ...protocol.conversation import Conversation
-from ...protocol.errors import BehaviourError, LimitExceeded
+from ...protocol.errors import BehaviourError, LimitExceeded, TurnEnded
 from ...protocol.lifecycle import Trigger
 from ...protocol.log import StatusEntry, TaskLog
 from ..continuation import Ending, failure, held
@@ -156,6 +156,8 @@ class DurableRun:
             return await self._wait(_ASK, Wait(key, reason, branch, question=question), timeout, loop)
 
     async def sleep(self, seconds: float, loop: Loop, branch: Branch) -> None:
+        if seconds is None:  # To `_wait` it would mean for ever.
+            raise BehaviourError("turn.sleep takes a number of seconds, not None.")
         with self.steps.lock:
             self.steps.note_activity(branch)
             key = self._journal.claim_sleep(seconds, branch, self.waits.epoch)
@@ -163,6 +165,8 @@ class DurableRun:
 
     async def new_callback(self, name: str, loop: Loop, branch: Branch) -> tuple[str, str]:
         """Its key, and its URL if the agent is served."""
+        if not isinstance(name, str):
+            raise BehaviourError(f'turn.callback takes a name, as in turn.callback("job"), not {name!r}.')
         # All on trio, so that the token and the step's record share a commit.
         step = Step(f"callback({name})", self._create_callback, (name,))
         created: tuple[str, str] = await loop.on_trio(self.steps.run, step, self.output.trio_loop, branch)
@@ -227,7 +231,12 @@ class DurableRun:
         done = self._journal.finished.get(wait.key)
         if done is not None and done.epoch <= self.waits.epoch:
             return done.value
-        return await loop.on_trio(self._wait_on_trio, name, wait, seconds)
+        try:
+            return await loop.on_trio(self._wait_on_trio, name, wait, seconds)
+        except TurnEnded:
+            # A task from `create_task` is not cancelled with its turn, and asyncio would log this error.
+            loop.raise_cancellation()
+            raise
 
     async def _wait_on_trio(self, name: str, wait: Wait, seconds: float | None) -> bytes | None:
         journal, waits = self._journal, self.waits

@@ -43,6 +43,10 @@ _SIBLINGS_POLL = 0.01
 _RECORD_OVERHEAD = 100
 LONGEST_ERROR = 2000
 _HINT = "Annotate the function's return type, or pass returns=, with the exact type of each field."
+_STREAM_RESULT = (
+    "The step {0!r} returned a stream, which cannot be stored. Write it inside the step: "
+    "turn.step({0!r}, lambda: turn.stream(chunks()))."
+)
 
 
 class StepOptions(TypedDict, total=False):
@@ -136,7 +140,9 @@ class Steps:
 
     def note_activity(self, branch: Branch) -> None:
         self._output.activity += 1
-        self._waits.has_branches |= not branch.is_main
+        if not branch.is_main:
+            self._waits.has_branches = True
+            self._waits.live_branches.add(branch.id)
 
     async def _replay(self, done: Finished, loop: Loop) -> None:
         if done.epoch > self._waits.epoch:
@@ -196,6 +202,8 @@ class Steps:
             token, is_last = ATTEMPT.set(attempt), number > step.retries
             try:
                 value = await loop.call(step.function, step.args, step.timeout)
+                if hasattr(type(value), "__anext__"):
+                    raise BehaviourError(_STREAM_RESULT.format(step.name))
                 payload = dump_value(value, kind, f"The result of {step.name!r}", _HINT, self._output.limits)
                 _check_memory_is_unchanged(attempt, self._output)
             except BaseException as error:

@@ -5,11 +5,12 @@ context's memory as it did the first time. All here runs on trio.
 """
 
 from collections.abc import Callable
+from itertools import count
 from math import inf
 from typing import Literal, TypeAlias, final
 
 import trio
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from ...protocol.errors import BehaviourError, turn_has_ended
 from ...protocol.lifecycle import Trigger
@@ -48,6 +49,8 @@ class Wait(Struct, eq=False):
     is_over: trio.Event | None = None
     value: bytes | None = None  # None if it has timed out
     has_checked_posts: int = -1
+    # Calls from another thread reach trio in any order, so this is taken where they are made.
+    order: int = field(default_factory=count().__next__)
 
 
 @final
@@ -64,6 +67,7 @@ class Waits:
         self.running = 0  # steps that are under way; changed by the run, under its lock
         self.following = 0  # those of them that only follow another agent, and that a hand-over may cut short
         self.has_branches = False
+        self.live_branches: set[object] = set()  # beside the main one, as far as is known
         self._runtime = runtime
         self._journal = journal
         self._output = output
@@ -231,7 +235,8 @@ class Waits:
         )
         if is_on_trio:
             return _SETTLE_UNSEEN if is_as_recorded else _SETTLE_BUSY
-        if self._output.loop.main in waiting and not self.has_branches:
+        self.live_branches -= {branch for branch in tuple(self.live_branches) if _has_ended(branch)}
+        if self._output.loop.main in waiting and not self.live_branches:
             return 0 if is_as_recorded else _SETTLE_ALONE
         return _SETTLE_BUSY if self.is_replaying_a_pause and not is_as_recorded else _SETTLE_UNSEEN
 
@@ -265,7 +270,8 @@ class Waits:
 
     def _pause(self) -> None:
         journal, now = self._journal, self.now()
-        asking = next((wait for wait in self._waits if wait.question is not None), None)
+        questions = (wait for wait in self._waits if wait.question is not None)
+        asking = min(questions, key=lambda wait: wait.order, default=None)
         wake_at = min((wait.deadline for wait in self._waits if wait.deadline is not None), default=None)
         hears_posts = any(wait.reason in ("callback", "inbox") for wait in self._waits)
         self._output.flush()
@@ -306,6 +312,11 @@ class Waits:
     def handed_over(self) -> Ending:
         key = f"{INTERRUPTION}{self._journal.interruptions}-stop"
         return Ending(Trigger.REQUEUE, QUIET_STATUS, records=((key, b"hand-over"),))
+
+
+def _has_ended(branch: object) -> bool:
+    """Only an asyncio task can say."""
+    return hasattr(branch, "done") and bool(branch.done())
 
 
 def _all_wait(task: trio.lowlevel.Task, waiting: set[object]) -> bool:
