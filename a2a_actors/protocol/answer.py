@@ -38,6 +38,11 @@ class AnswerReader:
             if status.state is TaskState.COMPLETED and not self._has_text:
                 event.set_text(status.text)
 
+    def skip(self, text: str) -> None:
+        """In place of reading chunks that only append this plain text to the plain text just read."""
+        assert self._current is not None
+        self._current.pieces.append(text)
+
     def _read_chunk(self, update: TaskArtifactUpdateEvent) -> str:
         artifact = update.artifact
         earlier = self._artifacts.get(artifact.artifact_id)

@@ -6,6 +6,7 @@ A field without a default is one that the protocol requires, and is always writt
 from collections.abc import Sequence
 from datetime import datetime
 from enum import Enum
+from functools import cached_property
 from types import MappingProxyType
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -247,19 +248,16 @@ class Event(Wire, frozen=True, kw_only=True, dict=True):
     status_update: TaskStatusUpdateEvent | None = None
     artifact_update: TaskArtifactUpdateEvent | None = None
 
-    @property
+    @cached_property
     def text(self) -> str:
         """The text that this event adds to the answer. Those of one stream add up to the task's `text`."""
-        text: str | None = self.__dict__.get("added_text")
-        if text is not None:
-            return text
         if self.artifact_update is not None:
             return self.artifact_update.artifact.text
         return self.message.text if self.message else ""
 
     def set_text(self, text: str) -> None:
         """For the stream's reader, which knows the earlier events. It is no part of the event's JSON."""
-        self.__dict__["added_text"] = text
+        self.__dict__["text"] = text
 
     @property
     def status(self) -> TaskStatus | None:

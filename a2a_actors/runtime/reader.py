@@ -1,9 +1,11 @@
 """Reads a subscriber by pulling, for consumers that have a task of their own."""
 
 import copy
+from collections.abc import Iterator
 from typing import final
 
 import trio
+from msgspec import Struct
 
 from ..actors.actor import Promise
 from ..actors.in_flight import SMALL
@@ -65,13 +67,46 @@ class BatchReader:
         self._subscriber.tell(Flow.CLOSE)
 
 
+class _Run(Struct, frozen=True):
+    """An event, and the tokens that follow it. Those hold nothing mutable, so all readers share them."""
+
+    first: bytes
+    tokens: tuple[Event, ...] = ()
+    text: str = ""  # of the tokens
+
+
+def _runs(batch: Batch) -> tuple[_Run, ...]:
+    if len(batch.events) == 1:
+        return (_Run(batch.events[0]),)
+    runs: list[tuple[bytes, list[Event]]] = []
+    last_id = None
+    for encoded in batch.events:
+        event = None if b'"metadata"' in encoded else codec.decode(encoded, Event)
+        update = event and event.artifact_update
+        parts = update.artifact.parts if update else ()
+        is_token = len(parts) == 1 and parts[0].text and parts[0].is_plain_text
+        if event and update and is_token and update.append and update.artifact.artifact_id == last_id:
+            event.set_text(parts[0].text or "")
+            runs[-1][1].append(event)
+        else:
+            runs.append((encoded, []))
+            last_id = update.artifact.artifact_id if update and is_token and update.append else None
+    return tuple([_Run(first, tuple(tokens), "".join([t.text for t in tokens])) for first, tokens in runs])
+
+
 @final
 class LocalStream(EventStream):
     def __init__(self, reader: BatchReader) -> None:
         self._reader = reader
         self._batch = Batch(1, (), None)
-        self._read = 0
+        self._runs: Iterator[_Run] = iter(())
+        self._tokens: Iterator[Event] = iter(())
+        self._number = 0  # of the last event read
         self._answer = AnswerReader()
+
+    @property
+    def last_event_id(self) -> str | None:  # type: ignore[override]
+        return str(self._number) if self._number else None
 
     @property
     def has_settled(self) -> bool:
@@ -82,13 +117,18 @@ class LocalStream(EventStream):
         return last.message is not None or (last.status is not None and last.status.state in SETTLED)
 
     async def __anext__(self) -> Event:
-        if self._read == len(self._batch.events):
-            batch = await self._reader.receive()
-            if batch is None:
+        for token in self._tokens:
+            self._number += 1
+            return token
+        if (run := next(self._runs, None)) is None:
+            if (batch := await self._reader.receive()) is None:
                 raise StopAsyncIteration
-            self._batch, self._read = batch, 0
-        self.last_event_id = str(self._batch.first + self._read)
-        self._read += 1
-        event = codec.decode(self._batch.events[self._read - 1], Event)
+            self._batch, self._runs, self._number = batch, iter(batch.rendered(_runs)), batch.first - 1
+            run = next(self._runs)
+        self._number += 1
+        event = codec.decode(run.first, Event)
         self._answer.read(event)
+        if run.tokens:
+            self._answer.skip(run.text)
+            self._tokens = iter(run.tokens)
         return event

@@ -6,6 +6,7 @@ the load generator holds no server back.
 
 import asyncio
 import os
+import ssl
 import time
 
 import httptools
@@ -96,8 +97,11 @@ class _Connection(asyncio.Protocol):
 class Pool:
     """Connections to one port: as many as there are requests in flight, or a new one for each request."""
 
-    def __init__(self, port: int, *, keep_alive: bool = True) -> None:
+    def __init__(self, port: int, *, keep_alive: bool = True, tls: bool = False) -> None:
         self._port = port
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if tls else None
+        if self._tls:  # The certificate is made afresh for each server.
+            self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
         self._keep_alive = keep_alive
         self._idle: list[_Connection] = []
         self._opened: list[_Connection] = []
@@ -130,7 +134,7 @@ class Pool:
                 return connection
         loop = asyncio.get_running_loop()
         transport, connection = await loop.create_connection(
-            lambda: _Connection(self._idle), HOST, self._port
+            lambda: _Connection(self._idle), HOST, self._port, ssl=self._tls
         )
         connection.transport = transport
         self._opened.append(connection)

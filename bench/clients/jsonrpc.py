@@ -48,11 +48,16 @@ def _decoder(answer: Any) -> "msgspec.json.Decoder[_Envelope[Any]]":
 
 class JsonRpc:
     def __init__(
-        self, port: int, headers: Mapping[str, str] | None = None, *, keep_alive: bool = True
+        self,
+        port: int,
+        headers: Mapping[str, str] | None = None,
+        *,
+        keep_alive: bool = True,
+        tls: bool = False,
     ) -> None:
         fields = {"Content-Type": "application/json", "A2A-Version": "1.0", **(headers or {})}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in fields.items()).encode()
-        self._pool = Pool(port, keep_alive=keep_alive)
+        self._pool = Pool(port, keep_alive=keep_alive, tls=tls)
         self._ids = itertools.count(1)
 
     def route(self, operation: str, params: Params, request_id: int) -> tuple[bytes, bytes, bytes]:

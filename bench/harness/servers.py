@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import trustme
 
 from bench.clients.http import HOST, Pool
 from bench.clients.jsonrpc import Client, JsonRpc
@@ -32,6 +33,7 @@ class Server:
     features: Mapping[str, Sequence[str]]
     """What a workload may need of it, and the flags that turn that on."""
     env: Mapping[str, str] = field(default_factory=dict)
+    tls: bool = False
     client: Callable[[int], Client] = JsonRpc
     store: "Store | None" = None
     """Used in place of the workload's store."""
@@ -107,6 +109,10 @@ async def start(server: Server, store_url: str, needs: Sequence[str], log: Path)
     port = free_port()
     command = [*server.program, *filter(None, [server.agent]), "--port", str(port), "--store", store_url]
     command += [*server.flags, *(flag for need in needs for flag in server.features[need])]
+    if server.tls:
+        certificate = log.with_suffix(".pem")
+        trustme.CA().issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(str(certificate))
+        command += ["--tls-cert", str(certificate)]
     with log.open("wb") as output:
         child = subprocess.Popen(
             command,
@@ -119,7 +125,7 @@ async def start(server: Server, store_url: str, needs: Sequence[str], log: Path)
         )
     try:
         deadline = time.monotonic() + START_TIMEOUT
-        while not await _serves_card(port):
+        while not await _serves_card(port, server.tls):
             if child.poll() is not None or time.monotonic() > deadline:
                 last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise BenchError(f"did not start: {last_line}")
@@ -132,8 +138,8 @@ async def start(server: Server, store_url: str, needs: Sequence[str], log: Path)
         child.wait()
 
 
-async def _serves_card(port: int) -> bool:
-    with contextlib.closing(Pool(port)) as pool, contextlib.suppress(OSError):
+async def _serves_card(port: int, tls: bool) -> bool:
+    with contextlib.closing(Pool(port, tls=tls)) as pool, contextlib.suppress(OSError):
         response = await pool.request(b"GET", b"/.well-known/agent-card.json")
         await asyncio.wait_for(response.ended.wait(), 1)
         return response.status == 200

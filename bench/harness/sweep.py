@@ -1,6 +1,6 @@
 """The sweep behind bench/fanout.py: one task's chunks to ever more subscribers.
 
-Each point is two measurements. Rates come from chunks written at once. Lag comes from paced chunks,
+Each point is two measurements. Rates come from 100 chunks written at once. Lag comes from paced chunks,
 because the lag of a burst is only its length.
 """
 
@@ -10,7 +10,6 @@ from pathlib import Path
 import click
 import msgspec
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
 from bench.harness import measure, options, report
 from bench.harness.answers import BenchError
@@ -21,7 +20,8 @@ from bench.workloads import core as workloads
 EMBEDDED = "embedded"
 SERVERS = {server.name: server for server in (OURS, PYTHON_SDK, JS_SDK)}
 SUBSCRIBERS = (1, 10, 100, 1_000, 10_000)
-BURST_DELIVERIES = 200_000
+BURST_CHUNKS = 100
+MOST_FOR_PYTHON_SDK = 1_000  # Ten times as many take it longer than a trial may last.
 PACED_DELIVERIES_PER_SECOND = 20_000
 PACED_MS = 2_000
 LEAST_SHARE_OF_PEAK = 0.5
@@ -46,15 +46,14 @@ def measure_point(series: str, subscribers: int, effort: Effort, output: Path) -
         return measure.run_trial(workload, SERVERS[series], effort, output)
 
     gap_ms = max(10, 1000 * subscribers // PACED_DELIVERIES_PER_SECOND)
-    burst = sample(min(1_000, BURST_DELIVERIES // subscribers), 0)
+    burst = sample(BURST_CHUNKS, 0)
     return Point(series, subscribers, burst, sample(PACED_MS // gap_ms, gap_ms))
 
 
 def draw(points: list[Point], path: Path) -> None:
-    figure = Figure(figsize=(13, 4), layout="constrained")
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     panels = {
         "Deliveries per CPU-second": lambda point: point.burst.value,
-        "Deliveries per wall-clock second": lambda point: point.burst.wall_rate,
         "p99 lag of paced chunks, ms": lambda point: point.paced.p99_ms,
     }
     for position, (title, figure_of) in enumerate(panels.items(), 1):
@@ -66,9 +65,8 @@ def draw(points: list[Point], path: Path) -> None:
         axes.xaxis.set_major_formatter(lambda value, _: report.number(value))
         axes.yaxis.set_major_formatter(lambda value, _: report.number(value))
         axes.yaxis.set_minor_formatter("")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.grid(alpha=0.3)
-    figure.axes[0].legend()
+    figure.axes[1].legend()
     figure.savefig(path, dpi=110)
 
 
@@ -78,7 +76,7 @@ def draw(points: list[Point], path: Path) -> None:
     "-s",
     multiple=True,
     type=click.Choice([EMBEDDED, *SERVERS]),
-    default=[EMBEDDED, OURS.name],
+    default=[EMBEDDED, *SERVERS],
     show_default=True,
     help="A line to plot; repeat it for more.",
 )
@@ -91,6 +89,9 @@ def main(series: tuple[str, ...], most: int, quick: bool, output: Path) -> None:
     """Sweep 1 to 10,000 subscribers, and plot deliveries per second and p99 lag."""
     available = [EMBEDDED, *options.installed(SERVERS[name] for name in series if name != EMBEDDED)]
     steps = [(name, count) for name in series if name in available for count in SUBSCRIBERS if count <= most]
+    steps = [
+        (name, count) for name, count in steps if name != PYTHON_SDK.name or count <= MOST_FOR_PYTHON_SDK
+    ]
     measure.prepare_process()
     output.mkdir(parents=True, exist_ok=True)
     points, failures = [], []
@@ -113,6 +114,10 @@ def main(series: tuple[str, ...], most: int, quick: bool, output: Path) -> None:
         options.tell(
             f"At {SUBSCRIBERS[-1]:,}: {share:.2f} of our peak rate (≥ {LEAST_SHARE_OF_PEAK}), {verdict}"
         )
+    embedded = {point.subscribers: point.burst.value for point in points if point.series == EMBEDDED}
+    if shares := [embedded[count] / ours[count] for count in ours if count in embedded]:
+        verdict = "met" if min(shares) >= 1 else "MISSED"
+        options.tell(f"Embedded: {min(shares):.2f} to {max(shares):.2f} of sockets (≥ 1), {verdict}")
     if points:
         report.write_json(output / "fanout.json", quick=quick, points=points, failures=failures)
         draw(points, output / "fanout.png")

@@ -13,8 +13,9 @@ from bench.harness.answers import COMPLETED, Arrival, Event
 
 
 class Webhook:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, is_dead: bool) -> None:
         self.url = url
+        self.is_dead = is_dead  # it never answers
         self.completed = asyncio.Event()
         self._first_seen: dict[bytes, float] = {}  # delivery is at least once: a repeat earns nothing
 
@@ -35,9 +36,9 @@ class Receiver:
         self.by_path: dict[bytes, Webhook] = {}
         self.transports: list[asyncio.Transport] = []
 
-    def add(self) -> Webhook:
+    def add(self, *, is_dead: bool = False) -> Webhook:
         path = f"/{len(self.by_path)}"
-        webhook = self.by_path[path.encode()] = Webhook(f"http://{HOST}:{self.port}{path}")
+        webhook = self.by_path[path.encode()] = Webhook(f"http://{HOST}:{self.port}{path}", is_dead)
         return webhook
 
 
@@ -61,8 +62,9 @@ class _Connection(asyncio.Protocol):
         self._body += piece
 
     def on_message_complete(self) -> None:
-        self._transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
-        self._receiver.by_path[self._path].receive(self._body)
+        if not (webhook := self._receiver.by_path[self._path]).is_dead:
+            self._transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+            webhook.receive(self._body)
         self._path = self._body = b""
 
 
