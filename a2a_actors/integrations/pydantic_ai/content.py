@@ -2,8 +2,10 @@
 
 import json
 import mimetypes
+from contextlib import suppress
 from typing import Any
 
+from msgspec import structs
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 from pydantic_ai.messages import (
     AudioUrl,
@@ -28,9 +30,26 @@ _URL_TYPES: dict[str, type[ImageUrl | AudioUrl | VideoUrl]] = {
 }
 
 
-def as_prompt(message: Message) -> str | list[UserContent]:
-    pieces = [_as_user_content(part) for part in message.parts]
+async def as_prompt(turn: Turn) -> str | list[UserContent]:
+    pieces = [_as_user_content(part) for part in await _with_uploads(turn, turn.message)]
     return pieces[0] if len(pieces) == 1 and isinstance(pieces[0], str) else pieces
+
+
+async def _with_uploads(turn: Turn, message: Message) -> list[Part]:
+    """The parts, with bytes in the place of each upload's URL, which nobody but its sender can fetch."""
+    # They are remembered in base64, and must leave room for the rest of the conversation.
+    room = most = turn._info.limits.max_task_size // 2
+    parts = []
+    for part in message.parts:
+        if part.url is not None:
+            with suppress(InputMismatch):  # The URL is not an upload's.
+                async with turn.open(part) as file:
+                    if (room := room - file.size) >= 0:
+                        part = structs.replace(part, url=None, raw=await file.read())
+        if room < 0:
+            raise InputMismatch(f"A message's uploads may have {most} bytes, which is half of max_task_size.")
+        parts.append(part)
+    return parts
 
 
 def _as_user_content(part: Part) -> UserContent:
@@ -71,7 +90,7 @@ async def ask_caller(turn: Turn, requests: DeferredToolRequests) -> DeferredTool
     results = {}
     for call in requests.calls:
         answer = await turn.ask(_question("What is the result of {}?", call, requests))
-        results[call.tool_call_id] = value_of(answer)
+        results[call.tool_call_id] = await value_of(turn, answer)
     return requests.build_results(approvals=approvals, calls=results)
 
 
@@ -84,6 +103,7 @@ def _question(template: str, call: ToolCallPart, requests: DeferredToolRequests)
     return [template.format(f"{call.tool_name}({_as_json(arguments)})"), Part(data=data)]
 
 
-def value_of(answer: Message) -> Any:
-    values = [part.data if part.is_data else _as_user_content(part) for part in answer.parts]
+async def value_of(turn: Turn, answer: Message) -> Any:
+    parts = await _with_uploads(turn, answer)
+    values = [part.data if part.is_data else _as_user_content(part) for part in parts]
     return values[0] if len(values) == 1 else values

@@ -180,7 +180,8 @@ class _CallbackWaiter(ExternalEventWaiter):
         answer: JsonValue = await self.backend.step(f"ask {name}", lambda: ask(url))
         if answer is None:
             try:
-                answer = value_of(await callback.wait(None if timeout is None else timeout.total_seconds()))
+                sent = await callback.wait(None if timeout is None else timeout.total_seconds())
             except TimeoutError as error:
                 raise ExternalEventError(str(error)) from None
+            answer = await value_of(self.turn, sent)
         return answer

@@ -41,7 +41,7 @@ class Runner:
     stream: bool
 
     async def answer(self, turn: Turn) -> Fail | None:
-        prompt = as_prompt(turn.message)
+        prompt = await as_prompt(turn)
         deps = self.deps(turn) if self.deps else turn.resources
         deps = await deps if inspect.iscoroutine(deps) else deps
         streams = self.stream and _may_be_text(self.agent.output_type)

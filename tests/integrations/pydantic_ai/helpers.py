@@ -52,8 +52,10 @@ class Script(FunctionModel):
         return [part.content for part in self.requests[-1][-1].parts]
 
 
-def serving(agent, *, store=None, **options):
-    return running(agent_from_pydantic_ai(agent, **options), **({"store": store} if store else {}))
+def serving(agent, *, store=None, limits=None, **options):
+    return running(
+        agent_from_pydantic_ai(agent, **options), limits=limits, **({"store": store} if store else {})
+    )
 
 
 def approved_tool(ledger):

@@ -95,6 +95,19 @@ async def test_files_and_data_reach_the_model_and_are_remembered():
         assert (type(document), document.url, document.media_type) == (DocumentUrl, url, "application/pdf")
 
 
+async def test_an_upload_reaches_the_model_as_bytes_if_it_fits_in_the_memory(tmp_path):
+    model, scan = Script(["ok"]), b"\xff" * 1_500_000
+    (tmp_path / "scan.pdf").write_bytes(scan)
+    async with serving(Agent(model), limits={"max_task_size": 4_000_000}) as runtime:
+        upload = await runtime.upload(tmp_path / "scan.pdf")
+        assert (await runtime.send([upload])).text == "ok"
+        refused = await runtime.send([upload, upload])
+    assert refused.state is TaskState.REJECTED
+    assert "max_task_size" in refused.status.message.text
+    (((file,),),) = map(prompts, model.requests)
+    assert (file.data, file.media_type) == (scan, "application/pdf")
+
+
 def prompts(messages):
     return [part.content for each in messages for part in each.parts if part.part_kind == "user-prompt"]
 
