@@ -31,14 +31,14 @@ class Webhook:
 class Receiver:
     """One port for all webhooks, told apart by path."""
 
-    def __init__(self) -> None:
-        self.port = 0
+    def __init__(self, host: str) -> None:
+        self.host, self.port = host, 0
         self.by_path: dict[bytes, Webhook] = {}
         self.transports: list[asyncio.Transport] = []
 
     def add(self, *, is_dead: bool = False) -> Webhook:
         path = f"/{len(self.by_path)}"
-        webhook = self.by_path[path.encode()] = Webhook(f"http://{HOST}:{self.port}{path}", is_dead)
+        webhook = self.by_path[path.encode()] = Webhook(f"http://{self.host}:{self.port}{path}", is_dead)
         return webhook
 
 
@@ -69,10 +69,10 @@ class _Connection(asyncio.Protocol):
 
 
 @contextlib.asynccontextmanager
-async def open_receiver() -> AsyncIterator[Receiver]:
-    receiver = Receiver()
+async def open_receiver(host: str = HOST) -> AsyncIterator[Receiver]:
+    receiver = Receiver(host)
     loop = asyncio.get_running_loop()
-    listener = await loop.create_server(lambda: _Connection(receiver), HOST, 0, backlog=1024)
+    listener = await loop.create_server(lambda: _Connection(receiver), host, 0, backlog=1024)
     receiver.port = listener.sockets[0].getsockname()[1]
     try:
         yield receiver
