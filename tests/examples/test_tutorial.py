@@ -36,6 +36,7 @@ def test_importing_a_program_does_not_run_it(example, monkeypatch, capsys):
     [
         (["embedded.py"], "completed 3 2 1 \n2 1 "),
         (["outside_job.py"], "Scene 4 is at renders/4.mp4\n"),
+        (["webhook.py"], "statusUpdate\nThe task is completed.\n"),
         (["-m", "pytest", "-q", "-c", "/dev/null", "-p", "no:cacheprovider", "test_my_agent.py"], "3 passed"),
     ],
 )
