@@ -173,3 +173,17 @@ def test_converse_and_run_virtual_with_a_durable_agent():
     assert run_virtual(scenario) == ("Who?", 1)
     with pytest.raises(RuntimeError, match="no timeout"):
         converse(durable(behaviour), "for ever")
+
+
+@pytest.mark.parametrize("until", ["Searching", "search"])
+def test_a_turn_can_be_restarted_or_cancelled_at_a_status_or_in_a_step(until):
+    async def behaviour(turn):
+        await turn.status("Searching")
+        await turn.step("search", trio.sleep, 60)
+        return f"attempt {turn.attempt}"
+
+    with Driver(durable(behaviour)) as driver:
+        driver.send("go", until=until)
+        assert (driver.restart().text, driver.statuses) == ("attempt 2", ["Searching"])
+        driver.send("go", until=until)
+        assert driver.cancel().state is TaskState.CANCELED
