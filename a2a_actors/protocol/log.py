@@ -162,7 +162,7 @@ class Fold:
         for artifact_id, start in self._unmerged.items():
             chunks = self._artifacts[artifact_id]
             chunks[start:] = _merge_text(chunks[start:])
-            is_small = sum(map(size_of, chunks)) < _SMALL * len(chunks)
+            is_small = total_size(chunks) < _SMALL * len(chunks)
             self._encoded[artifact_id] = _encode_artifact(chunks) if is_small else tuple(chunks)
         self._unmerged.clear()
         entries = FoldedEntries(
@@ -212,14 +212,25 @@ def _merge_text(chunks: list[ChunkEntry]) -> list[ChunkEntry]:
     ]
 
 
+def total_size(entries: Sequence[Entry]) -> int:
+    size = ENTRY_OVERHEAD * len(entries)
+    for entry in entries:
+        if type(entry) is ChunkEntry:
+            size += len(entry.content) + len(entry.header) + len(entry.metadata)
+        else:
+            size += len(entry.message) + len(entry.received) + len(entry.header) + len(entry.metadata)
+    return size
+
+
 def size_of(entry: Entry) -> int:
+    """As `total_size`, without its loop for a chunk, since every token comes by here."""
     if type(entry) is ChunkEntry:
         return len(entry.content) + len(entry.header) + len(entry.metadata) + ENTRY_OVERHEAD
-    return len(entry.message) + len(entry.received) + len(entry.header) + len(entry.metadata) + ENTRY_OVERHEAD
+    return total_size((entry,))
 
 
 def log_size(log: TaskLog) -> int:
-    return sum(map(size_of, log.entries))
+    return total_size(log.entries)
 
 
 def encode_events(log: TaskLog) -> list[bytes]:

@@ -9,7 +9,7 @@ import msgspec
 from ..protocol.codec import encode
 from ..protocol.errors import InvalidParams
 from ..protocol.ids import Scope
-from ..protocol.log import EPOCH, TaskLog, encode_task, size_of
+from ..protocol.log import EPOCH, TaskLog, encode_task, total_size
 from ..protocol.requests import ListTasksRequest
 from ..protocol.types import TaskState
 from ..stores.contract import StoredTask, TaskPage, TaskQuery
@@ -53,7 +53,7 @@ def size_of_page(page: TaskPage) -> int:
     for task in page.tasks:
         if size > _LARGEST_PAGE:
             break
-        size += sum(map(size_of, task.entries))
+        size += total_size(task.entries)
     return size
 
 

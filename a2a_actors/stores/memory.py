@@ -20,7 +20,7 @@ from ..portal.shares import Shares
 from ..protocol.errors import ConfigError
 from ..protocol.ids import Scope
 from ..protocol.lifecycle import Phase
-from ..protocol.log import Entry, size_of
+from ..protocol.log import Entry, total_size
 from ..protocol.types import TaskState
 from . import rules
 from .contract import (
@@ -117,7 +117,7 @@ class MemoryStore:
             return Receipt(refusal)
         if commit.push is not None and (refusal := self._check_config(task, commit.scope, *commit.push)):
             return Receipt(refusal)
-        added = sum(map(size_of, commit.entries)) + _ENTRY_OVERHEAD * len(commit.entries)
+        added = total_size(commit.entries) + _ENTRY_OVERHEAD * len(commit.entries)
         if task is None:
             if not self._unfinished_shares.fits(commit.scope.caller, 1):
                 return Receipt(Verdict.FULL)
@@ -424,7 +424,7 @@ def _context_size(context: _Context) -> int:
 
 def _view_within(task: _Task, after: int, max_size: int | None) -> StoredTask:
     if max_size is not None and task.size > max_size:
-        size = sum(map(size_of, task.entries[after:])) if after else task.size
+        size = total_size(task.entries[after:]) if after else task.size
         if size > max_size:
             return structs.replace(_view(task, len(task.entries)), withheld=size)
     return _view(task, after)

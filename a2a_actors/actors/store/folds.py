@@ -9,7 +9,7 @@ from typing import TypeAlias, final
 
 from msgspec import Struct, structs
 
-from ...protocol.log import Fold, StatusEntry, TaskLog, size_of
+from ...protocol.log import Fold, StatusEntry, TaskLog, total_size
 from ...stores.contract import StoredTask
 from ..actor import Actor, Promise
 from ..messages import Address, Request, Stop
@@ -90,7 +90,7 @@ class FoldActor(Actor[FoldMessage]):
         fold.extend(stored.entries[fold.count - after :])
         log = fold.snapshot()
         # A fold holds small members twice: as entries, and encoded.
-        folded = Folded(end, log, 2 * sum(map(size_of, log.entries)) + _ENTRY_OVERHEAD * len(log.entries))
+        folded = Folded(end, log, 2 * total_size(log.entries) + _ENTRY_OVERHEAD * len(log.entries))
         if folded.agrees_with(stored):
             self._keep(fold, folded)
             return log

@@ -1,6 +1,6 @@
 """Lets small commits go first, so that one caller's large writes do not delay every other task."""
 
-from ...protocol.log import size_of
+from ...protocol.log import total_size
 from ...stores.contract import Commit
 from ..messages import Write
 
@@ -14,7 +14,7 @@ def size_of_commit(commit: Commit) -> int:
     private = (
         len(commit.note or b"") + len(commit.memory or b"") + sum([len(r.value) for r in commit.records])
     )
-    return sum(map(size_of, commit.entries)) + private
+    return total_size(commit.entries) + private
 
 
 class Overtaking:

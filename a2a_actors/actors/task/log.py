@@ -8,7 +8,16 @@ from msgspec import structs
 
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Phase
-from ...protocol.log import WORTH_FOLDING, ChunkEntry, Entry, Fold, StatusEntry, TaskLog, size_of, state_of
+from ...protocol.log import (
+    WORTH_FOLDING,
+    ChunkEntry,
+    Entry,
+    Fold,
+    StatusEntry,
+    TaskLog,
+    state_of,
+    total_size,
+)
 from ...protocol.types import TaskState
 from ...stores.contract import Commit, Mark, Record, Start, StoredTask
 
@@ -76,7 +85,7 @@ class BufferedLog:
 
     def size(self) -> int:
         if self._sized < len(self.entries):
-            self._size += sum(map(size_of, self.entries[self._sized :]))
+            self._size += total_size(self.entries[self._sized :])
             self._sized = len(self.entries)
         return self._size
 
