@@ -34,6 +34,11 @@ _SETTLE_BUSY = 1
 # How long a replay waits for a busy branch to repeat a change of memory that the next pause has saved.
 _SETTLE_CHANGING = 30
 
+_LOST_DEADLINE = (
+    "A trio timeout around a wait would never fire, since the turn leaves memory. Pass timeout= to turn.ask "
+    "or callback.wait, or have another branch await turn.sleep and then cancel the wait."
+)
+
 # What keeps a branch from going on. With "mismatch" and "hand-over", only leaving memory ends it.
 Reason: TypeAlias = Literal["answer", "authorization", "timer", "callback", "inbox", "mismatch", "hand-over"]
 
@@ -49,6 +54,7 @@ class Wait(Struct, eq=False):
     is_over: trio.Event | None = None
     value: bytes | None = None  # None if it has timed out
     has_checked_posts: int = -1
+    is_under_deadline: bool = False  # of a cancel scope of the behaviour's own
     # Calls from another thread reach trio in any order, so this is taken where they are made.
     order: int = field(default_factory=count().__next__)
 
@@ -74,6 +80,7 @@ class Waits:
         self._memory = memory
         self._inbox = inbox
         self._root = trio.lowlevel.current_task()
+        self._outer_deadline = trio.current_effective_deadline()
         self._waits: dict[Wait, None] = {}
         self._news: trio.Event | None = None  # while the monitor runs
         self._slept = 0.0
@@ -112,6 +119,8 @@ class Waits:
 
     async def wait(self, wait: Wait) -> None:
         wait.is_over = trio.Event()
+        is_own_task = wait.branch.id is trio.lowlevel.current_task()
+        wait.is_under_deadline = is_own_task and trio.current_effective_deadline() < self._outer_deadline
         self._waits[wait] = None
         self.nudge()
         try:
@@ -269,6 +278,8 @@ class Waits:
             self._next_epoch()
 
     def _pause(self) -> None:
+        if any(wait.is_under_deadline for wait in self._waits):
+            raise BehaviourError(_LOST_DEADLINE)
         journal, now = self._journal, self.now()
         questions = (wait for wait in self._waits if wait.question is not None)
         asking = min(questions, key=lambda wait: wait.order, default=None)

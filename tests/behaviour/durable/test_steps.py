@@ -191,6 +191,11 @@ async def key_outside(turn):
     return turn.idempotency_key
 
 
+async def timeout_outside(turn):
+    with trio.move_on_after(60):
+        await turn.ask("Well?")
+
+
 async def no_inbox(turn):
     await turn.inbox()
 
@@ -206,6 +211,7 @@ async def no_inbox(turn):
         (keyword, "functools.partial(function, value=...)"),
         (memory_inside, "Return the value"),
         (key_outside, "inside the step"),
+        (timeout_outside, "Pass timeout="),
         (no_inbox, "inbox=True"),
     ],
 )

@@ -289,3 +289,21 @@ async def test_a_tasks_next_turn_has_records_of_its_own(autojump_clock):
     async with fleet_of(behaviour) as fleet:
         task = await fleet.runtime.send("yes", task_id=(await fleet.runtime.send("go")).id)
     assert calls == [artifact.text for artifact in task.artifacts] == ["same", "same"]
+
+
+async def test_a_timer_in_another_branch_can_end_a_wait_for_the_inbox(autojump_clock):
+    async def behaviour(turn):
+        async with trio.open_nursery() as nursery:
+
+            async def give_up():
+                await turn.sleep(60)
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(give_up)
+            await turn.inbox(wait=True)
+        return (await turn.ask("Still there?")).text
+
+    async with fleet_of(durable(behaviour, inbox=True)) as fleet:
+        task = await fleet.runtime.send("go")
+        assert (task.text, round(trio.current_time())) == ("Still there?", 60)
+        assert (await fleet.runtime.send("yes", task_id=task.id)).text == "yes"
