@@ -2,9 +2,10 @@
 
 A file of random bytes is uploaded by our client, copied by a behaviour, downloaded and compared. Server and
 client are processes of their own, and their memory is the peak resident size; that of PostgreSQL is left out.
-Meanwhile a bystander sends a short message every 10 ms. The plain copy is `shutil.copyfile` and an fsync, in
-the temporary folder, which also holds the stores. The command exits with 1 if the file comes back changed, a
-process passes 200 MB, or the bystander's p99 passes 100 ms.
+Meanwhile a bystander sends short messages 10 ms apart, as it does for 5 s before, which shows what is due to
+the machine. The plain copy is `shutil.copyfile` and an fsync, in the temporary folder, which also holds the
+stores. The command exits with 1 if the file comes back changed, a process passes 200 MB, or the bystander's
+p99 passes 100 ms.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -32,6 +34,7 @@ STORES = {"sqlite": servers.sqlite, "postgres": replicas.postgres}
 MOST_MEMORY, MOST_P99 = 200e6, 0.1
 
 _COPIER = servers.OURS.variant("copier", agent="bench/agents/copier.py:agent")
+_QUIET_SECONDS = 5
 _CLIENT = "import sys; from bench.files import round_trip; round_trip(*sys.argv[1:])"
 
 
@@ -64,41 +67,41 @@ def plain_copy(source: Path, target: Path) -> float:
     return seconds
 
 
+async def bystanders_p99(url: str, during: asyncio.Task[Any]) -> float:
+    waits = []
+    async with connect_asyncio(url) as bystander:
+        while not during.done() or len(waits) < 2:
+            began = time.perf_counter()
+            assert (await bystander.send("hello")).text == "hello"
+            waits.append(time.perf_counter() - began)
+            await asyncio.sleep(0.01)
+    return statistics.quantiles(waits, n=100, method="inclusive")[-1]
+
+
 async def trial(name: str, source: Path) -> bool:
     megabytes = source.stat().st_size / 1e6
     with tempfile.TemporaryDirectory() as folder, STORES[name](Path(folder)) as store_url:
         target = Path(folder) / "back"
         plain = plain_copy(source, target)
         async with servers.start(_COPIER, store_url, (), Path(folder) / "server.log") as server:
-            url, waits = f"http://{HOST}:{server.port}", []
+            url = f"http://{HOST}:{server.port}"
+            p99_before = await bystanders_p99(url, asyncio.create_task(asyncio.sleep(_QUIET_SECONDS)))
+            command = sys.executable, "-c", _CLIENT, url, source, target
             client = await asyncio.create_subprocess_exec(
-                sys.executable,
-                "-c",
-                _CLIENT,
-                url,
-                source,
-                target,
-                cwd=CHECKOUT,
-                stdout=asyncio.subprocess.PIPE,
+                *command, cwd=CHECKOUT, stdout=asyncio.subprocess.PIPE
             )
-            output = asyncio.create_task(client.communicate())
-            async with connect_asyncio(url) as bystander:
-                while not output.done():
-                    began = time.perf_counter()
-                    assert (await bystander.send("hello")).text == "hello"
-                    waits.append(time.perf_counter() - began)
-                    await asyncio.sleep(0.01)
+            p99 = await bystanders_p99(url, output := asyncio.create_task(client.communicate()))
             server_memory = peak_memory(server.pid)
         if client.returncode:
             raise click.ClickException("The client failed; the cause is above.")
         is_intact = filecmp.cmp(source, target, shallow=False)
     seconds, client_memory = json.loads(output.result()[0])
     up, through, down = (megabytes / each for each in seconds)
-    p99 = statistics.quantiles(waits, n=100)[-1]
     print(
         f"{name}: {'intact' if is_intact else 'CHANGED'}. MB/s: up {up:.0f}, through {through:.0f}, "
         f"down {down:.0f}, plain copy {megabytes / plain:.0f}. Peak MB: server {server_memory / 1e6:.0f}, "
-        f"client {client_memory / 1e6:.0f}. Bystander's p99: {p99 * 1000:.0f} ms of {len(waits)} sends."
+        f"client {client_memory / 1e6:.0f}. "
+        f"Bystander's p99: {p99 * 1000:.0f} ms, {p99_before * 1000:.0f} before."
     )
     return is_intact and max(server_memory, client_memory) < MOST_MEMORY and p99 < MOST_P99
 
