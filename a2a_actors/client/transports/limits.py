@@ -10,7 +10,7 @@ from ...protocol.requests import Operation
 
 @final
 class ClientLimits(Limits, frozen=True, kw_only=True):
-    """See docs/guides/client.md for what each field means."""
+    """See docs/reference/client.md for what each field means."""
 
     may_be_zero: ClassVar[frozenset[str]] = frozenset({"max_retries", "reconnect_timeout"})
 
