@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it also runs by its path
-    from bench.harness.environment import run_inside
+    from bench.harness.environment import BENCH, run_inside
 
-    run_inside("bench.engines.compare")
+    run_inside("bench.engines.compare", BENCH / "engines" / "requirements.txt")

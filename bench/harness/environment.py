@@ -18,17 +18,17 @@ PEERS = BENCH / "peers"
 VENV = BENCH / ".venv"
 
 
-def run_inside(module: str) -> NoReturn:
+def run_inside(module: str, *more_requirements: Path) -> NoReturn:
     """Replace this process by `module`, run in the benchmarks' own environment with the same arguments."""
     python = str(VENV / "bin" / "python")
     if not (VENV / "bin" / "pip").exists():
         print("Creating bench/.venv", file=sys.stderr)
         venv.create(VENV, with_pip=True, symlinks=True)
-    requirements = BENCH / "requirements.txt"
+    requirements = [BENCH / "requirements.txt", *more_requirements]
     _install(
-        "this checkout, a2a-sdk and the load generator",
-        [python, "-m", "pip", "install", "-r", str(requirements), "-e", f"{CHECKOUT}[all]"],
-        manifests=[requirements, CHECKOUT / "pyproject.toml"],
+        "this checkout, the peers and the load generator",
+        [python, "-m", "pip", "install", *(f"-r{each}" for each in requirements), "-e", f"{CHECKOUT}[all]"],
+        manifests=[*requirements, CHECKOUT / "pyproject.toml"],
         folder=VENV,
     )
     os.execv(python, [python, "-m", module, *sys.argv[1:]])

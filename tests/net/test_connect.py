@@ -28,7 +28,7 @@ from tests.client.mocks import (
 
 
 async def test_a_refused_connection_is_known_not_to_have_run(virtual_network):
-    async with calling_mock(url="http://127.0.0.1:99") as (remote, _):
+    async with calling_mock(endpoint="http://127.0.0.1:99") as (remote, _):
         with pytest.raises(ConnectionFailed, match="refused") as raised:
             await remote.send("x")
     assert not raised.value.may_have_run
