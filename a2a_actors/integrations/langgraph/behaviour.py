@@ -135,8 +135,8 @@ class _GraphTurn:
                     used += [each.id for each in self._saver.load(ref)]
         return used
 
-    async def _go(self, input: Any) -> Ask | None:
-        options, is_unfit = self._options, False
+    async def _go(self, input: Any, *, is_repeated: bool = False) -> Ask | None:
+        options = self._options
         result: Any = None
         events = self._graph.astream(
             input,
@@ -156,14 +156,16 @@ class _GraphTurn:
             await self._log.hand_over()
             raise
         except Exception as error:
-            if not (is_unfit := is_invalid_resume(error)):
+            if is_repeated or not is_invalid_resume(error):
                 raise
+            # Other nodes may have used their answers. Only another run shows what each now waits for.
+            return await self._go(None, is_repeated=True)
         state = await self._graph.aget_state(self._config)
         if state.interrupts:
             if options.output is None and options.has_state:
                 await self._say(last_answer(state.values))
             interrupts = list({each.id: each for each in state.interrupts}.values())
-            return self._ask(interrupts, {}, is_repeated=is_unfit)
+            return self._ask(interrupts, {}, is_repeated=is_repeated)
         if state.next:
             raise BehaviourError(_BREAKPOINTS)  # of a subgraph that could not be seen beforehand
         if options.output is not None:

@@ -1,5 +1,6 @@
 """`interrupt()` as input-required."""
 
+import asyncio
 import operator
 from typing import Annotated
 
@@ -140,3 +141,26 @@ async def test_tasks_that_overlap_in_a_context_are_all_remembered(has_past):
     final = states[-1]
     assert (final["notes"], final["log"], final["count"]) == (order, order, len(order))
     assert [message.type for message in final["messages"]] == ["human", "ai"] * len(order)
+
+
+async def test_after_an_unfit_answer_one_that_was_used_is_not_asked_for_again():
+    """LangGraph would take the repeat for the answer to that node's next question."""
+    is_past_first = asyncio.Event()
+
+    async def twice(_):
+        first = interrupt("First?")
+        is_past_first.set()
+        return {"notes": [first, interrupt("Second?")]}
+
+    async def seat(_):
+        await is_past_first.wait() if runs else runs.append(1)
+        return {"notes": [interrupt("Seat?", response_schema=Seat)]}
+
+    runs, graph = [], in_a_row(Noted, sub=side_by_side(Noted, a=twice, b=seat))
+    async with serving(graph, output=lambda state: {"notes": state["notes"]}) as runtime:
+        task = await runtime.send("Hi")
+        for answers in {"First?": "1", "Seat?": "front"}, {"Second?": "2", "Seat?": {"row": 3}}:
+            ids = {each["value"]: each["id"] for each in task.status.message.data["interrupts"]}
+            assert ids.keys() == answers.keys()
+            task = await runtime.send({"resume": {ids[key]: answers[key] for key in ids}}, task_id=task.id)
+    assert task.data == {"notes": ["1", "2", {"row": 3}]}

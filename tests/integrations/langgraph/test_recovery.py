@@ -15,6 +15,7 @@ from langgraph.types import interrupt
 from a2a_actors import MemoryStore, TaskState, connect
 from a2a_actors.behaviour.durable.records import decode_finished
 from a2a_actors.integrations.langgraph.records import TurnLog
+from tests.actors.helpers import FaultyStore
 from tests.integrations.langgraph.helpers import agent_of, in_a_row, node_of, reply, saying, texts
 from tests.support import ROOT, eventually, running, server_process
 
@@ -153,3 +154,30 @@ async def test_a_deploy_lets_the_node_finish_and_hands_the_rest_over():
 async def finish_soon(event):
     await trio.sleep(0.3)
     event.set()
+
+
+async def test_a_replica_that_lost_the_task_writes_nothing():
+    store, calls, may_finish = MemoryStore(shared=True), [], threading.Event()
+
+    def agent(name):
+        def first(_):
+            calls.append(name)
+            if name == "old":
+                may_finish.wait(30)
+            return {"messages": [saying(name).invoke("go")]}
+
+        return agent_of(in_a_row(first=first, ask=lambda s: reply(interrupt("?") + s["messages"][-1].text)))
+
+    link, limits = FaultyStore(store), {"lease_duration": 0.5}
+    async with running(agent("old"), store=link, limits=limits) as old:
+        sent = await old.send("Hi", wait=False)
+        await eventually(lambda: calls)
+        link.fault = "down"
+        async with running(agent("new"), store=FaultyStore(store), limits=limits) as new:
+            assert (await settled(new, sent.id)).state is TaskState.INPUT_REQUIRED
+            before = await store.records(sent.id, "")
+            link.fault = None
+            may_finish.set()
+            await eventually(lambda: not old.statistics().turns)
+            assert await store.records(sent.id, "") == before
+            assert texts(await new.send("by ", task_id=sent.id)) == ["new", "by new"]
