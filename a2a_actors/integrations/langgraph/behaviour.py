@@ -21,7 +21,7 @@ from ...protocol.errors import BehaviourError, ConfigError
 from ...protocol.types import Message
 from .checkpoints import ERROR, INTERRUPT, Change, Checkpoints
 from .content import as_content, as_json, as_messages, last_answer
-from .interrupts import UnfitAnswer, question, read_answer
+from .interrupts import ToolInterrupts, UnfitAnswer, question, read_answer
 from .records import TurnLog
 from .saver import Saver
 from .speech import Speech, fingerprint
@@ -136,11 +136,11 @@ class _GraphTurn:
         return used
 
     async def _go(self, input: Any, *, is_repeated: bool = False) -> Ask | None:
-        options = self._options
+        options, tool_interrupts = self._options, ToolInterrupts()
         result: Any = None
         events = self._graph.astream(
             input,
-            self._config,
+            merge_configs(self._config, {"callbacks": [tool_interrupts]}),
             context=options.context(self._turn) if options.context else None,
             stream_mode=["values", "messages"],  # Only with the second do models stream.
             output_keys=self._graph.output_channels,
@@ -162,6 +162,7 @@ class _GraphTurn:
             return await self._go(None, is_repeated=True)
         state = await self._graph.aget_state(self._config)
         if state.interrupts:
+            tool_interrupts.check_distinct()
             if options.output is None and options.has_state:
                 await self._say(last_answer(state.values))
             interrupts = list({each.id: each for each in state.interrupts}.values())

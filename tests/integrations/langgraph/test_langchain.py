@@ -6,11 +6,12 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain.agents.structured_output import ToolStrategy
-from langgraph.prebuilt import create_react_agent
+from langgraph.prebuilt import ToolNode, create_react_agent
+from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from a2a_actors import TaskState
-from tests.integrations.langgraph.helpers import Scripted, recital, saying, serving, texts
+from tests.integrations.langgraph.helpers import Scripted, in_a_row, node_of, recital, saying, serving, texts
 
 
 def paying(*amounts):
@@ -106,3 +107,21 @@ async def test_a_structured_response_is_data():
     graph = create_agent(saying(("Weather", {"degrees": 7})), response_format=ToolStrategy(Weather))
     async with serving(graph) as runtime:
         assert (await runtime.send("Oslo?")).data == {"degrees": 7}
+
+
+async def test_tools_that_ask_side_by_side_need_a_run_each():
+    async def pay(cents: int):
+        """Pays."""
+        return interrupt(f"Pay {cents}?", response_schema=bool) and paid.append(cents)
+
+    paid = []
+    async with serving(create_agent(paying(1, 2), [pay])) as runtime:
+        task = await runtime.send("Pay")
+        for question, answer in ("Pay 1?", "no"), ("Pay 2?", "yes"):
+            assert task.status.text == question
+            task = await runtime.send(answer, task_id=task.id)
+    assert paid == [2]
+    async with serving(in_a_row(model=node_of(paying(1, 2)), tools=ToolNode([pay]))) as runtime:
+        task = await runtime.send("Pay")
+        assert task.state is TaskState.FAILED
+        assert "an answer could reach the wrong one" in task.status.text
