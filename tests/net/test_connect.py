@@ -12,7 +12,6 @@ from a2a_actors.net.connect import proxy_for
 from a2a_actors.net.url import Url
 from a2a_actors.protocol.codec import convert
 from tests.client.mocks import (
-    calling_mock,
     card,
     events,
     frame,
@@ -28,7 +27,7 @@ from tests.client.mocks import (
 
 
 async def test_a_refused_connection_is_known_not_to_have_run(virtual_network):
-    async with calling_mock(endpoint="http://127.0.0.1:99") as (remote, _):
+    async with mock_agent() as (url, _), connect(url, endpoint="http://127.0.0.1:99") as remote:
         with pytest.raises(ConnectionFailed, match="refused") as raised:
             await remote.send("x")
     assert not raised.value.may_have_run
