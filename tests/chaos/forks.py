@@ -9,7 +9,14 @@ from types import SimpleNamespace
 from a2a_actors.cli import main
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, "a2a_actors.cli.serve.command", "a2a_actors.client.remote"])
+_IMPORTS = (
+    "cli.serve.command",
+    "client.remote",
+    "stores.sql.store",
+    "stores.sql.sqlite",
+    "stores.sql.postgres",
+)
+_FORKS.set_forkserver_preload([__name__, *(f"a2a_actors.{name}" for name in _IMPORTS)])
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The two runs under durable agents. The programs, the callers and the checks are the simulation's."""
 
+import compileall
 import json
 import random
 import socket
@@ -21,6 +22,7 @@ from tests.chaos.runs import SHORT_LIMITS, replica_faults
 from tests.simulation.durable.callers import Conversation, recall
 from tests.simulation.durable.programs import KINDS, choose_program
 from tests.simulation.durable.promises import Ledger, violations
+from tests.support import ROOT
 
 _AT_ONCE = 16
 _SHARED_CONTEXTS = 4
@@ -39,6 +41,9 @@ class Report:
 
 def crash_loop(folder, kills, seed, timed_restarts=5):
     """One process on SQLite, with the default limits."""
+    compileall.compile_dir(
+        ROOT / "a2a_actors", quiet=1
+    )  # as installing does, or a start would be timed with that
     dice = random.Random(seed)
     with _fleet(folder, f"sqlite:///{folder}/tasks.db", 1) as run:
         [replica] = run.fleet.replicas

@@ -9,7 +9,7 @@ from itertools import count
 
 import trio
 
-from a2a_actors import UnsupportedOperation
+from a2a_actors import TaskState, UnsupportedOperation
 from tests.simulation.durable.programs import flattened
 
 
@@ -135,4 +135,4 @@ async def recall(reach, context_id):
     name = f"recall-{context_id}"
     text = json.dumps({"label": name, "actions": [{"kind": "recall", "label": "memory"}]})
     task = await reach(lambda agent: agent.send(text, context_id=context_id, idempotency_key=name))
-    return json.loads(task.text)["memory"]
+    return json.loads(task.text)["memory"] if task.state is TaskState.COMPLETED else [str(task.status)]

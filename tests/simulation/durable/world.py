@@ -31,7 +31,7 @@ class Model(Ledger):
         super().__init__()
         self.world = world
         self.scripts, self.turns = {}, self.task_ids
-        self.phases = {}
+        self.phases, self.next_entry = {}, trio.Event()
         self._steps = {}  # their labels, by what they return
 
     def begin_run(self, label, task_id):
@@ -42,6 +42,8 @@ class Model(Ledger):
         self.world.note(run, what, label, value)
         if what == "returns":
             self._steps[value] = label
+        self.next_entry.set()
+        self.next_entry = trio.Event()
         self.add(what, label, run, value)
         for violation in self.violations:
             self.world.require(False, *violation)
@@ -84,7 +86,7 @@ class Binding(Runtime):
 
 class DurableWorld(World):
     agents = {is_serial: durable_agent(serial_contexts=is_serial) for is_serial in (False, True)}
-    busy_for = 8
+    busy_for = 4
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -97,7 +99,7 @@ class DurableWorld(World):
         return dataclasses.replace(
             setting,
             limits=setting.limits.replace(turn_timeout=60, context_wait_timeout=120),
-            requests=random.randint(1, 5),
+            requests=random.randint(0, 4),
             stops=random.choice((0, 1, 2, 4)) if setting.is_shared else 0,
             clock_jumps=0,
             is_noisy=False,
@@ -108,7 +110,23 @@ class DurableWorld(World):
 
     async def make_trouble(self):
         await self.nursery.start(self._run_children)
+        await self.request()
         await super().make_trouble()
+
+    async def stop(self):
+        await self._aim()
+        await super().stop()
+
+    async def outage(self):
+        await self._aim()
+        await super().outage()
+
+    async def _aim(self):
+        """Most of a turn's life is spent waiting, so a fault at a random time would seldom hit its work."""
+        with trio.move_on_after(_LONGEST_WAIT):
+            for _ in range(self.random.randint(1, 8)):
+                await self.model.next_entry.wait()
+        await trio.sleep(self.random.choice((0, self.setting.latency)) * self.random.random())
 
     async def _run_children(self, task_status):
         """It outlasts the run a little, since a send to it shields itself."""
