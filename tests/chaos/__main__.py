@@ -2,6 +2,8 @@
 
 python -m tests.chaos crashes     # 200 times kill -9, on SQLite
 python -m tests.chaos replicas    # 100 faults among three replicas, on a temporary PostgreSQL
+
+With --durable, the agents are durable, and every task must complete.
 """
 
 import shutil

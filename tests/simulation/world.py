@@ -263,9 +263,12 @@ class World(trio.abc.Instrument):
         replica.skew += self.random.choice((-86400, -5, 5, 86400))
         self.note(replica, "has its wall clock set", replica.skew)
 
+    def choose_victim(self):
+        return self.random.choice(self.serving)
+
     async def stop(self):
         if self.serving:
-            replica, crashes = self.random.choice(self.serving), self.random.random() < 0.5
+            replica, crashes = self.choose_victim(), self.random.random() < 0.5
             self.note(replica, "crashes" if crashes else "shuts down")
             if crashes:
                 replica.crash()

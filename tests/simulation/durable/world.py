@@ -32,6 +32,7 @@ class Model(Ledger):
         self.world = world
         self.scripts, self.turns = {}, self.task_ids
         self.phases, self.next_entry = {}, trio.Event()
+        self.last_writer = None
         self._steps = {}  # their labels, by what they return
 
     def begin_run(self, label, task_id):
@@ -49,7 +50,7 @@ class Model(Ledger):
             self.world.require(False, *violation)
 
     def committed(self, replica, commit, *, started):
-        self.phases[commit.task_id] = commit.phase
+        self.phases[commit.task_id], self.last_writer = commit.phase, replica
         self.world.note("   ", *commit.entries, *(record.key for record in commit.records))
         for record in commit.records:
             if record.key.startswith(records.FINISHED):
@@ -121,10 +122,18 @@ class DurableWorld(World):
         await self._aim()
         await super().outage()
 
+    def choose_victim(self):
+        writer = self.model.last_writer
+        return writer if writer in self.serving and self.random.random() < 0.8 else super().choose_victim()
+
     async def _aim(self):
         """Most of a turn's life is spent waiting, so a fault at a random time would seldom hit its work."""
+        what = self.random.choice(
+            ("run", "step", "once", "once", "returns", "stored", "finished", "returned")
+        )
+        earlier = self.model.counts[what]
         with trio.move_on_after(_LONGEST_WAIT):
-            for _ in range(self.random.randint(1, 8)):
+            while self.model.counts[what] == earlier:
                 await self.model.next_entry.wait()
         await trio.sleep(self.random.choice((0, self.setting.latency)) * self.random.random())
 
