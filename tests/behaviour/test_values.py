@@ -76,7 +76,7 @@ def test_a_tuple_may_come_back_as_a_list():
 @pytest.mark.parametrize(
     "odd",
     [b"x", DAY, {1}, {1: 2}, float("nan"), Colour.RED, defaultdict(list), Box(), Visit(), object(), "\ud800"],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,
 )
 @pytest.mark.parametrize(
     ("wrap", "kind", "place"),
