@@ -20,6 +20,7 @@ from ..extras import require_extra
 from ..net.url import host_and_port
 from ..protocol.errors import ConfigError
 from ..runtime.embedded import Runtime
+from .console.operator import OperatorConsole
 from .http.connection import Connection
 from .http.responses import response_bytes
 from .http.tls import TlsTransport
@@ -27,7 +28,7 @@ from .http.transport import READ_SIZE, Transport
 from .security.access import network_of
 from .security.options import SiteOptions
 from .security.origins import OriginPolicy
-from .site import Site
+from .site import ConsoleSite, Site
 
 logger = logging.getLogger("a2a_actors")
 
@@ -94,6 +95,26 @@ async def serve(
             raise ConfigError("grpc_public_address needs a grpc_port.")
         task_status.started(site.own_url)
         await _accept_forever(listener, site, tls, stack.enter_context(closing(_SpareDescriptor())))
+
+
+async def serve_console(
+    console: OperatorConsole, port: int, *, task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED
+) -> None:
+    """Serve an operator's console until cancelled, always on loopback. It starts with its URL."""
+    host = "127.0.0.1"
+    site = ConsoleSite(console.runtime, OriginPolicy(host, {}), console)
+    try:
+        listener = socket.create_server((host, port))
+    except OSError as error:
+        raise ConfigError(f"Cannot listen: {error.strerror}. Give another port.") from None
+    with listener, closing(_SpareDescriptor()) as spare:
+        listener.setblocking(False)
+        site.own_url = f"http://{host}:{listener.getsockname()[1]}"
+        task_status.started(site.own_url)
+        try:
+            await _accept_forever(listener, site, None, spare)
+        finally:
+            trio.lowlevel.notify_closing(listener)
 
 
 class _SpareDescriptor:

@@ -22,8 +22,10 @@ from .bindings.rest import RestEndpoint
 from .bindings.websocket import WebSocketEndpoint
 from .card import Cards
 from .compression import ACCEPT_ENCODING, MOST_EXPANSION, coding_of, decompress, unknown_coding
-from .console.inspector import inspector_pages
+from .console.inspector import Inspector
 from .console.metrics import metrics_pages
+from .console.pages import PATH as CONSOLE_PATH
+from .console.pages import Console
 from .load import Load
 from .messages import (
     JSON,
@@ -82,10 +84,11 @@ class Site:
         self._is_signed = options.get("card_signer") is not None
         self._probes = {"/healthz": self._health, "/readyz": self._readiness, "/ping": self._ping}
         self._why_not_ready, self._readiness_checked = "", -inf
-        self._pages = {
-            **metrics_pages(options, policy, self._access),
-            **inspector_pages(options, policy, self._access, self.mounts),
-        }
+        self._pages = metrics_pages(options, policy, self._access)
+        self._console: Console | None = None
+        if options.get("inspect"):
+            by_prefix = dict(zip((mount.prefix for mount in self.mounts), runtimes.values(), strict=True))
+            self._console = Inspector(options, policy, self._access, by_prefix)
         owner.add_server(self.load)
         for service in others:  # They are served too, but own none of the connections.
             service.add_server(Load(service.supervisor))
@@ -115,6 +118,8 @@ class Site:
             if is_read and head.path in self._pages:  # Without CORS headers, no other site can read these.
                 credentials = Credentials(head.headers, client.address, head.certificate)
                 return _Page(self, partial(self._pages[head.path], credentials))
+            if self._console and head.path in self._console.paths:
+                return _Page(self, partial(self._console.respond, head))
             if head.method == "OPTIONS" and "access-control-request-method" in head.headers:
                 return _Page(self, Response(204, headers + preflight_headers(head)))
             if mount is None:
@@ -190,6 +195,19 @@ class Site:
         if any(mount.service.supervisor.stopping for mount in self.mounts):
             return "stopping"
         return self._why_not_ready
+
+
+class ConsoleSite(Site):
+    """A console and nothing else: no binding, card, file or callback."""
+
+    def __init__(self, runtime: Runtime, policy: OriginPolicy, console: Console) -> None:
+        super().__init__({"": runtime}, policy, {})
+        self._console: Console = console
+
+    def route(self, head: RequestHead, cache: IdentityCache) -> Route:
+        if head.path in self._console.paths:
+            return super().route(head, cache)
+        return _Page(self, self.refuse(MethodNotFound(f"Only the console is here, at {CONSOLE_PATH}.")))
 
 
 class _Compressed:

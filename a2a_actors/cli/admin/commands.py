@@ -12,8 +12,12 @@ import click
 import trio
 
 from ...admin import Admin, open_admin
+from ...exception_groups import without_lone_groups
 from ...protocol.errors import A2AError, ConfigError, InvalidParams
 from ...protocol.types import Part, Task, TaskState
+from ...server.console.operator import OperatorConsole
+from ...server.console.pages import link_to, new_key
+from ...server.listener import serve_console
 from ..client.attachments import data_part
 from ..client.command import Exit, report_error
 from ..client.terminal import Terminal, one_line
@@ -161,6 +165,22 @@ async def cancel(admin: Admin, terminal: Terminal, task_id: str) -> None:
 
 def _show_state(terminal: Terminal, task: Task) -> None:
     terminal.result(task, one_line(f"Task {task.id} is {task.state}."))
+
+
+@admin_command("console")
+@click.option(
+    "--port", default=0, type=click.IntRange(0, 65535), help="On 127.0.0.1. By default, a free one."
+)
+async def console(admin: Admin, terminal: Terminal, port: int) -> None:
+    """Serve a page that shows and retries all callers' tasks, until Ctrl-C."""
+    key = new_key()
+    pages = OperatorConsole(admin, await admin.agent_name() or "Store", key)
+    with without_lone_groups():
+        async with trio.open_nursery() as nursery:
+            # No browser is started, since other users could read the key among its arguments.
+            link = link_to(await nursery.start(serve_console, pages, port), key)
+            terminal.result({"url": link}, f"Console: {link}")
+            terminal.note("The link opens every caller's tasks, so keep it to yourself.")
 
 
 @admin_command("rename-agent")

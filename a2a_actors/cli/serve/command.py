@@ -1,5 +1,6 @@
 """`a2a-actors serve`: what it does with its options, and what it prints once it listens."""
 
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -15,8 +16,8 @@ from ...observability.prometheus import PrometheusMetrics
 from ...protocol.card import CARD_PATH, PROTOCOL_VERSION
 from ...protocol.errors import ConfigError
 from ...runtime.lifespan import open_runtime
-from ...server.console.inspector import INSPECTOR_PATH
 from ...server.console.metrics import METRICS_PATH
+from ...server.console.pages import link_to, new_key
 from ...server.security.identity import ClientCertificates
 from ..help import SectionedCommand
 from .files import read_limits
@@ -27,6 +28,7 @@ from .runner import serve_agents, supervise
 from .telemetry import export_spans, publish_metrics, share_metrics
 from .workers import this_worker
 
+_KEY_VARIABLE = "A2A_ACTORS_INSPECT_KEY"
 _HELLO = (
     '{"jsonrpc":"2.0","id":1,"method":"SendMessage",'
     '"params":{"message":{"messageId":"1","role":"ROLE_USER","parts":[{"text":"hello"}]}}}'
@@ -53,10 +55,14 @@ def serve(
         runtime = {name: values.pop(name) for name in ("retention", "allow_webhooks")}
         opener = partial(open_runtime, limits=read_limits(limits, values), tracing=trace, **runtime)
         worker = this_worker()
+        if site["inspect"]:  # The variable is removed, so that the agent's tools do not inherit it.
+            site["inspect_key"] = os.environ.pop(_KEY_VARIABLE, "") or new_key()
         with ExitStack() as stack:
             if worker is None and (reload or workers > 1):
                 if workers > 1 and (metrics or metrics_port):
                     share_metrics(stack)
+                if site["inspect"]:  # so that an open page outlasts a reload
+                    os.environ[_KEY_VARIABLE] = str(site["inspect_key"])
                 with without_lone_groups():
                     supervise(targets, store, site, workers, reload=reload)
                 return
@@ -93,7 +99,7 @@ def _print_banner(
         click.echo(f"Store:  {'PostgreSQL' if is_postgres else store}")
         click.echo(f"Try:    {shlex.join(('curl', url + prefix, *headers, '-d', _HELLO))}{credentials}")
     if site["inspect"]:
-        click.echo(f"Inspect: {url}{INSPECTOR_PATH}")
+        click.echo(f"Inspect: {link_to(url, site['inspect_key'])}")
     if "metrics_page" in site:
         origin = f"http://127.0.0.1:{metrics_port}" if metrics_port else url
         click.echo(f"Metrics: {origin}{METRICS_PATH}")

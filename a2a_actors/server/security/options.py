@@ -25,6 +25,7 @@ class SiteOptions(TypedDict, total=False):
     card_signer: CardSigner | None
     metrics_page: Callable[[], bytes] | None  # called in a thread for GET /metrics
     inspect: bool  # serve the inspector at /inspect
+    inspect_key: str | None  # whoever shows it to the inspector sees steps and tracebacks, and may retry
 
 
 def check_options(options: SiteOptions) -> None:

@@ -1,56 +1,66 @@
-// The page is an ordinary client of the JSON-RPC binding. Its token is kept in memory only.
+// Requests to the server: the console's own views, and A2A's JSON-RPC binding for what a caller may do.
 
-let token = "";
+import { address } from "./address.js";
 
-export function useToken(value) {
-  token = value.trim().replace(/^bearer\s+/i, "");
-}
+const LONGEST_WAIT = 30_000;
 
-const credentials = () => (token ? { Authorization: `Bearer ${token}` } : {});
-
-export const fetchActors = () => fetch("/inspect/actors", { headers: credentials() });
-
-// `params` is JSON text, so that numbers go out as they were typed.
-function post(agent, method, params, signal) {
-  const headers = { "Content-Type": "application/json", "A2A-Version": "1.0", ...credentials() };
-  if (agent.extensions.length) headers["A2A-Extensions"] = agent.extensions.join(",");
-  const body = `{"jsonrpc":"2.0","id":1,"method":"${method}","params":${params}}`;
-  return fetch(`${agent.prefix}/`, { method: "POST", headers, body, signal });
-}
-
-// Integers past 2^53 would otherwise be shown rounded.
-const keepDigits = (_, value, context) =>
-  Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value;
-
-function resultOf(text) {
-  const { result, error } = JSON.parse(text, keepDigits);
-  if (error) throw new Error(error.message);
-  return result;
-}
-
-export async function call(agent, method, params) {
-  return resultOf(await (await post(agent, method, params)).text());
-}
-
-// Yields the events of each read together, as [{number, event}], so that the page is laid out once for all.
-export async function* stream(agent, method, params, signal) {
-  const response = await post(agent, method, params, signal);
-  if (!response.headers.get("content-type").startsWith("text/event-stream")) resultOf(await response.text());
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  let number = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = read.value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    const batch = [];
-    try {
-      for (const line of lines) {
-        if (line.startsWith("id: ")) number = line.slice(4);
-        if (line.startsWith("data: ")) batch.push({ number, event: resultOf(line.slice(6)) });
-      }
-    } finally {
-      if (batch.length) yield batch; // also those that came before an error
-    }
+// `status` is 0 if no answer came.
+export class CallError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
   }
 }
+
+// The token lasts as long as the tab. The key is shared by all tabs, since it ends with the server.
+function credentials() {
+  const [token, key] = [sessionStorage.getItem("token"), localStorage.getItem("key")];
+  return { ...(token && { Authorization: `Bearer ${token}` }), ...(key && { "X-Console-Key": key }) };
+}
+
+// Numbers such as 1.0 and 9007199254740993 would otherwise be shown as other numbers.
+const keepDigits = (_, value, context) =>
+  typeof value === "number" && context && context.source !== String(value) ? JSON.rawJSON(context.source) : value;
+
+// A reviver makes parsing several times slower, and only these members hold an agent's numbers.
+export const parseJson = (text) => JSON.parse(text, /"(data|metadata|result)":/.test(text) ? keepDigits : undefined);
+
+async function request(url, { headers, wait = LONGEST_WAIT, ...options }) {
+  let response, body;
+  try {
+    const signal = wait ? AbortSignal.timeout(wait) : null;
+    response = await fetch(url, { ...options, headers: { ...headers, ...credentials() }, signal });
+    body = await response.text();
+  } catch (error) {
+    throw new CallError(error.name === "TimeoutError" ? "The server does not answer." : "The server cannot be reached.");
+  }
+  const reply = response.headers.get("content-type")?.includes("json") ? parseJson(body) : { error: { message: body } };
+  if (reply.error) throw new CallError(reply.error.message, response.status);
+  return reply;
+}
+
+export const describeSite = (wait) => request("/inspect/api/site", { wait });
+
+export function view(agent, name, query = {}, method = "GET") {
+  const { tenant } = address();
+  return request(`/inspect/api/${name}?${new URLSearchParams({ agent: agent.prefix, ...(tenant && { tenant }), ...query })}`, { method });
+}
+
+const protocolHeaders = (agent) => ({
+  "A2A-Version": "1.0",
+  ...(agent.extensions.length && { "A2A-Extensions": agent.extensions.join(",") }),
+});
+
+export async function call(agent, method, params, headers = {}) {
+  const body = JSON.stringify({ jsonrpc: "2.0", id: 1, method, params: { tenant: address().tenant, ...params } });
+  headers = { "Content-Type": "application/json", ...protocolHeaders(agent), ...headers };
+  return (await request(`${agent.prefix}/`, { method: "POST", headers, body })).result;
+}
+
+// Returns the part that names the stored file.
+export function upload(agent, file) {
+  const query = new URLSearchParams({ name: file.name, tenant: address().tenant ?? "" });
+  return request(`${agent.prefix}/files?${query}`, { method: "POST", headers: protocolHeaders(agent), body: file, wait: 0 });
+}
+
+export const parseData = (text) => JSON.parse(text, keepDigits);

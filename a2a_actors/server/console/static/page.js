@@ -1,172 +1,189 @@
-// Ties the page together: one conversation with one agent, one watched task, and the polled actor tree.
+// Ties the page together: the address says what is open, and each pane is read from the server in its own loop.
 
-import { call, fetchActors, stream, useToken } from "./calls.js";
-import { byId, element, following, setBadge, showId } from "./dom.js";
-import { Answer, EventList } from "./task.js";
+import { address, go, takeKey } from "./address.js";
+import { CallError, call, view } from "./calls.js";
+import { send, showComposer } from "./composer.js";
+import { Conversation } from "./conversation.js";
+import { byId, element, moveByArrows, setText } from "./dom.js";
+import { showEvents } from "./events.js";
+import { poll } from "./poll.js";
+import { onSignIn, readSite } from "./session.js";
+import { forgetTasks, markOpenTask, onFilterChange, readTasks } from "./tasks.js";
+import { showNoTimeline, showTimeline } from "./timeline.js";
 import { showActors } from "./tree.js";
 
-const POLL_INTERVAL = 500;
+const NO_KEY =
+  "Steps, tracebacks and retry are for whoever runs the agent. Open the link with the key that " +
+  "a2a-actors serve printed. In Python, pass inspect_key= and add #key=… to this address.";
 
-let agent = null;
-let contextId = "";
-let answer = null; // the latest
-let chatting = new AbortController();
-let watching = new AbortController();
-let needsToken = false;
+let site = null; // null while the server cannot be used
+let conversation = null;
+let place = ""; // the agent, tenant and caller that the panes show
+let reported = ""; // how the open task stood when its timeline was read
 
-function showControls() {
-  byId("send").disabled = !agent || Boolean(answer?.isWorking);
-  byId("cancel").disabled = !(answer?.taskId && (answer.isWorking || answer.isAsking));
-  byId("text").placeholder = answer?.isAsking ? "Your answer" : "Message";
-  if (byId("context").title !== contextId) showId(byId("context"), contextId, "context");
+// A production store is asked less often.
+const pause = (milliseconds) => () => (site?.isOperator ? 3 : 1) * milliseconds;
+const whileLive = (job) => async () => site && job(conversation);
+
+function choose(group, name) {
+  document.body.dataset[group] = name;
+  for (const each of document.querySelectorAll(`button[data-${group}]`)) each.ariaPressed = each.dataset[group] === name;
 }
 
-function partOf(text) {
-  if (!byId("as-data").checked) return JSON.stringify({ text });
-  JSON.parse(text);
-  return `{"data":${text}}`;
+function showOpenTask() {
+  const open = conversation?.open;
+  byId("send").disabled = true;
+  if (site) showComposer(conversation);
+  byId("cancel").hidden = !(open?.isWorking || open?.isAsking);
+  showEvents(open);
 }
 
-async function send(text) {
-  const chat = byId("chat");
-  const asking = answer?.isAsking ? answer : null;
-  let part;
-  try {
-    part = partOf(text);
-  } catch (error) {
-    byId("text").setCustomValidity(`This is not JSON: ${error.message}`);
-    byId("text").reportValidity();
-    return;
+function followAddress() {
+  const { agent: prefix, tenant = "", task } = address();
+  const agent = site.agents.find((each) => each.prefix === prefix) ?? site.agents[0];
+  const [left, before] = [place, conversation];
+  place = JSON.stringify([agent.prefix, tenant, site.caller]);
+  if (place !== left) {
+    forgetTasks();
+    byId("tenant").value = tenant;
   }
-  const fields = JSON.stringify({ messageId: crypto.randomUUID(), role: "ROLE_USER", contextId, taskId: asking?.taskId });
-  const params = `{"message":${fields.slice(0, -1)},"parts":[${part}]}}`;
-  const own = (answer = new Answer());
-  const { signal } = chatting;
-  watching.abort();
-  const events = asking && EventList.current?.taskId === asking.taskId ? EventList.current : new EventList();
-  byId("text").value = "";
-  chat.append(element("div", "bubble user", text), own.node);
-  chat.scrollTop = chat.scrollHeight;
-  showControls();
-  try {
-    for await (const batch of stream(agent, "SendStreamingMessage", params, signal)) {
-      following(chat, () => batch.forEach(({ event }) => own.take(event)));
-      events.add(batch);
-      contextId = own.contextId;
-      showControls();
-    }
-    if (own.isWorking) throw new Error("The stream ended before the task did.");
-  } catch (error) {
-    if (signal.aborted) return;
-    following(chat, () => own.lose(error.message));
-    if (!own.taskId) {
-      byId("text").value ||= text;
-      if (asking) await resumeAsking(asking);
-    }
+  if (place !== left || (task ? !conversation.has(task) : conversation.open)) {
+    conversation?.close();
+    conversation = new Conversation(agent);
   }
-  showControls();
+  conversation.agent = agent;
+  if (conversation !== before || conversation.open?.id !== task) {
+    if (task) conversation.select(task);
+    if (task) choose("pane", "chat");
+    reported = "";
+    showNoTimeline(task ? "" : "Open a task to see its turns and steps.");
+    for (const id of ["refusal", "action-problem"]) setText(byId(id), "");
+    markOpenTask();
+    refresh();
+  }
+  showAgent(agent);
 }
 
-// An answer was refused. Its question may still stand, or may have timed out meanwhile.
-async function resumeAsking(asking) {
-  answer = asking;
-  await call(agent, "GetTask", JSON.stringify({ id: asking.taskId, historyLength: 0 })).then(
-    (task) => asking.show(task.status),
-    () => {}, // the refusal is on the page already
+function showAgent(agent) {
+  const choice = byId("agents");
+  if (choice.length !== site.agents.length) {
+    choice.replaceChildren(...site.agents.map(({ prefix }) => Object.assign(element("option", "", prefix || "/"), { value: prefix })));
+  }
+  choice.hidden = site.agents.length < 2;
+  if (choice.value !== agent.prefix) choice.value = agent.prefix;
+  document.title = `${agent.name} · ${site.isOperator ? "Console" : "Inspector"}`;
+  document.body.classList.toggle("operator", Boolean(site.isOperator));
+  if (site.isOperator) byId("chat").dataset.empty = "Choose a task from the list.";
+  if (site.isOperator && !conversation.open) choose("pane", "tasks");
+  for (const field of ["name", "description"]) setText(byId(field), agent[field]);
+}
+
+async function readTimeline({ agent, open }) {
+  if (!open) return;
+  if (!site.hasKey) return showNoTimeline(NO_KEY);
+  // A step leaves no event, so a working task is read again even if it has none that is new.
+  const stood = `${open.id} ${open.state} ${open.events.length}`;
+  if (stood === reported && !open.isWorking) return;
+  try {
+    const report = await view(agent, "report", { task: open.id });
+    if (open !== conversation.open) return;
+    showTimeline(report, retry);
+    reported = stood;
+  } catch (error) {
+    if (!(error instanceof CallError)) throw error;
+    if (error.status && open === conversation.open) showNoTimeline(error.message);
+  }
+}
+
+async function readActors({ agent }) {
+  if (document.body.dataset.tab !== "actors") return;
+  const trees = await Promise.allSettled([view(agent, "actors")]);
+  showActors(byId("tree"), trees.flatMap((each) => each.value ?? []), (task) => go({ task }));
+}
+
+function goToOwnTask(from, task) {
+  if (from !== conversation) return;
+  conversation.add(task);
+  if (task !== address().task) go({ task });
+  refresh();
+}
+
+async function act(question, action) {
+  const from = conversation;
+  if (!site || (site.isOperator && !confirm(question))) return;
+  try {
+    setText(byId("action-problem"), "");
+    goToOwnTask(from, (await action(from.agent, from.open.id)).id);
+  } catch (error) {
+    if (!(error instanceof CallError)) throw error;
+    setText(byId("action-problem"), error.message);
+  }
+}
+
+function retry(from) {
+  act("Run this task again, as its caller?", (agent, task) => view(agent, "retry", { task, ...(from && { from }) }, "POST"));
+}
+
+function cancel() {
+  act("Cancel this caller's task?", (agent, id) =>
+    site.isOperator ? view(agent, "cancel", { task: id }, "POST") : call(agent, "CancelTask", { id }),
   );
 }
 
-async function cancel() {
-  const own = answer;
-  try {
-    const task = await call(agent, "CancelTask", JSON.stringify({ id: own.taskId }));
-    if (own.isAsking) own.show(task.status); // a working task's stream says so itself
-  } catch (error) {
-    own.report(error.message);
-  }
-  showControls();
+takeKey();
+const refreshSite = poll(async () => {
+  const wasLive = Boolean(site);
+  if ((site = await readSite())) followAddress();
+  if (site && !wasLive) refresh();
+  showOpenTask();
+}, pause(1000));
+const refreshTasks = poll(whileLive(({ agent }) => readTasks(agent, site.isOperator)), pause(1000));
+const refreshTimeline = poll(whileLive(readTimeline), pause(1000));
+const refreshActors = poll(whileLive(readActors), pause(500));
+const refreshConversation = poll(
+  whileLive(async (own) => {
+    const before = own.open?.state;
+    await own.read();
+    showOpenTask();
+    if (own.open?.state !== before) for (const wake of [refreshTasks, refreshTimeline]) wake();
+  }),
+  () => pause(conversation?.isBusy ? 100 : 1000)(),
+);
+
+function refresh() {
+  for (const wake of [refreshConversation, refreshTasks, refreshTimeline, refreshActors]) wake();
 }
 
-async function watch(taskId) {
-  watching.abort();
-  const { signal } = (watching = new AbortController());
-  const events = new EventList();
-  try {
-    for await (const batch of stream(agent, "SubscribeToTask", JSON.stringify({ id: taskId }), signal)) {
-      events.add(batch);
-    }
-  } catch (error) {
-    if (!signal.aborted) events.report(error.message);
+addEventListener("hashchange", () => {
+  takeKey();
+  if (site) followAddress();
+  showOpenTask();
+  refreshSite();
+});
+document.addEventListener("visibilitychange", refreshSite);
+onSignIn(refreshSite);
+onFilterChange(refreshTasks);
+moveByArrows(byId("tree"));
+for (const group of ["pane", "tab"]) {
+  choose(group, document.body.dataset[group]);
+  for (const each of document.querySelectorAll(`button[data-${group}]`)) {
+    each.addEventListener("click", () => {
+      choose(group, each.dataset[group]);
+      refreshActors();
+    });
   }
 }
-
-function startAfresh() {
-  chatting.abort();
-  watching.abort();
-  chatting = new AbortController();
-  contextId = "";
-  answer = null;
-  new EventList();
-  byId("chat").replaceChildren();
-  showControls();
-}
-
-function showAgents(agents) {
-  const choice = byId("agents");
-  if (choice.length !== agents.length) {
-    choice.replaceChildren(...agents.map((each) => element("option", "", each.prefix || "/")));
-    choice.hidden = agents.length < 2;
-  }
-  agent = agents[choice.selectedIndex];
-  document.title = `${agent.name} · Inspector`;
-  for (const field of ["name", "description"]) {
-    if (byId(field).textContent !== agent[field]) byId(field).textContent = agent[field];
-  }
-  showActors(byId("tree"), [agent.tree], watch);
-}
-
-async function refresh() {
-  let state = "offline";
-  try {
-    const response = await fetchActors();
-    needsToken = response.status === 401 || response.status === 403;
-    if (response.ok) showAgents(await response.json());
-    if (response.ok || needsToken) state = needsToken ? "token required" : "live";
-  } catch (error) {
-    if (!(error instanceof TypeError)) throw error; // which is how fetch fails
-  }
-  if (state !== "live") byId("tree").replaceChildren();
-  if (byId("link").textContent !== state) setBadge(byId("link"), state);
-  byId("login").hidden = !needsToken;
-  showControls();
-}
-
-byId("composer").addEventListener("submit", (event) => {
+byId("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (!byId("send").disabled && byId("text").value.trim()) send(byId("text").value);
+  const from = conversation;
+  const task = site && (await send(from));
+  if (task) goToOwnTask(from, task);
+  showOpenTask();
 });
-byId("text").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    byId("composer").requestSubmit();
-  }
-});
-byId("composer").addEventListener("input", () => byId("text").setCustomValidity(""));
-byId("login").addEventListener("submit", (event) => {
-  event.preventDefault();
-  useToken(byId("token").value);
-  byId("token").value = "";
-  refresh();
-});
-byId("agents").addEventListener("change", () => {
-  agent = null;
-  startAfresh();
-  refresh();
-});
+byId("tasks").addEventListener("click", ({ target }) => target.closest("a") && choose("pane", "chat"));
+byId("agents").addEventListener("change", ({ target }) => go({ agent: target.value, task: "" }));
+byId("tenant").addEventListener("change", ({ target }) => site?.isOperator || go({ tenant: target.value, task: "" }));
+byId("markdown").addEventListener("change", () => conversation?.redraw());
+byId("fresh").addEventListener("click", () => go({ task: "" }));
+byId("retry").addEventListener("click", () => retry());
 byId("cancel").addEventListener("click", cancel);
-byId("fresh").addEventListener("click", startAfresh);
-
-while (true) {
-  if (!needsToken && !document.hidden) await refresh();
-  await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL));
-}

@@ -1,16 +1,10 @@
 // The actor tree. Rows are kept between pictures, so that a refresh takes away no click, focus or selection.
 
-import { element, showId } from "./dom.js";
-
-function duration(seconds) {
-  if (seconds < 60) return `${seconds.toFixed(1)} s`;
-  if (seconds < 3600) return `${Math.floor(seconds / 60)}m ${String(Math.floor(seconds % 60)).padStart(2, "0")}s`;
-  return seconds < 86400 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} d`;
-}
+import { duration, element, showId } from "./dom.js";
 
 function newBranch({ kind, name = "" }, watch) {
   const label = showId(element(kind === "task" ? "button" : "span", "name"), name);
-  if (kind === "task") label.addEventListener("click", () => watch(name));
+  if (kind === "task") Object.assign(label, { tabIndex: -1, onclick: () => watch(name) });
   const cells = ["detail", "limit", "waiting", "deadline"].map((column) => element("span", column));
   const lead = kind === "more" ? [] : [element("span", "kind", kind), ...(name ? [label] : [])];
   return element("div", "branch", element("div", "actor", ...lead, ...cells));
