@@ -9,7 +9,7 @@ from msgspec import Struct
 class Metrics(Protocol):
     """Receives a runtime's measurements. Both methods run on the event loop and must not block.
 
-    Names and labels come from a small fixed set, listed in docs/guides/observability.md.
+    Names and labels come from a small fixed set, listed in docs/reference/metrics-and-spans.md.
 
     It may also have `watch(agent_name, statistics)`, a context manager that each runtime holds open while it
     runs. That gives the `Metrics` to which this runtime reports. `statistics()` is to be called on its loop.

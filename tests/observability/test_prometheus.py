@@ -109,7 +109,7 @@ async def test_the_manual_and_the_catalogue_have_every_name(metrics):
         await runtime.send("echo hi")
         metrics.observe("push", "delivered", 0)
         families = list(text_string_to_metric_families(metrics.page().decode()))
-    manual = (ROOT / "docs" / "guides" / "observability.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "metrics-and-spans.md").read_text()
     for family in families:
         assert f"`{family.name}{'_total' * (family.type == 'counter')}`" in manual
     known = {value for family in COUNTED.values() for value in family.values}
