@@ -13,7 +13,7 @@ import trio
 from msgspec import Struct, structs
 
 from ...behaviour.agent import Agent
-from ...behaviour.continuation import FAILURE, HELD, QUIET_STATUS, Continuation, Ending, failure
+from ...behaviour.continuation import FAILURE, HELD, INTERRUPTION, QUIET_STATUS, Continuation, Ending, failure
 from ...behaviour.durable.records import BEGUN
 from ...behaviour.hosts.host import wrong_loop_advice
 from ...behaviour.launch import Launch
@@ -23,8 +23,8 @@ from ...protocol.conversation import Conversation
 from ...protocol.errors import BehaviourError, InputMismatch, LimitExceeded, TurnEnded, turn_has_ended
 from ...protocol.ids import Scope
 from ...protocol.lifecycle import Trigger
-from ...protocol.log import Entry, TaskLog
-from ...protocol.types import Message
+from ...protocol.log import Entry, TaskLog, state_of
+from ...protocol.types import Message, TaskState
 from ...stores.contract import Record
 from ..actor import Actor, Promise
 from ..logs import CALLING_TURNS, log_ids
@@ -120,7 +120,12 @@ class TurnRunner:
 
     def hand_over(self) -> None:
         if self._environment.agent.durable or self.claim_start():
-            self.leave(self._launch.handed_over() if self._launch else Ending(Trigger.REQUEUE, QUIET_STATUS))
+            ending = self._launch.handed_over() if self._launch else Ending(Trigger.REQUEUE, QUIET_STATUS)
+            is_submitted = state_of(self._start.log.entries) is TaskState.SUBMITTED
+            if self._environment.agent.durable and is_submitted and not ending.records:
+                # The task becomes working, which the next run must not take for a sign of an earlier one.
+                ending = structs.replace(ending, records=((f"{INTERRUPTION}unbegun", b"hand-over"),))
+            self.leave(ending)
         else:
             self._task.tell(CannotHandOver())
 

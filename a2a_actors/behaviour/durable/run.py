@@ -69,9 +69,8 @@ class DurableRun:
             return failure(
                 f"The agent's runtime stopped {times} times in this turn, with no step finished between."
             )
-        has_output = any(
-            type(e) is not StatusEntry or not (e.is_quiet or e.received) for e in log[note.opening :]
-        )
+        shown = sum(type(e) is not StatusEntry or not (e.is_quiet or e.received) for e in log[note.opening :])
+        has_output = shown > journal.interruptions - journal.fruitless_crashes  # a hand-over shows a status
         if journal.fruitless_crashes and not journal.has_begun and (has_output or not note.opening):
             # It was begun by a release of the agent that was not durable, and so has recorded nothing.
             return failure("The agent's runtime stopped in the middle of this turn.")

@@ -7,6 +7,22 @@ from a2a_actors import Ask, Done, TaskState, UnsupportedOperation
 from tests.behaviour.durable.helpers import Calls, durable, fleet_of, until_working
 
 
+async def test_a_turn_outlives_a_hand_over_and_a_crash_that_both_come_before_it_begins(autojump_clock):
+    async def behaviour(turn):
+        return "done"
+
+    async def hang(*_):
+        await trio.sleep_forever()
+
+    async with fleet_of(behaviour, shutdown_grace=0) as fleet:
+        fleet.link.context = hang
+        task_id = await until_working(fleet.runtime, context_id="c")
+        await fleet.deploy()
+        fleet.link.context = hang
+        await trio.sleep(2)
+        assert (await (await fleet.crash()).wait(task_id)).text == "done"
+
+
 async def test_a_question_outlives_a_restart_and_joins_the_history(autojump_clock):
     async def behaviour(turn):
         before = len(turn.history)
