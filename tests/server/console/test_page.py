@@ -100,6 +100,30 @@ def test_the_list_is_paged(page):
     expect(page.locator("#tasks .row")).to_have_count(50)
 
 
+def test_a_caller_may_act_in_a_tenant(page):
+    expect(page.locator("#link")).to_have_text("live")
+    page.fill("#tenant", HOSTILE)
+    page.press("#tenant", "Enter")
+    say(page, "ask which?", "input-required")
+    page.reload()
+    expect(page.locator("#tasks .row")).to_have_count(1)
+    expect(page.locator("#timeline dd").nth(2)).to_have_text(HOSTILE)
+    page.click("#cancel")
+    expect_state(page, "canceled")
+
+
+def test_a_send_whose_reply_is_lost_runs_once_when_it_is_repeated(page):
+    say(page, "echo first", "completed")
+    page.route(f"{origin_of(page.url)}/", lambda route: (route.fetch(), route.abort()), times=1)
+    page.fill("#text", "echo once")
+    page.click("#send")
+    expect(page.locator("#refusal")).to_contain_text("cannot be reached")
+    expect(page.locator(".task")).to_have_count(2)
+    lost = page.locator(".task footer a").last.get_attribute("title")
+    page.click("#send")
+    page.wait_for_url(f"**task={lost}")
+
+
 def test_files_are_previewed_and_saved_and_a_url_is_at_most_a_link(page):
     task = say(page, "files", "completed")
     expect(task.locator("img")).to_have_js_property("naturalWidth", 1)  # the only one: an SVG has no preview
