@@ -14,9 +14,8 @@ WITH_KEY = {"X-Console-Key": KEY}
 
 
 @asynccontextmanager
-async def console(tmp_path):
+async def console(store):
     """As (a client of the console, a task of ann's)."""
-    store = f"sqlite:///{tmp_path}/agent.db"
     async with running(store=store) as runtime:
         task = await runtime.acting_as("ann").send("ask")
     async with open_admin(store) as admin, trio.open_nursery() as nursery:
@@ -28,7 +27,7 @@ async def console(tmp_path):
 
 async def test_every_view_is_closed_to_other_users_other_pages_rebound_names_and_proxies(tmp_path):
     methods = {"site": "GET", **{name: view.method for name, view in VIEWS.items()}}
-    async with console(tmp_path) as (http, task):
+    async with console(f"sqlite:///{tmp_path}/agent.db") as (http, task):
         for headers in (
             {},
             {"X-Console-Key": KEY.upper()},
@@ -44,7 +43,17 @@ async def test_every_view_is_closed_to_other_users_other_pages_rebound_names_and
 
 
 async def test_its_port_serves_no_binding(tmp_path):
-    async with console(tmp_path) as (http, _):
+    async with console(f"sqlite:///{tmp_path}/agent.db") as (http, _):
         for path in ("/", "/tasks", "/message:send", "/files", "/ws", "/.well-known/agent-card.json"):
             for method in ("GET", "POST"):
                 assert "Only the console is here" in (await http.request(method, path)).text
+
+
+async def test_it_reads_and_cancels_on_postgres(postgres_url):
+    async with console(postgres_url) as (http, task):
+        http.headers.update(WITH_KEY)
+        for name in ("tasks", "events", "report", "cancel"):
+            reply = await http.request(VIEWS[name].method, f"/inspect/api/{name}?task={task.id}&caller=ann")
+            assert reply.is_success and task.id in reply.text, name
+        refused = await http.post(f"/inspect/api/retry?task={task.id}")
+    assert "is canceled" in refused.text
