@@ -14,7 +14,7 @@ from ..protocol.types import JsonObject, TaskState
 EMPTY_STATUS = StatusEntry(TaskState.WORKING, 0)
 QUIET_STATUS = StatusEntry(TaskState.WORKING, 0, is_quiet=True)
 
-# The keys of a task's private records that more than the turn knows of. docs/guides/stores.md lists them all.
+# The keys of a task's private records that more than the turn knows of. docs/reference/stores.md has all.
 HELD = "held"
 FAILURE = "failure"
 INTERRUPTION = "run/interrupted/"
