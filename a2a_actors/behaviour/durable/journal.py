@@ -23,6 +23,7 @@ from .records import Finished, Pause, Started, Wake, digest
 
 SLEEP = "sleep()"  # the names of the turn's own calls have brackets, to keep them apart from its steps'
 DELEGATE = "delegate("
+_AFTER = "sleep-after-"
 
 
 def _as_data(value: object) -> object:
@@ -81,6 +82,7 @@ class Journal:
         self._unclaimed: defaultdict[tuple[str, bool], OrderedDict[str, None]] = defaultdict(OrderedDict)
         self._counts: dict[str, int] = {}
         self._last_caller: dict[str, Branch] = {}
+        self._last_call: dict[object, str] = {}  # the identity, for each side branch
         self._open: set[str] = set()  # the identities of the steps that are under way
         self._sleeps = 0
         for key, value in stored:
@@ -129,8 +131,13 @@ class Journal:
 
     def claim_sleep(self, seconds: float, branch: Branch, epoch: int) -> str:
         """A length worked out from the time differs on each run, so a sleep is matched by order too."""
+        # Parallel branches reach their sleeps in any order, so each goes by the call that it last made.
+        if last_call := self._last_call.get(branch.id):
+            return self.claim(f"{_AFTER}{last_call}")
         candidates = []
         for key in self._unclaimed[SLEEP, branch.is_main]:
+            if key.startswith(_AFTER):
+                continue
             call = self.started.get(key)
             if call is not None and call.epoch > epoch:
                 break
@@ -165,6 +172,8 @@ class Journal:
         self._open.add(identity)
         if not branch.is_main:
             self._last_caller[identity] = branch
+            if not isinstance(branch.id, int):  # a thread may be a pool's, and used again
+                self._last_call[branch.id] = identity
 
     def close(self, identity: str) -> None:
         self._open.discard(identity)

@@ -266,6 +266,26 @@ async def test_a_turn_that_was_taken_over_while_it_read_its_memory_begins_no_ste
     assert calls == ["paid"]
 
 
+async def test_parallel_sleeps_of_one_length_keep_their_own_timers(autojump_clock):
+    async def behaviour(turn):
+        async def branch(seconds):
+            await turn.step("work", trio.sleep, seconds)
+            await turn.sleep(100)
+            turn.memory.append([seconds, round(await turn.step("now", now, seconds))])
+
+        async with trio.open_nursery() as nursery:
+            for seconds in (20, 10, 40, 30):
+                nursery.start_soon(branch, seconds)
+        return str(sorted(turn.memory))
+
+    async def now(_):
+        return trio.current_time()
+
+    async with fleet_of(durable(behaviour, memory=list)) as fleet:
+        task = await fleet.runtime.send("go", max_wait=1000)
+    assert task.text == "[[10, 110], [20, 120], [30, 130], [40, 140]]"
+
+
 async def test_the_conversation_is_replayed(autojump_clock):
     async def behaviour(turn):
         seen = [message.text for message in await turn.conversation()]
