@@ -31,8 +31,6 @@ class Runner(TurnInfo, TurnPort, TurnRuntime, Protocol):
 
     async def read_memory(self) -> bytes: ...
 
-    async def confirm_lease(self) -> None: ...
-
 
 @final
 class Launch:
@@ -74,7 +72,6 @@ class Launch:
             self._run = DurableRun(runner, journal, output, memory, self._inbox, whole)
             if ending := self._run.begin(serial_contexts=agent.serial_contexts):
                 return ending
-            await runner.confirm_lease()
         elif may_have_run and await runner.read_records(RUN):
             return held(note, _NOT_DURABLE)
         output.write_status(EMPTY_STATUS)

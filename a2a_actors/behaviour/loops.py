@@ -47,6 +47,11 @@ class TurnRuntime(Protocol):
     def add_records(self, records: Records) -> None:
         """They are stored with whatever is written next, or soon."""
 
+    @property
+    def doubts_lease(self) -> bool: ...
+
+    async def confirm_lease(self) -> None: ...
+
     async def save(self, records: Records = ()) -> None:
         """Returns once these records, and all that was written before them, are stored."""
 

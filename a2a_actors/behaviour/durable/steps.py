@@ -198,6 +198,8 @@ class Steps:
     ) -> tuple[Finished, Exception | None]:
         result = partial(Finished, step.name, started.is_main, started.epoch, started.started)
         for number in range(1, step.retries + 2):
+            if self._runtime.doubts_lease:
+                await loop.on_trio(self._runtime.confirm_lease)
             attempt = Attempt(self._output, step.name, key)
             token, is_last = ATTEMPT.set(attempt), number > step.retries
             try:

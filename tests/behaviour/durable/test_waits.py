@@ -286,6 +286,26 @@ async def test_parallel_sleeps_of_one_length_keep_their_own_timers(autojump_cloc
     assert task.text == "[[10, 110], [20, 120], [30, 130], [40, 140]]"
 
 
+async def test_a_runtime_that_was_taken_over_during_an_attempt_does_not_retry(autojump_clock):
+    attempts = []
+
+    async def behaviour(turn):
+        async def pay():
+            attempts.append(turn.attempt)
+            if turn.attempt == 1:
+                await trio.sleep(30)
+                raise OSError
+
+        await turn.step("pay", pay, retries=1)
+
+    async with fleet_of(behaviour) as fleet:
+        task_id = await until_working(fleet.runtime)
+        fleet.link.fault = "hang"
+        await (await fleet.start(fleet.agent)).wait(task_id)
+        await trio.sleep(60)
+    assert attempts == [1, 2]
+
+
 async def test_the_conversation_is_replayed(autojump_clock):
     async def behaviour(turn):
         seen = [message.text for message in await turn.conversation()]
