@@ -16,7 +16,7 @@ import trio.testing
 
 from ..portal.waits import wait
 
-_WAITS_FOR_A_THREAD = {wait.__code__, trio.to_thread.run_sync.__code__}
+_WAITS_FOR_A_THREAD = (wait.__code__, trio.to_thread.run_sync.__code__)
 _REAL_TICK = 0.001
 
 

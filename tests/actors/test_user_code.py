@@ -10,7 +10,7 @@ import trio
 import a2a_actors
 from a2a_actors import Ask, MemoryStore, TaskState, Turn
 from tests.actors.helpers import FaultyStore, collect, text_of
-from tests.support import running
+from tests.support import agent_of, running
 
 PACKAGE = str(Path(a2a_actors.__file__).parent)
 STORES = {"memory": MemoryStore, "shared": FaultyStore}
@@ -60,6 +60,11 @@ async def write_past_the_window(turn):
     await turn.artifact().write("x" * 2_000_000)
 
 
+async def write_a_file(turn):
+    async with turn.file("a.txt") as out:
+        await out.write(b"a")
+
+
 async def start_a_child(turn):
     turn.nursery.start_soon(trio.sleep, 0)
 
@@ -79,10 +84,18 @@ CALLS = {
     "artifact": write_an_artifact,
     "a write that waits": write_past_the_window,
     "stream": lambda turn: turn.stream(chunks()),
-    "conversation": lambda turn: turn.conversation(),
+    "conversation": lambda turn: turn.conversation(last=2),
     "nursery": start_a_child,
     "properties": read_everything,
     "nested call": call_the_runtime,
+    "file": write_a_file,
+}
+DURABLE_CALLS = {
+    "step": lambda turn: turn.step("step", write_an_artifact, turn),
+    "sleep": lambda turn: turn.sleep(0.01),
+    "callback": lambda turn: turn.callback("job"),
+    "inbox": lambda turn: turn.inbox(),
+    "delegate": lambda turn: turn.delegate(turn.resources["runtime"], "steady"),
 }
 
 
@@ -100,7 +113,8 @@ class Injector:
         # A frame that is resumed after an await has an instruction behind it; the stack cannot run out there.
         is_new = frame.f_lasti <= 6
         is_ours = any(each.f_code.co_filename.startswith(PACKAGE) for each in (frame, frame.f_back))
-        if is_new and is_ours and frame.f_code.co_name != "__exit__" and self.is_on_its_stack():
+        is_exit = frame.f_code.co_name in ("__exit__", "__aexit__")  # no deeper than its entry, which fitted
+        if is_new and is_ours and not is_exit and self.is_on_its_stack():
             self.left -= 1
             if self.left < 0:
                 self.has_fired = True
@@ -112,7 +126,7 @@ class Injector:
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("store", STORES)
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", CALLS | DURABLE_CALLS)
 async def test_an_exception_at_every_frame_of_every_call_leaves_the_other_tasks_running(
     autojump_clock, store, call
 ):
@@ -126,12 +140,13 @@ async def test_an_exception_at_every_frame_of_every_call_leaves_the_other_tasks_
         injectors.append(Injector(int(turn.text)))
         sys.settrace(injectors[-1])
         try:
-            await CALLS[call](turn)
+            await (CALLS | DURABLE_CALLS)[call](turn)
         finally:
             sys.settrace(None)
         return Ask("Survived")
 
-    async with running(behaviour, store=STORES[store]()) as runtime:
+    agent = agent_of(behaviour, durable=call in DURABLE_CALLS, inbox=call == "inbox")
+    async with running(agent, store=STORES[store]()) as runtime:
         resources["runtime"] = runtime
         for nth in itertools.count():
             other = await runtime.send("steady", wait=False)
@@ -139,7 +154,8 @@ async def test_an_exception_at_every_frame_of_every_call_leaves_the_other_tasks_
             assert text_of(await collect(runtime.subscribe(other.id, last_event_id="1"))) == "x" * 20
             if not injectors[-1].has_fired:
                 break
-            assert task.state is TaskState.FAILED, nth
+            # A step takes the exception for a sign of deep arguments, and finds another way to compare them.
+            assert task.state is TaskState.FAILED or (call in DURABLE_CALLS and task.text == "Survived"), nth
         assert (task.text, nth > 1) == ("Survived", True)
         assert await runtime.service.why_not_ready() == ""
 

@@ -95,6 +95,6 @@ def test_an_outside_job_resumes_its_task_from_another_process_after_a_restart(fl
     trio.run(report_the_job_twice)
     assert [states(events)[-1] for events in streams] == [COMPLETED, COMPLETED]
     task = callers.get(restarted, task_id)
-    assert labels_of(task) == [message.label, "job"]
+    assert labels_of(task) == [message.label]  # What `resume` sends stays out of the history.
     assert task["artifacts"][-1]["name"] == f"2 {message.label}"
     assert until(lambda: COMPLETED in states(callers.history.deliveries.get(message.label, ())))

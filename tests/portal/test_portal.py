@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 import trio
 
-from a2a_actors.integrations.handles import follow
+from a2a_actors.integrations.handles import _Leaving, follow
 from a2a_actors.portal import (
     PortalClosed,
     ThreadCancelled,
@@ -249,12 +249,15 @@ class Counting:
 
 def test_a_followed_stream_keeps_order_reads_a_bounded_way_ahead_and_ends_with_its_error():
     source, read = Counting(5000), []
-    with open_trio_portal() as portal, follow(portal, lambda: nullcontext(source), ahead=8) as channel:  # noqa: SIM117
-        with pytest.raises(LookupError):
-            for number, event_id in channel:
-                assert event_id == str(number)
-                read.append(number)
-                assert source.made - number <= 9
+    with (
+        open_trio_portal() as portal,
+        follow(portal, lambda: nullcontext(source), _Leaving(), ahead=8) as channel,
+        pytest.raises(LookupError),
+    ):
+        for number, event_id in channel:
+            assert event_id == str(number)
+            read.append(number)
+            assert source.made - number <= 9
     assert read == list(range(1, 5001))
 
 

@@ -56,6 +56,7 @@ def _seeded(world):
         patch.multiple(fanout, **sizes),
         patch.multiple(scheduler, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(world.seed)),
         patch("random.uniform", world.random.uniform),  # for the backoff of steps
+        patch("secrets.token_hex", lambda size: world.random.randbytes(size).hex()),
         patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
         patch.object(ids, "time", SimpleNamespace(time_ns=lambda: 0)),
         patch.object(fanout, "_STRIDE", world.random.choice((1, 512))),  # so that two are a crowd

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any, Protocol, final
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint import base
 from langgraph.checkpoint.base import (
-    WRITES_IDX_MAP,
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
@@ -133,7 +133,9 @@ class Saver(BaseCheckpointSaver[int]):
     ) -> None:
         with self._lock:
             pending = [
-                PendingWrite(task_path, task_id, WRITES_IDX_MAP.get(channel, at), channel, self.dump(value))
+                PendingWrite(
+                    task_path, task_id, base.WRITES_IDX_MAP.get(channel, at), channel, self.dump(value)
+                )
                 for at, (channel, value) in enumerate(writes)
             ]
             self._commit(Change(self.checkpoints.values.take_new(), [], [(_place(config), pending)]))

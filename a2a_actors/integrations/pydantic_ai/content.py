@@ -2,7 +2,9 @@
 
 import json
 import mimetypes
+from collections.abc import Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from msgspec import structs
@@ -23,11 +25,13 @@ from ...protocol.errors import InputMismatch
 from ...protocol.types import Message, Part
 from ..approval import is_approval
 
-_URL_TYPES: dict[str, type[ImageUrl | AudioUrl | VideoUrl]] = {
-    "image": ImageUrl,
-    "audio": AudioUrl,
-    "video": VideoUrl,
-}
+_URL_TYPES: Mapping[str, type[ImageUrl | AudioUrl | VideoUrl]] = MappingProxyType(
+    {
+        "image": ImageUrl,
+        "audio": AudioUrl,
+        "video": VideoUrl,
+    }
+)
 
 
 async def as_prompt(turn: Turn) -> str | list[UserContent]:

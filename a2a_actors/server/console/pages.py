@@ -9,6 +9,7 @@ import hmac
 import secrets
 from abc import ABC, abstractmethod
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import parse_qsl, quote
 
 import msgspec
@@ -39,7 +40,7 @@ _HEADERS = (
     *NO_STORE,
     *NO_SNIFF,
 )
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_MEDIA_TYPES = MappingProxyType({".html": "text/html", ".css": "text/css", ".js": "text/javascript"})
 _SIGNS_OF_A_PROXY = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 

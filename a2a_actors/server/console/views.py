@@ -17,7 +17,7 @@ from ...runtime.embedded import Runtime
 
 Query: TypeAlias = Mapping[str, str]
 
-_STATES = {str(state): state for state in TaskState}
+_STATES = MappingProxyType({str(state): state for state in TaskState})
 _MOST_DIGITS = 9
 
 

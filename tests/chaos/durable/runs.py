@@ -93,8 +93,9 @@ class _LedgerReader(Ledger):
         for what, label, run, value, self.cpu_seconds in map(json.loads, lines):
             if what == "run":
                 self._turns[run] = label
-                self._progress.setdefault(label, self.faults)
-                self._unfinished.add(label)
+                if label not in self._progress:  # An ousted runtime may begin a turn that has since returned.
+                    self._progress[label] = self.faults
+                    self._unfinished.add(label)
             elif what == "returned":
                 self._unfinished.discard(label)
             elif what == "finished" and not self.has(what, label):
