@@ -79,12 +79,13 @@ class Posts:
         return await self._store.read(lambda store: store.records(task_id, prefix))
 
     async def _post(self, task_id: str, record: Record) -> bool:
+        directory, news = self._system.directory, Forward(task_id, Changed(is_due=True), wakes=True)
         try:
-            verdict = await self._store.write(lambda store: store.post(task_id, record))
+            verdict = await self._store.write_and_tell(
+                lambda store: store.post(task_id, record), directory, news
+            )
         except Unavailable:
             raise may_have_been_accepted(task_id) from None
-        finally:  # it may have been stored even so
-            self._system.directory.tell(Forward(task_id, Changed(is_due=True), wakes=True))
         if verdict is Verdict.FULL:
             raise refused_by_store(verdict, self._system.limits)
         return verdict is not Verdict.CONFLICT

@@ -42,10 +42,10 @@ class PushConfigs:
         task_id = config.task_id
         await self._find_task(task_id, scope)
         entry, quota = self.entry(config, context)
-        try:
-            verdict = await self._store.write(lambda store: store.put_push(task_id, entry, quota))
-        finally:  # it may have been stored even so
-            self._system.directory.tell(Forward(task_id, Changed(is_due=True), wakes=True))
+        news = Forward(task_id, Changed(is_due=True), wakes=True)
+        verdict = await self._store.write_and_tell(
+            lambda store: store.put_push(task_id, entry, quota), self._system.directory, news
+        )
         if verdict is Verdict.CONFLICT:
             raise TaskNotFound.of(task_id)
         if verdict is not Verdict.STORED:
@@ -92,14 +92,11 @@ class PushConfigs:
         task_id = request.task_id
         await self._find_task(task_id, scope)
         self._check.id("id", request.id)
-        news: object = (
-            Changed()
-        )  # if the call fails, it may have been deleted even so, which a read will show
-        try:
-            await self._store.write(lambda store: store.delete_push(task_id, request.id))
-            news = DropWebhook(request.id)
-        finally:
-            self._system.directory.tell(Forward(task_id, news))
+        directory, news = self._system.directory, Forward(task_id, Changed())
+        await self._store.write_and_tell(
+            lambda store: store.delete_push(task_id, request.id), directory, news
+        )
+        directory.tell(Forward(task_id, DropWebhook(request.id)))  # at once, without waiting for the read
         return b"{}"
 
     def entry(

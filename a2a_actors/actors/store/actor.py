@@ -36,8 +36,8 @@ from .overtaking import LARGE_COMMIT, Overtaking, size_of_commit
 _BATCH_TASKS = 256
 _BATCH_BYTES = 16 * 1024 * 1024
 _QUIET_BETWEEN_LOGS = 10
-# The share of `store_timeout` that a call still gets after the loop has been blocked past its deadline.
-_GRACE_SHARE = 0.2
+# `store_timeout` is counted off in so many slices, and one in which the loop was blocked does not count.
+_TIMEOUT_SLICES = 5
 
 _Batched: TypeAlias = Write | Read | ReadIfSmall | LeasePush
 _Call: TypeAlias = Callable[[Any], Awaitable[Sequence[object]]]
@@ -235,17 +235,19 @@ class _Timeout:
     """Cancels a call that takes too long, but not for time in which the event loop itself was blocked."""
 
     def __init__(self, supervisor: Supervisor, scope: trio.CancelScope, seconds: float) -> None:
-        self._now, self._scope, self._grace = supervisor.now, scope, seconds * _GRACE_SHARE
+        self._now, self._scope = supervisor.now, scope
+        self._slice, self._slices_left = seconds / _TIMEOUT_SLICES, _TIMEOUT_SLICES
         self._timer = supervisor.timer(self, None, "store_timeout")
-        self._set(seconds)
+        self._begin_slice()
 
-    def _set(self, seconds: float) -> None:
-        self._timer.set(seconds)
+    def _begin_slice(self) -> None:
+        self._timer.set(self._slice)
         self._due = self._timer.deadline
 
     def tell(self, _: None) -> None:
-        if self._now() - self._due > self._grace / 2:  # the answer may be waiting right behind this timer
-            self._set(self._grace)
+        self._slices_left -= self._now() - self._due <= self._slice / 2
+        if self._slices_left:
+            self._begin_slice()
         else:
             self._scope.cancel()
 

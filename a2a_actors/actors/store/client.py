@@ -34,6 +34,19 @@ class StoreClient:
         answer: T = await self._ask(Query(reply, run), reply)
         return answer
 
+    def write_and_tell(
+        self, run: Callable[[Store], Awaitable[T]], whom: Address, news: object
+    ) -> Awaitable[T]:
+        """The news follows the write even if the caller has left, or the write fails and may have landed."""
+
+        async def run_and_tell(store: Store) -> T:
+            try:
+                return await run(store)
+            finally:
+                whom.tell(news)
+
+        return self.write(run_and_tell)
+
     def read(self, run: Callable[[Store], Awaitable[T]]) -> Awaitable[T]:
         # A read of the memory store changes nothing, so it is safe on any stack, and need not queue.
         return run(self._store) if self._never_waits and not self._is_closed else self.write(run)

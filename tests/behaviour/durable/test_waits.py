@@ -3,8 +3,9 @@
 import pytest
 import trio
 
-from a2a_actors import Ask, Done, TaskState, UnsupportedOperation
+from a2a_actors import Ask, Done, MemoryStore, TaskState, UnsupportedOperation
 from tests.behaviour.durable.helpers import Calls, durable, fleet_of, until_working
+from tests.support import running
 
 
 async def test_a_turn_outlives_a_hand_over_and_a_crash_that_both_come_before_it_begins(autojump_clock):
@@ -363,3 +364,19 @@ async def test_a_timer_in_another_branch_can_end_a_wait_for_the_inbox(autojump_c
         task = await fleet.runtime.send("go")
         assert (task.text, round(trio.current_time())) == ("Still there?", 60)
         assert (await fleet.runtime.send("yes", task_id=task.id)).text == "yes"
+
+
+async def test_a_callback_wakes_its_turn_though_its_sender_left_during_the_write(autojump_clock):
+    class SlowPosts(MemoryStore):
+        async def post(self, task_id, record):
+            await trio.sleep(1)
+            return await super().post(task_id, record)
+
+    async def behaviour(turn):
+        return (await (await turn.callback("job")).wait()).text
+
+    async with running(durable(behaviour), store=SlowPosts()) as runtime:
+        task_id = await until_working(runtime)
+        with trio.move_on_after(0.5):
+            await runtime.resume(task_id, "built", name="job")
+        assert (await runtime.wait(task_id, max_wait=1)).text == "built"
