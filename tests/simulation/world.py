@@ -261,7 +261,9 @@ class World(trio.abc.Instrument):
 
     async def jump_clock(self):
         replica = self.random.choice(self.replicas)
-        replica.skew += self.random.choice((-86400, -5, 5, 86400))
+        replica.skew += self.random.choice(
+            (-3600, -5, 5, 3600)
+        )  # A whole day would use up the retries of webhooks.
         self.note(replica, "has its wall clock set", replica.skew)
 
     def choose_victim(self):

@@ -719,6 +719,8 @@ class TaskMachine:
             if self._owes_cleanup and self.log.state is TaskState.CANCELED and self._rules.runs_turns:
                 self._effects.append(self._start(_OpenTurn(self._next_turn_id()), is_cleanup=True))
             self._owes_cleanup = False
+        elif self.log.change is not None:  # its rest is about to end
+            return
         elif timeout is not None and timeout <= 0:
             self._time_out()  # now, since an idle actor may be evicted before its deadline expires
         elif self.log.posted > self.log.posts_seen and self._rules.runs_turns:

@@ -323,3 +323,15 @@ def test_another_scopes_request_is_not_found():
         driver = STATES["running"]()
         (refusal,) = driver.feed(structs.replace(MESSAGES[request](driver), scope=Scope("other"))).effects
         assert type(refusal.error).__name__ == "TaskNotFound"
+
+
+def test_a_read_while_an_ending_is_unstored_adds_no_second_ending():
+    driver = Driver(is_new=False)
+    parked = driver.loaded(Phase.RESTING, TaskState.INPUT_REQUIRED).task
+    machine, overdue = driver.machine, structs.replace(parked, due_in=-1)
+    machine.handle(m.Loaded(overdue), 2)
+    machine.handle(m.Changed(), 2)
+    machine._has_just_read = False
+    assert type(machine.next_io()) is e.Load
+    machine.handle(m.Loaded(structs.replace(overdue, entries=())), 3)
+    assert [entry.state for entry in machine.next_io().entries] == [TaskState.FAILED]
