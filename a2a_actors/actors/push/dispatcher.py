@@ -195,8 +195,10 @@ class Dispatcher(Actor[DispatcherMessage]):
         self._updates += 1
         if progress.entries:
             self._feed.extend(progress.entries, now)
-        if progress.entries or self._updated_at == -inf:
+        if self._updated_at == -inf:
             self._updated_at = now - max(self._wall_clock() - progress.updated, 0) / 1e6
+        elif progress.entries:  # They are new, whatever a wall clock that has jumped may say.
+            self._updated_at = now
         self._phase = progress.phase
         if progress.push_revision != self._revision:
             self._revision, self._has_old_configs = progress.push_revision, True
