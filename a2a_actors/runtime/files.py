@@ -25,7 +25,8 @@ def files_extension(limits: HandlerLimits) -> AgentExtension:
     return AgentExtension(
         uri=FILES_EXTENSION,
         description=f"POST a large file to {PATH}?name=NAME under the HTTP+JSON URL. Send the part you get.",
-        params={"maxFileSize": limits.max_file_size, "maxRequestSize": limits.max_request_size},
+        # As strings, because a2a-sdk 1.0 respells a number in a card, and then finds its signature wrong.
+        params={"maxFileSize": str(limits.max_file_size), "maxRequestSize": str(limits.max_request_size)},
     )
 
 
