@@ -25,6 +25,7 @@ from bench.harness.answers import BenchError
 from bench.harness.servers import Process, Server, Store
 
 TRIAL_TIMEOUT = 120
+_SETTLE = 0.002
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -73,13 +74,18 @@ class Meter:
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
         gc.disable()  # a pause of the load generator would count as the server's lag
-        cpu, wall = self._cpu_clock(), time.perf_counter()
+        cpu, wall = self._settled_cpu(), time.perf_counter()
         try:
             yield
         finally:
             gc.enable()
         self._wall_seconds += time.perf_counter() - wall
-        self.cpu_seconds += self._cpu_clock() - cpu
+        self.cpu_seconds += self._settled_cpu() - cpu
+
+    def _settled_cpu(self) -> float:
+        """The kernel brings a running process's CPU time up to date only at a tick, or when it sleeps."""
+        time.sleep(_SETTLE)
+        return self._cpu_clock()
 
     def record(self, delays: Sequence[float], count: int | None = None) -> None:
         """Count checked work: one unit for each latency or lag, unless `count` says otherwise."""
